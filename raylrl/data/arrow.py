@@ -20,7 +20,10 @@ COLUMNS_OF_TOOL_SCHEMAS = ("tools", "functions")
 
 
 class ArrowRow(dict[str, Any]):
-    """A row as Arrow gives it. A run's digest of its rows is taken of this form, so the row is restored only later."""
+    """A row as Arrow gives it, together with what is needed to undo Arrow's changes.
+
+    A run's digest of its rows is computed from this unchanged form, so `restored` is called only after that.
+    """
 
     json_types: dict[str, ArrowType]
     """The type of each column that holds JSON text."""
@@ -106,7 +109,8 @@ def _unpadded(value: Any, tools: list[Schema]) -> Any:
         return value
     restored = {}
     for key, field in value.items():
-        if key in ARGUMENT_KEYS and isinstance(value.get("name"), str):
+        is_arguments_of_a_call = key in ARGUMENT_KEYS and isinstance(value.get("name"), str)
+        if is_arguments_of_a_call:
             tool_parameters = parameters_of(value["name"], tools)
             restored[key] = unpadded_arguments(field, tool_parameters)
         else:

@@ -14,7 +14,7 @@ PLACEHOLDER = re.compile(r"<(image|video|audio)>")
 """The mark with which a prompt shows where an attachment belongs."""
 MEDIA_TYPES = ("image", "video", "audio")
 MAX_NAME_CHARACTERS = 300
-"""A longer text is no name, but the file itself in base64."""
+"""A cell that is longer than this is taken to hold a media file itself, in base64, and not a file's name."""
 
 
 def check_is_only_text(row: Row, declared: Container[str]) -> None:
@@ -25,7 +25,7 @@ def check_is_only_text(row: Row, declared: Container[str]) -> None:
     """
     for name in _columns_named_like_attachments(tuple(row)):
         value = row[name]
-        if not value or value == "[]":
+        if not value or value == "[]":  # A table's cell may hold an empty list as text.
             continue
         other_columns = {other_name: row[other_name] for other_name in row if other_name != name}
         has_placeholder = PLACEHOLDER.search(json.dumps(other_columns, default=str))
@@ -45,7 +45,10 @@ def _columns_named_like_attachments(names: tuple[str, ...]) -> list[str]:
 
 
 def _is_attachment(value: Any) -> bool:
-    """Returns whether a cell holds or names a media file. Another short name, such as a container's image, does not."""
+    """Returns whether a cell holds or names a media file.
+
+    Other short text does not count. For example, a column `image` may name a Docker image.
+    """
     if not isinstance(value, str):
         return isinstance(value, list | dict | bytes)
     mime_type, _encoding = mimetypes.guess_type(value)

@@ -32,8 +32,8 @@ PICKLE_PROTOCOL = 5  # This is the first protocol that can leave buffers outside
 def cached(key: str | None, compute: Callable[[], T], *, keeps: Callable[[T], bool] = lambda _value: True) -> T:
     """Returns the result of `compute`, from the cache if it is there. Without a `key`, the cache is not used.
 
-    The messages that `compute` printed are cached too, and are printed again. A new result is stored only if `keeps`
-    accepts it, as its inputs may have changed since `key` was made.
+    The messages that `compute` printed are cached too, and are printed again. A new result is stored only if
+    `keeps` returns True for it. A caller can so refuse a result whose inputs changed after `key` was made.
     """
     if key is None:
         return compute()
@@ -44,7 +44,7 @@ def cached(key: str | None, compute: Callable[[], T], *, keeps: Callable[[T], bo
         for message in messages:
             say(message)
         return value
-    with recorded() as messages:
+    with recorded() as messages:  # This collects every text that is passed to `say`.
         value = compute()
     if keeps(value):
         with suppress(OSError):
@@ -55,7 +55,8 @@ def cached(key: str | None, compute: Callable[[], T], *, keeps: Callable[[T], bo
 def _store(key: str, entry: object) -> None:
     """Writes an entry, unless it is larger than the whole cache or would take half of the disk's free space."""
     buffers: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(entry, PICKLE_PROTOCOL, buffer_callback=buffers.append))]
+    pickled_entry = pickle.dumps(entry, PICKLE_PROTOCOL, buffer_callback=buffers.append)
+    parts = [memoryview(pickled_entry)]
     for buffer in buffers:
         parts.append(buffer.raw())
     folder = private_folder(FOLDER)
@@ -78,7 +79,8 @@ def _load(key: str) -> Any:
                 return None
             header = json.loads(stream.readline(CHUNK_BYTES))
             sizes_and_checksums = [(int(size), checksum) for size, checksum in header]
-            # A local copy is mapped, and not the file itself: a mapped file that NFS loses would end the process.
+            # The rest is copied to a local temporary file, and that copy is memory-mapped. The cache itself may be on
+            # NFS, where losing a mapped file would end the process.
             content = memoryview(memory_mapped(_chunks_of(stream)))
     except (OSError, ValueError, TypeError, UsageError):
         return None

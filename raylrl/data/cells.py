@@ -36,7 +36,10 @@ def _parse_boolean(cell: str) -> bool | None:
 
 
 class Column:
-    """One column of a table. It is first shown every cell through `see`, and is then asked for each cell's `value`."""
+    """Works out the type of one column of a table, and parses its cells.
+
+    First call `see` with every cell of the column. After that, `value` parses a cell.
+    """
 
     def __init__(self, is_typed: bool, *, in_workbook: bool) -> None:
         """`is_typed` says that numbers and booleans are wanted as such. Lists and objects are always parsed."""
@@ -45,7 +48,7 @@ class Column:
         """The parsers that have accepted every cell so far."""
         if is_typed and not in_workbook:  # A workbook says itself which cells are numbers and booleans.
             self._parsers += [_parse_number, _parse_boolean]
-        self._parsers.append(embedded_value)
+        self._parsers.append(embedded_value)  # This parses a list or an object that is written as text.
         self._has_parsed_a_cell = False
         self.became_text_at: int | None = None
         """The line of the cell that made this a column of text, if the cells before that one could be parsed."""

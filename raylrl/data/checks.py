@@ -45,13 +45,16 @@ def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> 
 
 
 def well_formed(record: Record) -> Record:
-    """Returns the record, with a fault added unless its value is an object of valid text within the limits on size."""
+    """Returns the record, with a fault added if it is malformed.
+
+    A well-formed record's value is a JSON object that has only valid text, and is within the limits on size and depth.
+    """
     checked_record, _json = with_json(record)
     return checked_record
 
 
 def with_json(record: Record) -> tuple[Record, bytes | None]:
-    """Returns the record as `well_formed` does, and its value as JSON. The JSON is None if the record has a fault."""
+    """Returns the record, with a fault added if it is malformed, and its value as JSON, or None if it has a fault."""
     if record.fault:
         return record, None
     if not isinstance(record.value, dict):
@@ -83,7 +86,8 @@ def checked(record: Record, check: Check) -> Record:
         fault = f"{missing_column} is missing. The row has {columns}, and data.columns maps other names"
         return record._replace(fault=fault)
     except ValueError as error:
-        return record._replace(fault=str(error) or type(error).__name__, is_skipped=isinstance(error, SkipRow))
+        is_skipped = isinstance(error, SkipRow)  # A check raises this ValueError to leave a row out without an error.
+        return record._replace(fault=str(error) or type(error).__name__, is_skipped=is_skipped)
     except (TypeError, AttributeError, IndexError, RecursionError) as error:
         return record._replace(fault=f"checking it raised {error!r}")
     if row is record.value:
@@ -152,7 +156,7 @@ class RowCounts:
             self.errors.add(record)
 
     def conclude(self, source: str, *, skips: bool) -> None:
-        """Raises if `source` has no good row, or has errors that the user has not chosen to skip. Reports any skips."""
+        """Raises if `source` has no good row, or has errors that are not to be skipped. Otherwise reports any skips."""
         if self.read == 0:
             raise UsageError(f"{source} holds no rows.")
         if len(self.bad) == self.read:

@@ -1,4 +1,4 @@
-"""Gives a row's columns the names by which its task knows them, however they were typed. Also the options for reading.
+"""Gives a row's columns the names by which its task knows them, and defines the options for reading a file.
 
 For example, a task that declares the column `session_id` finds it as `Session ID`, and `data.columns.prompt=Frage`
 makes the file's column `Frage` the task's `prompt`.
@@ -43,8 +43,8 @@ class Columns:
     ) -> None:
         """`declared` are the task's own columns. `mapped` is `data.columns`: the file's name for each of the task's.
 
-        A mapped column is not kept under the file's name too. If the rows are for a model, a row with a picture or the
-        like is refused, as the model would not be shown that.
+        A mapped column appears only under the task's name for it. If `is_for_a_model` is set, a row that has a picture,
+        sound or video is refused, because the model would be given only the row's text.
         """
         self._is_for_a_model = is_for_a_model
         self._mapped = dict(mapped or {})
@@ -71,7 +71,8 @@ class Columns:
         """
         if isinstance(row, ArrowRow):
             row = row.restored()
-        row = self._with_text_as_typed(row) if isinstance(row, TableRow) else self._with_task_names(row)
+        # A `TableRow` is from a CSV file or a workbook, and has cells that were parsed from text.
+        row = self._with_unparsed_text(row) if isinstance(row, TableRow) else self._with_task_names(row)
         for name in IDS:
             value = row.get(name)
             if isinstance(value, float) and value.is_integer():
@@ -88,7 +89,7 @@ class Columns:
             return row
         return {task_name: row[file_name] for task_name, file_name in renaming}
 
-    def _with_text_as_typed(self, table_row: TableRow) -> Row:
+    def _with_unparsed_text(self, table_row: TableRow) -> Row:
         """Returns a table's row under the task's names, with the cells that a model reads or is taught left unparsed.
 
         An answer that looks like JSON must be taught as it was typed. A cell that holds messages does stay parsed.
@@ -98,14 +99,14 @@ class Columns:
         has_prompt_column = "prompt" in row or "messages" in row
         if "completion" in self._declared and not has_prompt_column:
             text_columns |= set(ALPACA_COLUMNS)
-        row_as_typed = self._with_task_names(table_row | table_row.texts)
-        for name, text in row_as_typed.items():
+        unparsed_row = self._with_task_names(table_row | table_row.texts)  # `texts` has the cells before parsing.
+        for name, text in unparsed_row.items():
             if plain(name) in text_columns and not messages_in(row[name]):
                 row[name] = text
         return row
 
     def _renaming(self, file_names: tuple[str, ...]) -> list[tuple[str, str]] | None:
-        """Returns each name that the task gets with the file's name for that column, or None if no name changes."""
+        """Returns a pair of (task's name, file's name) for each column, or None if no name changes."""
         mapped_names = {}
         for task_name, asked_name in self._mapped.items():
             mapped_names[task_name] = _find_mapped_column(task_name, asked_name, file_names)
@@ -157,8 +158,8 @@ def _with_system_message(row: Row) -> Row:
 
 
 def _turns_in(cell: object) -> list[Row]:
-    """Returns the turns of a cell that holds a conversation. A plain text is one user turn, and anything else none."""
-    turns: list[Row] = unpacked(cell)
+    """Returns the turns of a cell that holds a conversation. Plain text is one user turn. Other cells have none."""
+    turns: list[Row] = unpacked(cell)  # This parses a list that is written as text.
     if has_speakers(turns):
         return turns
     if isinstance(cell, str) and cell.strip():

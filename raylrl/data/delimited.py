@@ -40,6 +40,7 @@ def read_delimited(
     open_text: Callable[[], AbstractContextManager[TextIO]], head: str, source: str, options: ReadOptions
 ) -> Iterator[Record]:
     """Returns the file's records. `open_text` opens the file at its start, and `source` is its name in messages."""
+    # The csv module's limit on a cell holds for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     declaration = DECLARED_DELIMITER.match(head)
     if declaration:
@@ -58,11 +59,11 @@ def read_delimited(
                 if not is_declaration:
                     yield line
 
-    # Scripts join cells with tabs and quote none of them, so a quote in such a file may be plain text. The file is
-    # read in that way if it does not parse otherwise, and if all its lines then have the same width.
+    # Scripts often join cells with tabs and quote none of them, so a quote in such a file may be plain text. If it
+    # does not parse with quoting, it is read without, provided that all of its lines then have the same width.
     if delimiter == "\t":
         try:
-            for _line in read_lines():
+            for _line in read_lines():  # This pass only finds out whether the file parses.
                 pass
         except UsageError:
             dialect["quoting"] = csv.QUOTE_NONE
@@ -89,6 +90,7 @@ def _fit(head: str, delimiter: str, columns: Columns) -> Fit:
     body = [line for line in sample if line.number > header.number]
     if not body:
         body = [header]
+    # A line agrees with the header if the delimiter splits it, and into no more cells than the header has.
     agreeing_share = fmean(line.width > 1 and len(line.cells) <= header.width for line in body)
     is_regular = header.width > 1 and agreeing_share > 0.5
     return Fit(known_columns=columns.count_in(header.cells), regular_width=header.width if is_regular else 0)
@@ -104,7 +106,7 @@ def _first_lines_of(head: str, **dialect: Any) -> list[Line]:
 def _split_into_lines(text: TextIO, dialect: dict[str, Any], source: str) -> Iterator[Line]:
     """Yields the file's lines, but for empty ones and code fences. A quoted cell may span several lines of the text."""
     # The length of each read is bounded, so that a huge file with no line break is never held in memory.
-    text_lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+    text_lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")  # This ends when a read returns "".
     reader = csv.reader(text_lines, strict=True, **dialect)
     number = 1  # The line of the text on which the next row begins.
     try:

@@ -69,7 +69,7 @@ def _opened_content(path: Path) -> Iterator[IO[bytes]]:
     """Opens the file's content as a stream that can be read again from its start, unzipped if the file is gzip."""
     with path.open("rb") as file, tempfile.TemporaryFile() as copy_of_pipe:
         content: IO[bytes] = file
-        if not file.seekable():
+        if not file.seekable():  # A pipe can be read only once.
             shutil.copyfileobj(file, copy_of_pipe)
             content = copy_of_pipe
         content.seek(0)
@@ -108,7 +108,11 @@ def _read_text(file: IO[bytes], encoding: str, source: str, options: ReadOptions
 
     @contextmanager
     def open_text() -> Iterator[TextIO]:
-        """Opens the file as text, from its start. Bad bytes become lone surrogates, so only their row is refused."""
+        """Opens the file as text, from its start.
+
+        Bytes that do not decode raise no error here. They become lone surrogates, by which a later check refuses only
+        the row that has them.
+        """
         file.seek(0)
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
         try:

@@ -1,7 +1,8 @@
-"""A row's identity: a digest of what the row asks, whatever its spelling or its place.
+"""Computes a row's identity: a digest of what the row asks, whichever file format it came in and wherever it stands.
 
-The split, the check for overlap with `data.eval`, the retirement of solved rows, rescoring and `raylrl compare` all go
-by it. Exports and sample files store identities, so no release may change how they are computed.
+Identities decide which rows count as the same: when rows are held out, checked for overlap with `data.eval`, dropped as
+solved, scored again, or matched by `raylrl compare`. Saved models and files of sampled replies store identities, so no
+release may change how they are computed.
 """
 
 import base64
@@ -51,7 +52,7 @@ def opening_of(asked: object) -> str | None:
 
 
 def identity_as_hex(identity: int) -> str:
-    """Returns the identity as 16 hexadecimal digits, which is how items and sample files show it."""
+    """Returns the identity as 16 hexadecimal digits, the form that it has outside NumPy arrays and in logs."""
     return f"{identity:016x}"
 
 
@@ -110,7 +111,7 @@ def _canonical(value: object) -> object:
         return _canonical(value.tolist())
     if isinstance(value, set | frozenset):
         return sorted(str(element) for element in value)
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float) and value.is_integer():  # 12.0, 12 and "12" all give "12".
         return str(int(value))
     if value is None:
         return None
@@ -118,7 +119,7 @@ def _canonical(value: object) -> object:
 
 
 class IdentitySet:
-    """Many rows' identities, in 8 bytes each.
+    """A set of many rows' identities, which takes 8 bytes for each.
 
     The set is made from groups of identities, such as one for each source. It holds an identity once for each group
     that has it, however often that group repeats it.
@@ -128,6 +129,7 @@ class IdentitySet:
         distinct_of_groups = [np.unique(group) for group in groups]
         no_identities = np.empty(0, np.uint64)  # NumPy cannot concatenate an empty list of arrays.
         self.values = np.sort(np.concatenate([no_identities, *distinct_of_groups]))
+        """The identities in ascending order, each as often as there are groups that have it."""
 
     def counts(self, identities: np.ndarray) -> np.ndarray:
         """Returns, for each of `identities`, how many groups have it."""

@@ -1,4 +1,7 @@
-"""Valid rows as the rest of the package sees them. An item is a row that its task has accepted, with its names."""
+"""Defines an *item*: a row that its task has accepted, together with its id, its source and its identity.
+
+A source is the file, folder or data set that one setting names.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +47,7 @@ class Items(Sequence[Item]):
         return len(self._rows)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
+        if isinstance(index, slice):  # A slice gives a view, so that no row is loaded yet.
             return Subset(self, range(len(self))[index])
         return self._item(self._rows[index], self.identities[index])
 

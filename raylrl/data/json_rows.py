@@ -18,7 +18,10 @@ JSON_OPENING = re.compile(r"""[\s\ufeff]*(\{\s*(["'}]|\Z)|\[\s*([\[\]{"]|\Z))"""
 """A brace or a bracket, followed by what could begin or end its content."""
 OBJECT_ON_ONE_LINE = re.compile(r'^\ufeff?\{\s*"[^"\n]+"\s*:.*\},?\s*$', re.MULTILINE)
 SPANS_LINES = re.compile(r"""[\s\ufeff]*(\[|\{[ \t]*\n|\{.*[,\[{][ \t]*\n(?![\s\ufeff]*(\{"|\Z)))""")
-"""An array, or an object that its first line leaves open, unless a new object or the end of the file comes next."""
+"""The start of a file that cannot be read line by line: an array, or an object that its first line leaves open.
+
+An open first line does not match if a new object or the end of the file comes next, as it is then just a broken row.
+"""
 ASIDE = re.compile(r"[\s\ufeff]*(```|//|#).*\n?")
 VISIBLE_CHARACTER = re.compile(r"[^\s\ufeff]")
 JSONL_FILE_NAME = re.compile(r"\.(jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
@@ -28,7 +31,7 @@ LINES_SEARCHED_FOR_OBJECT = 3
 CHUNK_CHARACTERS = 2**20
 LONGEST_CUT_TOKEN = 16
 """A parse error this near the end of the text that has been read may only be a value cut short, such as `-Infin`."""
-TOO_LONG = f"{TOO_LARGE}. If it is a whole data set, save it with a row on each line"
+TOO_LARGE_WITH_ADVICE = f"{TOO_LARGE}. If it is a whole data set, save it with a row on each line"
 
 
 def _parse_constant(name: str) -> float | None:
@@ -54,7 +57,7 @@ def read_json(text: TextIO, head: str, source: str) -> Iterator[Record]:
         records = _DocumentReader(text, source).records()
     else:
         records = _records_by_line(text, source)
-    first_records = list(islice(records, 2))
+    first_records = list(islice(records, 2))  # Two are enough to tell whether the file has only one.
     is_single_object = len(first_records) == 1 and isinstance(first_records[0].value, dict)
     if is_single_object:
         inner_rows = _rows_within(first_records[0].value, source)
@@ -65,8 +68,10 @@ def read_json(text: TextIO, head: str, source: str) -> Iterator[Record]:
 
 def _without_leading_asides(head: str) -> str:
     start = 0
-    while aside := ASIDE.match(head, start):
+    aside = ASIDE.match(head)
+    while aside:
         start = aside.end()
+        aside = ASIDE.match(head, start)
     return head[start:]
 
 
@@ -79,7 +84,8 @@ def _rows_within(document: dict[str, Any], source: str) -> list[Any] | None:
     lists_of_objects = [name for name, values in lists.items() if isinstance(values[0], dict)]
 
     # {"columns": ["a", "b"], "data": [[1, 2], ...]}, perhaps with an "index".
-    if document.keys() - {"index"} == lists.keys() - {"index"} == {"columns", "data"}:
+    names = document.keys() - {"index"}
+    if names == {"columns", "data"} and names <= lists.keys():
         return _rows_from_cells(document["columns"], document["data"])
 
     # {"data": [{"a": 1}, ...], "version": 2}
@@ -95,10 +101,12 @@ def _rows_within(document: dict[str, Any], source: str) -> list[Any] | None:
 
     # {"a": [1, ...], "b": [2, ...]}
     has_only_plain_lists = len(lists) == len(document) and not lists_of_objects
-    if has_only_plain_lists and len({len(values) for values in lists.values()}) == 1:
+    list_lengths = {len(values) for values in lists.values()}
+    if has_only_plain_lists and len(list_lengths) == 1:
         if JSONL_FILE_NAME.search(source):  # One row of lists looks the same, so only the file's name can tell.
             return None
-        return [dict(zip(document, cells, strict=True)) for cells in zip(*document.values(), strict=True)]
+        cells_of_rows = zip(*document.values(), strict=True)
+        return [dict(zip(document, cells, strict=True)) for cells in cells_of_rows]
 
     # {"a": {"0": 1, ...}, "b": {"0": 2, ...}}
     return _rows_from_numbered_cells(document)
@@ -133,8 +141,8 @@ def _records_by_line(text: TextIO, source: str) -> Iterator[Record]:
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
         if len(line) > MAX_ROW_CHARACTERS:
-            raise UsageError(f"{source}, line {number}: {TOO_LONG}.")
-        # Nearly every line begins with a brace, and that test spares it the two slower ones.
+            raise UsageError(f"{source}, line {number}: {TOO_LARGE_WITH_ADVICE}.")
+        # The first test is only for speed: nearly every line begins with a brace, and then needs neither pattern.
         if line[0] != "{" and (not VISIBLE_CHARACTER.search(line) or ASIDE.match(line)):
             continue
         try:
@@ -145,7 +153,7 @@ def _records_by_line(text: TextIO, source: str) -> Iterator[Record]:
 
 
 def _parse_line(line: str) -> Any:
-    if line[0] == "{":  # The usual line needs no search for white space at either end, which `decode` would make.
+    if line[0] == "{":  # This is a fast path. `decode` would search for white space at both ends of the line.
         value, end = DECODER.raw_decode(line)
         if line[end:] == "\n":
             return value
@@ -160,7 +168,7 @@ def _describe_fault(error: Exception) -> str:
 
 
 def _message_without_place(error: json.JSONDecodeError) -> str:
-    """Returns the parser's message, less the " at" with which some lead up to a position."""
+    """Returns the parser's message without a final " at", as in "Unterminated string starting at"."""
     return error.msg.removesuffix(" at")
 
 
@@ -228,7 +236,7 @@ class _DocumentReader:
                 is_near_end = error.pos > len(self._buffer) - LONGEST_CUT_TOKEN
                 may_be_cut_short = is_near_end or error.msg.startswith("Unterminated")
                 if may_be_cut_short and self._unconsumed_count() > MAX_ROW_CHARACTERS:
-                    raise self._error(TOO_LONG, self._position) from None
+                    raise self._error(TOO_LARGE_WITH_ADVICE, self._position) from None
                 has_more_text = may_be_cut_short and self._read_more()
                 if not has_more_text:
                     raise self._error(f"not valid JSON ({_message_without_place(error)})", error.pos) from None

@@ -25,7 +25,7 @@ Only a fork has any. A fork is a run that starts from another run's checkpoint, 
 
 
 class Mixture(Sequence[T], Generic[T]):
-    """Several sources' items as one sequence, one source after the other. Training takes them by `weights`."""
+    """The rows (items) of several sources as one sequence, one source after the other. `order` mixes them by weight."""
 
     def __init__(self, parts: Mapping[str, Sequence[T]], weights: Mapping[str, float]) -> None:
         """`parts` has each source's items, and `weights` its share of every batch, both by the source's name."""
@@ -52,6 +52,7 @@ class Mixture(Sequence[T], Generic[T]):
         Each source goes through epochs of its own. Its rows are evenly spaced in the order, so any batch holds that
         source's share, to within about a row.
         """
+        # `earlier_seeds` counts the rows of all sources together. Each source needs its own share of those counts.
         taken_under_earlier_seeds = []
         for earlier_seed, rows_taken in earlier_seeds:
             rows_by_source = Counter(itertools.islice(self._source_numbers(), rows_taken))
@@ -75,7 +76,9 @@ class Mixture(Sequence[T], Generic[T]):
 
         def due_times(source_number: int, weight: float) -> Iterator[tuple[float, int]]:
             for rows_taken in itertools.count():
-                yield (rows_taken + 0.5) / weight, source_number
+                # A source gives one row in each interval of 1 / weight, and the row is due in the interval's middle.
+                due_time = (rows_taken + 0.5) / weight
+                yield due_time, source_number
 
         schedules = [due_times(number, self._weights[name]) for number, name in enumerate(self.parts)]
         for _due_time, source_number in heapq.merge(*schedules):
@@ -106,13 +109,13 @@ def _shuffled_epochs(row_count: int, seed: int, earlier_seeds: EarlierSeeds) -> 
 
     A seed that takes over within an epoch shuffles only the rows that the epoch has yet to give.
     """
-    seeds = [*earlier_seeds, (seed, math.inf)]
+    seeds = [*earlier_seeds, (seed, math.inf)]  # The present seed is never replaced.
     for epoch in itertools.count():
         rows_before_epoch = epoch * row_count
         order = array(UINT64, range(row_count))
         settled = 0  # How many rows at the start of this epoch an earlier seed has already given.
         for shuffle_seed, rows_when_replaced in seeds:
-            replaced_at = rows_when_replaced - rows_before_epoch
+            replaced_at = rows_when_replaced - rows_before_epoch  # This is a position within this epoch.
             if settled < row_count and settled < replaced_at:
                 generator = random.Random(derive_seed(shuffle_seed, "epoch", epoch))
                 order[settled:] = array(UINT64, generator.sample(order[settled:], row_count - settled))

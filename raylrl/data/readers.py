@@ -80,20 +80,22 @@ def content_digest(source: str, revisions: Mapping[str, str], *, min_bytes: int)
     """Returns a digest that changes with anything that the source holds, without parsing the source.
 
     Returns None if the source's files have fewer than `min_bytes`, or if its content is not known until it is read, as
-    with a pipe, a bucket, or a hub data set that is not pinned to a commit.
+    with a pipe, a bucket, or a hub data set for which `revisions` gives no commit hash.
     """
     with suppress(OSError):  # Reading the source reports what is wrong.
         files = _local_files(source, revisions)
         if not files:
-            return _digest_of_pinned_dataset(source, revisions)
+            return _digest_of_hub_commit(source, revisions)
         has_only_regular_files = all(file.path.is_file() for file in files)
         if has_only_regular_files and sum(file.path.stat().st_size for file in files) >= min_bytes:
             return digest([(file.name, file.sheet, fingerprint(str(file.path))) for file in files])
     return None
 
 
-def _digest_of_pinned_dataset(source: str, revisions: Mapping[str, str]) -> str | None:
-    revision = revisions.get(hub_repo(source) or "", "")
+def _digest_of_hub_commit(source: str, revisions: Mapping[str, str]) -> str | None:
+    """Returns a digest of a hub data set's name and commit, or None if `revisions` gives no commit hash for it."""
+    repo = hub_repo(source) or ""
+    revision = revisions.get(repo, "")
     if not COMMIT_HASH.fullmatch(revision):
         return None
     return digest([source, revision])
@@ -121,7 +123,7 @@ def _local_files(source: str, revisions: Mapping[str, str]) -> list[File]:
         return [File(_download_from_hub(hub_match["repo"], hub_match["file"], revisions), name=source)]
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's version raises for an unknown user)
     if path.is_dir():
-        names = _files_of_rows(Store(path).sizes(), folder=source)
+        names = _select_files_of_rows(Store(path).sizes(), folder=source)
         return [File(path / name, name=str(path / name)) for name in names]
     if path.exists():
         return [File(path, name=source)]
@@ -129,7 +131,7 @@ def _local_files(source: str, revisions: Mapping[str, str]) -> list[File]:
     if sheet_match and Path(sheet_match["file"]).is_file():
         return [File(Path(sheet_match["file"]), name=source, sheet=sheet_match["sheet"])]
     matching_paths = _matching_files(str(path))
-    if not matching_paths:
+    if not matching_paths:  # A bracket may be part of a name, and not of a pattern.
         matching_paths = _matching_files(_with_literal_brackets(str(path)))
     return [File(matching_path, name=str(matching_path)) for matching_path in matching_paths]
 
@@ -149,7 +151,7 @@ def _may_hold_rows(name: str) -> bool:
     return not any(part.startswith(HIDDEN_PREFIXES) or part in METADATA_FILES for part in name.split("/"))
 
 
-def _files_of_rows(names: Iterable[str], folder: str) -> list[str]:
+def _select_files_of_rows(names: Iterable[str], folder: str) -> list[str]:
     """Returns those of a folder's files that hold rows. Raises if there is none, or if they mix training with tests."""
     files = sorted(name for name in names if _may_hold_rows(name) and name.lower().endswith(SUFFIXES))
     if not files:
@@ -184,7 +186,7 @@ def _read_bucket(url: str, options: ReadOptions) -> Iterator[Record]:
     if is_pattern:
         names = _matching_objects(bucket, _with_literal_brackets(place.removeprefix(f"{root}/")))
     elif bucket.is_folder():
-        names = _files_of_rows(bucket.sizes(), folder=url)
+        names = _select_files_of_rows(bucket.sizes(), folder=url)
     else:
         names = [""]  # The empty name stands for the object at the root itself.
     for name in names:
@@ -223,5 +225,6 @@ def _read_hub_dataset(source: str, revisions: Mapping[str, str]) -> Iterator[Rec
         dataset = datasets.load_dataset(*repo_and_subset, split=split or "train", revision=revisions.get(repo))
     except Exception as error:
         raise UsageError(f"{source} is no local file, nor a hub data set that loads: {first_line(error)}") from None
-    # The rows are taken as Arrow, undecoded: a decoded picture would differ in each process, and so would their digest.
+    # The rows are taken as Arrow, undecoded. `datasets` would decode a picture into an object whose text differs in
+    # each process, and then the digest of the rows would differ too.
     return numbered(source, rows_of(dataset.with_format("arrow").iter(BATCH_ROWS)))

@@ -1,4 +1,4 @@
-"""A record: one value that was read from a file, with the place where it stood. Also the limits on a row's size."""
+"""Defines the limits on a row's size, and the *record*: a value that was read from a file, with its place there."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -53,6 +53,7 @@ class TableRow(dict[str, Any]):
 
 @lru_cache(maxsize=256)
 def _file_name(source: str) -> str:
+    """Returns the last part of the path. It is cached, because every row of a file asks for the same name."""
     return Path(source).name
 
 

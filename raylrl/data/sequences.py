@@ -47,6 +47,7 @@ class MappedList(Sequence[T], Generic[T]):
     """
 
     def __init__(self, values: Iterable[T], to_pickle: Callable[[T], bytes] = pickled) -> None:
+        """`to_pickle` returns the pickle of one value."""
         self._offsets = array(UINT64, [0])
         """The pickle of value number N lies between offsets N and N + 1."""
         pickles = map(to_pickle, values)
@@ -61,7 +62,10 @@ class MappedList(Sequence[T], Generic[T]):
             yield content
 
     def __getstate__(self) -> dict[str, Any]:
-        """Wraps the content in a buffer, which pickle can write out of band, and so without a copy in memory."""
+        """Returns the state to pickle. An mmap cannot be pickled, so the content is wrapped in a `PickleBuffer`.
+
+        Pickle's protocol 5 can hand such a buffer to the caller ("out of band") without copying it in memory.
+        """
         return vars(self) | {"_content": pickle.PickleBuffer(self._content)}
 
     def __len__(self) -> int:

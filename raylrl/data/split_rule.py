@@ -21,23 +21,34 @@ TIE_BREAK_RANGE = 2**32
 
 
 class Split(TypedDict):
-    """The rule by which a run holds rows out, and what came of that rule. Checkpoints and exports store it."""
+    """The rule by which a run holds rows out, and what came of that rule. Checkpoints and saved models store it."""
 
     fraction: float
     """The share of the conversations that is held out. It is 0 for a run that holds out none of `data.train`."""
     seed: int | None
-    """None, unless the rule holds out an exact count of conversations in an order that this seed shuffles."""
-    by: NotRequired[Literal["identity", "spelling"]]
-    """What a row's key is made from: what the row asks (its identity), or how its file spells it, if this is absent.
+    """Normally None: every rank below a threshold is then held out.
 
+    With a seed, as in the first build of release 0.1.0, the seed goes into each rank, and an exact count of
+    conversations is held out.
+    """
+    by: NotRequired[Literal["identity", "spelling"]]
+    """What a row's key is made from: what the row asks ("identity"), or its exact text in its file ("spelling").
+
+    If this entry is absent, the rule goes by spelling, as release 0.1.0 did.
     A new run goes by identity, unless it inherits the rule of a run that went by spelling.
     """
     sample_seed: NotRequired[int | None]
-    """The seed that draws `eval.max_rows` of the held-out rows. Without one, the lowest identities are taken."""
+    """The seed that draws the rows to evaluate, if more than `eval.max_rows` are held out.
+
+    Without a seed, the rows with the lowest identities (digests of what they ask) are evaluated.
+    """
     trained: NotRequired[str]
     """An encoded `IdentitySet` of the rows that the run trains on, and that its starting weights were trained on."""
     carried_over: NotRequired[dict[str, str]]
-    """Each row's side, as `Division.recorded` gives it. It is present only if no rule gives the run's rows."""
+    """For each source of rows, bit masks of the rows that are trained on and of those that are evaluated.
+
+    It is present only for a run of release 0.1.0 whose rows no rule can reproduce, as other rows are valid today.
+    """
 
 
 def rank_of(key: str, seed: int | None) -> int:
@@ -51,7 +62,7 @@ def rank_threshold(fraction: float) -> float:
 
 
 def hold_out(items: Sequence[T], ranks: Iterable[int], split: Split) -> tuple[Subset[T], Subset[T]]:
-    """Returns the items to train on, and the held-out items. `ranks` has each item's `rank_of`.
+    """Returns the items to train on, and the held-out items. `ranks` has the rank of each item (row).
 
     If the rule would leave either side empty, one conversation is moved to that side. A lone conversation is trained
     on, and so is everything if the fraction is 0.

@@ -52,14 +52,15 @@ def first_lines(lines: Iterator[Line]) -> list[Line]:
 def find_header(sample: list[Line], columns: Columns) -> Line:
     """Returns the line that names most of the task's `columns`.
 
-    If no line does, this returns the first line that is as wide as most lines are, which a title is not.
+    If no line names enough of them, this returns the first line that has as many cells as most lines have. That passes
+    over a title, which has fewer cells.
     """
     candidates = sample[:LINES_SEARCHED_FOR_HEADER]
     best_named = max(candidates, key=lambda line: (columns.count_in(line.cells), len(line.cells)))
     lines_above = candidates[: candidates.index(best_named)]
     cell_count = len(best_named.cells)
     is_below_possible_header = cell_count > 1 and any(len(line.cells) >= cell_count for line in lines_above)
-    # Below a line that could be the header, a single name is as likely a cell, such as the language code "id".
+    # If an earlier line could be the header, a single match may be mere data, such as the language code "id".
     names_needed = 2 if is_below_possible_header else 1
     if columns.count_in(best_named.cells) >= names_needed:
         return best_named
@@ -89,10 +90,11 @@ def table_records(
     plain_id_names = {plain(name) for name in IDS}
     columns = []
     for name in names:
+        # Numbers and booleans are parsed only on request, but in a column of ids they always are.
         is_typed = options.typed_cells or plain(name) in plain_id_names
         columns.append(Column(is_typed, in_workbook=in_workbook))
 
-    last_line = deque(read_lines(), maxlen=1).pop()
+    last_line = deque(read_lines(), maxlen=1).pop()  # This reads every line, and keeps only the last.
     totals_line = None
     if options.skip_totals and last_line != header and TOTALS.fullmatch(" ".join(last_line.cells)):
         totals_line = last_line
@@ -101,7 +103,8 @@ def table_records(
             "data.skip_totals=false keeps it."
         )
 
-    for line in _body(read_lines(), header, totals_line):
+    # The first pass over the body works out each column's type, and the second pass makes the rows.
+    for line in _body_lines(read_lines(), header, totals_line):
         if len(line.cells) <= len(names):
             for column, cell in zip(columns, line.cells, strict=False):
                 column.see(cell, line.number)
@@ -112,12 +115,12 @@ def table_records(
                 f"{column.became_text_at} is."
             )
 
-    for number, cells, _width in _body(read_lines(), header, totals_line):
+    for number, cells, _width in _body_lines(read_lines(), header, totals_line):
         if len(cells) > len(names):
             fault = f"it has {len(cells)} cells, and the header has {len(names)}. Quote a cell that holds a delimiter"
             yield Record(source, unit, number, fault=fault)
         else:
-            yield Record(source, unit, number, _row(names, columns, _padded(cells, len(names))))
+            yield Record(source, unit, number, _parse_row(names, columns, _padded(cells, len(names))))
 
 
 def _column_names(header: Line, place: str) -> list[str]:
@@ -134,7 +137,7 @@ def _padded(cells: list[str], width: int) -> list[str]:
     return cells + [""] * missing_count
 
 
-def _body(lines: Iterator[Line], header: Line, totals_line: Line | None) -> Iterator[Line]:
+def _body_lines(lines: Iterator[Line], header: Line, totals_line: Line | None) -> Iterator[Line]:
     """Yields the lines below the header, but for the totals and for any line that repeats the header."""
     plain_header = [plain(cell) for cell in header.cells]
     for line in lines:
@@ -144,7 +147,7 @@ def _body(lines: Iterator[Line], header: Line, totals_line: Line | None) -> Iter
             yield line
 
 
-def _row(names: list[str], columns: list[Column], cells: list[str]) -> dict[str, Any]:
+def _parse_row(names: list[str], columns: list[Column], cells: list[str]) -> dict[str, Any]:
     """Returns a line's row, without the columns that have no name. It is a `TableRow` if any cell was parsed."""
     row = {}
     texts_of_parsed_cells = {}

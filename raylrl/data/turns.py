@@ -1,7 +1,9 @@
 """Reads chat logs as people export them: with their own names for the speakers, and with one turn in each row.
 
-`with_roles` maps names such as "patient" to roles, and `joined_turns` makes one row of each conversation's turns. A
-record is a row together with its place in its file.
+`with_roles` maps names such as "patient" to roles such as "user".
+`joined_turns` makes one row of each conversation's turns.
+
+A record is a row together with its place in its file.
 """
 
 import re
@@ -18,7 +20,7 @@ from raylrl.errors import UsageError
 from raylrl.records import Row
 from raylrl.values import as_label, as_text, unpacked
 
-SPELLINGS = {
+COLUMN_NAMES_BY_PART = {
     "session_id": ("sessionid", "conversationid", "dialogueid", "dialogid", "chatid"),
     "role": ("role", "speaker", "sender"),
     "content": ("content", "text", "message", "utterance"),
@@ -39,6 +41,7 @@ def with_roles(row: Row, roles: Mapping[str, str]) -> Row:
     """
     if not roles:
         return row
+    # `as_label` strips a name and puts it in lower case, so that "Patient " matches "patient".
     role_by_speaker = {as_label(speaker): role for speaker, role in roles.items()}
     changed_columns: Row = {}
     for name, cell in row.items():
@@ -85,10 +88,10 @@ def _looks_like_a_turn(row: Row) -> bool:
 
 
 def _columns_of_parts(row: Row) -> dict[str, str]:
-    """Returns, for each part in `SPELLINGS` that the row has, the name of the column that holds it."""
+    """Returns, for each part in `COLUMN_NAMES_BY_PART` that the row has, the name of the column that holds it."""
     names_by_plain_name = {plain(name): name for name in row}
     columns = {}
-    for part, spellings in SPELLINGS.items():
+    for part, spellings in COLUMN_NAMES_BY_PART.items():
         for spelling in spellings:
             if spelling in names_by_plain_name:
                 columns[part] = names_by_plain_name[spelling]
@@ -109,7 +112,7 @@ def _conversations(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def _as_turn(record: Record) -> Row:
-    """Returns the record's row, with the parts of its turn under their names in `SPELLINGS`.
+    """Returns the record's row, with the parts of its turn under their names in `COLUMN_NAMES_BY_PART`.
 
     A bad row raises, and is never skipped, as its conversation would then have a gap.
     """
@@ -128,7 +131,7 @@ def _as_turn(record: Record) -> Row:
 
 
 def _as_one_row(turns: list[Row]) -> Row:
-    """Returns one conversation's row. Each column that is not about a single turn takes its first value."""
+    """Returns one conversation's row. A column that describes the whole conversation takes its first value."""
     has_turn_numbers = all(TURN_NUMBER.fullmatch(str(turn.get("turn")).strip()) for turn in turns)
     if has_turn_numbers:
         turns = sorted(turns, key=lambda turn: float(turn["turn"]))

@@ -17,7 +17,10 @@ Sheet = list[list[Any]]
 
 
 def read_workbook(file: IO[bytes], source: str, options: ReadOptions, sheet: str | None) -> Iterator[Record]:
-    """Returns the records of the named `sheet`, or else of the only sheet that can be meant. Raises if that is unclear.
+    """Returns the records of the named `sheet`, or of the only likely sheet if no `sheet` is named.
+
+    A sheet is likely if its header has some of the task's columns. If no header has any, every sheet that is not empty
+    is likely. Raises if the named sheet is missing, or if several sheets are likely.
 
     `source` is the file's name in records and messages.
     """
