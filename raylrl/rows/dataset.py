@@ -142,8 +142,8 @@ def split(
 ) -> Dataset:
     """Returns the dataset that these sources give, with its steps counted from the beginning.
 
-    A run that resumes gives its layout as `split_digest`, and the `Split` in its checkpoint as `recorded`. A new fork
-    gives only its parent's `recorded`. `ancestors` are the runs that have trained the starting weights of a new run.
+    A run that resumes gives its layout as `split_digest`, and the `Split` in its checkpoint as `recorded`.
+    A new fork gives only its parent's `recorded`. `ancestors` are the runs that trained a new run's starting weights.
     """
     settings = job.settings
     train, eval_sets = train_and_eval_sets(sources)

@@ -196,8 +196,8 @@ def _ranks_under(rule: Split, job: Job, source: Source) -> Sequence[int]:
 def without_held_out_questions(division: Division) -> Division:
     """Returns the division without the trained rows that ask a held-out question, in any conversation or source.
 
-    `division` has one trained part and one held-out part of each source, as `held_out` gives. Two exceptions
-    keep a source from losing most of its rows, where its rows differ by conversation and not by question:
+    `division` has one trained part and one held-out part of each source, as `held_out` gives.
+    Two exceptions keep a source from losing most of its rows, if those differ by conversation and not by question:
 
     - If every trained row of a source asks a question that this same source holds out, the source loses no rows.
     - If a source holds out a question that it repeats very often, such as a greeting, the rows that ask it stay.

@@ -136,7 +136,8 @@ def read_source(job: Job, key: str, *, measure: Measure | None) -> Source:
         content_hash = hashlib.sha256()
         rename_columns = read_options(source_job).columns.applied
         records = named_records(source_job, name, rename_columns, on_read=content_hash.update)
-        source = validated(source_job, name, records, key=key, measure=measure)  # This fills `content_hash`.
+        # The records are read lazily, so `content_hash` is complete only after this call.
+        source = validated(source_job, name, records, key=key, measure=measure)
         return replace(source, digest=f"{content_hash.hexdigest()[:CONTENT_HASH_DIGITS]}-{len(source.items)}")
 
     return cached_source(source_job, key, digest_content, measure, read)

@@ -134,7 +134,8 @@ class RunLock:
         """Returns whether a live run holds this record. For a run on another machine, this may take `LAPSE_S`."""
         if not record.token:
             return False
-        if _in_same_namespace(self._ours.process, record.process):  # The holder's process can be looked up directly.
+        if _in_same_namespace(self._ours.process, record.process):
+            # The holder's process can be looked up directly, so there is no need to watch the file.
             return _process_identity(record.pid) == record.process
         say(f"A run on {record.host} held this output. Watching for up to {LAPSE_S:g} s whether it still does.")
         deadline = time.monotonic() + LAPSE_S

@@ -241,7 +241,8 @@ class Run:
         """Prints the command that resumes this run."""
         job = self.job
         has_stored_settings = self.output.store.has(DESCRIPTION)
-        has_secrets = storable(job, job.asked) != job.asked  # `job.asked` has the settings that the user gave.
+        # `job.asked` has the settings that the user gave.
+        has_secrets = storable(job, job.asked) != job.asked
         command = ["raylrl", "run"]
         # Naming the output is enough, unless the folder lacks some of what the user gave.
         if has_secrets or not has_stored_settings:

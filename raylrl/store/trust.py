@@ -116,7 +116,7 @@ def hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes
 
 
 def likely_hazards(tree: Tree) -> list[Hazard]:
-    """Returns the `hazards`, and also each plain text that looks like the name of a function.
+    """Returns what `hazards` returns, and also each plain text that looks like the name of a function.
 
     Use this while the task's own code is not trusted. The task cannot be loaded then, and so cannot say which of its
     settings name functions.
