@@ -72,9 +72,8 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
     warmup_batches: list[SftBatch] = []
     if run.stage is Stage.WARMUP:
         warmup_batches = sft_batches(run.job, data.train, run.state.earlier_seeds)
-    is_new_run = (
-        not run.state.has_recorded_split
-    )  # A run records its split into train and eval rows as it first trains.
+    # A run records its split into train and eval rows as it first trains.
+    is_new_run = not run.state.has_recorded_split
     if is_new_run and Stage.RL in run.job.roles.stages:
         await try_rewards(run.job, rollouts, data.train)
         await try_remote_models(run.job, rollouts, data.train)

@@ -104,9 +104,8 @@ class Policies:
                 await policy.start_rl_from(run.folder.warmed_up)
             if run.settings.kl.target:  # The coefficient adapts, so it goes on from the checkpoint's value.
                 policy.kl_coef = run.state.kl_coefs.get(policy.name) or policy.kl_coef
-        reward_model = (
-            run.job.roles.untrained_reward_model
-        )  # The name of the reward model that this run trains, if any.
+        # The name of the reward model that this run trains, if any.
+        reward_model = run.job.roles.untrained_reward_model
         if reward_model and self._is_in_main_stage():
             await self.serve_reward_model(reward_model)
 
