@@ -1,8 +1,8 @@
 """Describes a model's architecture, as read from its transformers config and its modules.
 
-Learners, engines and the memory plan ask an `Architecture` what a model needs, and never go by a family's name. The
-description may miss something that a new family does, so each fast path is also tried on a miniature of the model
-before it is used (see miniature.py).
+Learners, engines and the memory estimates ask an `Architecture` what a model needs, and never go by the name of its
+family, such as Llama. The description may miss something that a new family does, so each of raylrl's faster code
+paths is also tried on a small random copy of the model before it is used (see miniature.py).
 """
 
 import re
@@ -29,7 +29,7 @@ class AttentionLayer:
     window: int | None = None
     """With sliding-window attention, the number of keys that a query sees."""
     softcap: float | None = None
-    """The bound within which a tanh keeps the attention scores, if the layer has one."""
+    """If set, a tanh squeezes the attention scores to between minus and plus this bound."""
     has_sinks: bool = False
     """Whether each head's softmax has a further, learned score, whose weight goes to no value."""
     latent: int | None = None
@@ -54,15 +54,15 @@ class Architecture:
     experts_in_layer: int
     experts_per_token: int
     towers: tuple[str, ...]
-    """The modules for pictures or sound, which text never reaches."""
+    """The vision and audio modules of a multimodal model, which text never reaches."""
     folded: tuple[str, ...]
-    """The projections that vLLM folds into others as it loads them. vLLM would not apply an adapter on these."""
+    """The projections that vLLM merges into other weights on loading, and so cannot apply a LoRA adapter to."""
     logit_scale: float
     """The factor by which the model multiplies its head's output."""
     logit_softcap: float | None
-    """The bound within which a tanh keeps the logits, if the model has one."""
+    """If set, a tanh squeezes the logits to between minus and plus this bound."""
     max_positions: int
-    """The context length, with any stretching of the rotary embedding. It is 0 if the config names none."""
+    """The context length after any RoPE scaling, or 0 if the config states no length."""
     rope_limit: int | None
     """In a sequence that is longer than this, the rotary embedding changes for every token, even the earliest."""
     unknown_layers: tuple[str, ...]
@@ -119,19 +119,20 @@ class Architecture:
             return f"its rotary embedding changes beyond {self.rope_limit} tokens, and its max_model_len is above that"
         return None
 
-    def splitting_obstacle(self, parts: int) -> str | None:
-        """Returns why the model cannot be trained with sequence parallelism over `parts` workers, or None if it can.
+    def splitting_obstacle(self, workers: int) -> str | None:
+        """Returns why the model cannot be trained with sequence parallelism over `workers`, or None if it can.
 
-        Each such worker takes a stretch of a sequence's tokens, and within attention a share of the heads.
+        Each worker takes a stretch of a sequence's tokens, except in attention, where it takes a share of the heads.
         """
         if self.recurrent_layers:
             return "its recurrent layers need a sequence's tokens in one place"
         for layer in self.attention:
-            heads_divide = layer.heads % parts == 0
+            heads_divide = layer.heads % workers == 0
             # Where there are fewer key heads than workers, each key head is repeated for several workers.
-            key_heads_divide = layer.key_heads % parts == 0 or parts % layer.key_heads == 0
+            key_heads_divide = layer.key_heads % workers == 0 or workers % layer.key_heads == 0
             if not heads_divide or not key_heads_divide:
-                return f"its {layer.heads} attention heads and {layer.key_heads} key heads do not divide among {parts}"
+                heads = f"{layer.heads} attention heads and {layer.key_heads} key heads"
+                return f"its {heads} do not divide among {workers}"
         return None
 
     @property
@@ -151,7 +152,10 @@ class Architecture:
 
 
 def first_of(config: Any, *names: str) -> Any:
-    """Returns the first of these attributes that is a number, or None. Families name the same number variously."""
+    """Returns the value of the first of these attributes of `config` that is a number, or None.
+
+    Model families give the same number different names, such as `num_experts` and `n_routed_experts`.
+    """
     for name in names:
         value = getattr(config, name, None)
         if isinstance(value, int | float):
@@ -172,7 +176,7 @@ def _parent_name(name: str) -> str:
 
 
 def _layer_configs(config: Any) -> list[Any]:
-    """Returns a config for each layer. In most models, all layers have the same one."""
+    """Returns a config for each layer. In most models, all layers share the model's own config."""
     if config.is_heterogeneous:
         return list(config.per_layer_config)
     return [config] * config.num_hidden_layers
@@ -193,11 +197,14 @@ def _attention_layer(config: Any, layer_type: str, has_sinks: bool) -> Attention
     latent_size = first_of(config, "kv_lora_rank")
     if latent_size:  # The key's rotary part is cached beside the compressed keys and values.
         latent_size += config.qk_rope_head_dim
+    window = None
+    if layer_type == "sliding_attention":
+        window = first_of(config, "sliding_window")
     return AttentionLayer(
         heads=heads,
         key_heads=first_of(config, "num_key_value_heads") or heads,
         head_dim=first_of(config, "qk_head_dim", "head_dim") or config.hidden_size // heads,
-        window=first_of(config, "sliding_window") if layer_type == "sliding_attention" else None,
+        window=window,
         softcap=first_of(config, "attn_logit_softcapping"),
         has_sinks=has_sinks,
         latent=latent_size,
@@ -207,18 +214,19 @@ def _attention_layer(config: Any, layer_type: str, has_sinks: bool) -> Attention
 def _recurrent_state_size(config: Any) -> int:
     """Returns the number of elements that one recurrent layer keeps for a sequence.
 
-    The layer keeps the state of its recurrence, and the last few inputs of the convolution before that.
+    The layer keeps the state of its recurrence, and the last few inputs of the convolution that feeds the recurrence.
     """
     stated_width = first_of(config, "linear_conv_kernel_dim", "conv_L_cache", "mamba_d_conv", "conv_kernel")
     convolution_width = stated_width or DEFAULT_CONVOLUTION_WIDTH
     value_heads = first_of(config, "linear_num_value_heads")
     if value_heads:
-        # A delta-rule layer has a key-by-value matrix for each head, and convolves its queries, keys and values.
+        # This is linear attention with the delta rule, as in Qwen3-Next. It has a key-by-value matrix for each head,
+        # and convolves its queries, keys and values.
         value_channels = value_heads * config.linear_value_head_dim
         key_channels = config.linear_num_key_heads * config.linear_key_head_dim
         matrices_size = value_channels * config.linear_key_head_dim
         return matrices_size + convolution_width * (2 * key_channels + value_channels)
-    # A state-space layer has a state for each channel. A layer that only convolves has none.
+    # A state-space layer has a state for each channel. A layer that only convolves has no such state.
     channels = config.hidden_size * (first_of(config, "mamba_expand", "expand") or 1)
     state_per_channel = first_of(config, "mamba_d_state", "ssm_state_size", "state_size") or 0
     return int(channels * (convolution_width + state_per_channel))
@@ -232,7 +240,7 @@ def _router_names(module_names: list[str], experts: tuple[str, ...]) -> tuple[st
 
 
 def _tower_names(model: Any) -> tuple[str, ...]:
-    """Returns the outermost modules beside a multimodal model's text decoder and head. A text model has none."""
+    """Returns the outermost modules that lie outside the text decoder and head. A text-only model has none."""
     if model.config.get_text_config() is model.config:
         return ()
     name_by_module = {module: name for name, module in model.named_modules()}
@@ -248,13 +256,14 @@ def _tower_names(model: Any) -> tuple[str, ...]:
 
     towers = []
     for name in name_by_module.values():
-        branches_off = _parent_name(name) in ancestors_of_text and name not in ancestors_of_text
-        if branches_off and not is_within(name, text_names):
+        is_beside_text_model = _parent_name(name) in ancestors_of_text and name not in ancestors_of_text
+        if is_beside_text_model and not is_within(name, text_names):
             towers.append(name)
     return tuple(towers)
 
 
 def _is_folded_by_vllm(model: Any, name: str) -> bool:
+    """Returns whether vLLM merges the projection called `name` into another weight as it loads the model."""
     attention_name, _, projection_name = name.rpartition(".")
     if projection_name == "kv_b_proj":  # This is latent attention's expansion into keys and values.
         return True

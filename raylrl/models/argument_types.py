@@ -21,14 +21,18 @@ ANY_TYPE = list(JSON_TYPE_NAMES.values())
 def schemas_for_casting(response_template: dict[str, Any], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Returns the tools' schemas, reduced to a list of the allowed types for each parameter.
 
-    The parser reads only a parameter's `type`, so it would leave a pydantic model or an enum, which is a `$ref`, as a
-    string. No schemas are returned if `response_template` reads calls as JSON, where "007" and 7 differ as written.
+    The parser reads only a parameter's `type`. A pydantic model or an enum has a `$ref` instead, so the parser would
+    leave its value a string.
+
+    `response_template` is the parser's description of how the model writes a reply. If the model writes calls as JSON,
+    the list is empty, because JSON already tells "007" from 7.
     """
     calls_field = response_template.get("fields", {}).get("tool_calls", {})
     if calls_field.get("content") == "json":
         return []
     schemas = []
     for tool in tools:
+        # A schema may come with or without OpenAI's {"type": "function", "function": ...} wrapper.
         function = tool.get("function", tool)
         parameters = function.get("parameters") or {}
         properties = parameters.get("properties") or {}
@@ -41,7 +45,7 @@ def schemas_for_casting(response_template: dict[str, Any], tools: list[dict[str,
 def _allowed_types(schema: Any, root_schema: dict[str, Any], followed_references: tuple[str, ...] = ()) -> list[str]:
     """Returns the names of the types that `schema`, which is a part of `root_schema`, allows.
 
-    `followed_references` are those that led to `schema`. None is followed twice, as a reference may be circular.
+    `followed_references` are the `$ref`s that led to `schema`. They may be circular, so no `$ref` is followed twice.
     """
     if not isinstance(schema, dict):
         return ANY_TYPE
@@ -68,7 +72,7 @@ def _allowed_types(schema: Any, root_schema: dict[str, Any], followed_references
 
 def _resolve_reference(reference: str, root_schema: dict[str, Any]) -> Any:
     """Returns the part of `root_schema` that a reference such as #/$defs/Place names, or None if there is none."""
-    _, *keys = reference.split("/")
+    _hash_sign, *keys = reference.split("/")
     part: Any = root_schema
     for key in keys:
         if not isinstance(part, dict):

@@ -13,7 +13,7 @@ A response template names the `fields` of a reply. Each field has these keys:
 import ast
 from typing import Any
 
-# The parser is given the generation prompt before the reply. This skips all of it, but for an open <think> tag.
+# The parser is given the generation prompt before the reply. This skips that prompt, up to any <think> tag.
 _SKIP_GENERATION_PROMPT = r"(?s)\A.*?(?=<think>|\Z)"
 _REASONING_AND_TEXT = {
     "thinking": {"open": "<think>", "close": "</think>", "content": "text"},
@@ -25,7 +25,7 @@ _CALLS_WITH_JSON_ARGUMENTS = _JSON_CALLS | {"transform": {"name": "{name}", "arg
 
 
 def _response_template(**fields: dict[str, Any]) -> dict[str, Any]:
-    """Returns a response template with these fields, and with the usual ones for reasoning and text unless given."""
+    """Returns a response template with `fields`, and default "thinking" and "content" fields if they lack those."""
     return {"start_anchor_pattern": _SKIP_GENERATION_PROMPT, "fields": _REASONING_AND_TEXT | fields}
 
 
@@ -101,6 +101,7 @@ def parse_python_calls(text: str) -> list[dict[str, Any]]:
     nodes = expression.elts if isinstance(expression, ast.List) else [expression]
     calls = []
     for node in nodes:
+        # `keyword.arg` is None for **kwargs.
         if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
             raise ValueError("a call must be written as name(argument=value)")
         arguments = {}
@@ -112,7 +113,7 @@ def parse_python_calls(text: str) -> list[dict[str, Any]]:
 
 
 class _JsonConstantsToPython(ast.NodeTransformer):
-    """Turns the names true, false and null into constants, as chat templates write a nested value in JSON."""
+    """Turns the names true, false and null into constants, because chat templates write nested values as JSON."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in JSON_CONSTANTS:

@@ -3,9 +3,9 @@
 There are three implementations, and `causal_attention` chooses among them:
 
 - torch's `scaled_dot_product_attention` (SDPA) is the default.
-- `explicit_attention` is the plain formula. It serves for windows, soft caps and sinks, which SDPA lacks.
-- `attention_by_blocks` is made of matrix products. On a CPU those use the processor's bf16 instructions, which SDPA
-  hardly does.
+- `explicit_attention` is the plain formula. It supports sliding windows, soft caps and sinks, which SDPA does not.
+- `attention_by_blocks` is made of matrix products. On a CPU, matrix products use the processor's bf16
+  instructions, whereas SDPA hardly uses them.
 
 The last two run on a block of queries at a time, and their backward pass computes each block's weights again. So their
 memory grows linearly with the sequence's length.
@@ -24,7 +24,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 QUERIES_PER_BLOCK = 112
-# For queries that follow a prefix, SDPA on a CPU keeps a mask over all pairs of tokens. It gets at most this many.
+# If there are more keys than queries, SDPA on a CPU builds a [queries, keys] mask. So it is not used in that case for
+# more than this many queries.
 MAX_MASKED_QUERIES = 256
 
 
@@ -35,7 +36,7 @@ class Scoring(NamedTuple):
     window: int | None = None
     """The number of keys that a query sees, its own included."""
     softcap: float | None = None
-    """The bound within which a tanh keeps the scores."""
+    """If set, a tanh squeezes the scores to between minus and plus this bound."""
     sinks: Tensor | None = None
     """[heads]: a further score in each head's softmax, whose weight goes to no value."""
 
@@ -47,7 +48,7 @@ class Scoring(NamedTuple):
             scale=options.get("scaling") or head_dim**-0.5,
             window=options.get("sliding_window"),
             softcap=options.get("softcap"),
-            sinks=options.get("s_aux"),
+            sinks=options.get("s_aux"),  # This is transformers' name for the sinks.
         )
 
     def weights(self, scores: Tensor, mask: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
 
 
 def _sdpa_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    if query.is_cuda:  # The one CUDA kernel that takes fp32 cannot share a key head among a group.
+    if query.is_cuda:  # SDPA's only fused CUDA kernel for fp32 cannot share a key head among a group.
         group_size = query.shape[1] // key.shape[1]
         key = key.repeat_interleave(group_size, dim=1)
         value = value.repeat_interleave(group_size, dim=1)
@@ -101,7 +102,7 @@ def _sdpa_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> 
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
         value.transpose(0, 1)[None],
-        causal_lower_right(len(query), len(key)),
+        causal_lower_right(len(query), len(key)),  # This mask lines up the last query with the last key.
         scale=scale,
         enable_gqa=query.shape[1] != key.shape[1],
     )
@@ -115,9 +116,9 @@ def explicit_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scori
     distances = query_positions[:, None] - key_positions  # [queries, keys]
     window = scoring.window or len(key)
     is_hidden = (distances < 0) | (distances >= window)
-    mask = torch.where(is_hidden, -torch.inf, 0.0)[:, None, None]
+    mask = torch.where(is_hidden, -torch.inf, 0.0)[:, None, None]  # [queries, 1, 1, keys]
 
-    # The letters stand for queries, key heads, the heads in a group, dim and keys.
+    # In the einsums, q is queries, h is key heads, g is the query heads in a group, d is dim, and k is keys.
     key_heads = key.shape[1]
     scaled_query = query.float().unflatten(1, (key_heads, -1)) * scoring.scale
     scores = torch.einsum("qhgd,khd->qhgk", scaled_query, key.float())
@@ -133,7 +134,9 @@ def _explicit_attention_in_blocks(query: Tensor, key: Tensor, value: Tensor, sco
     block_start = len(key) - len(query)  # This is the position of the block's first query in the sequence.
     for query_block in query.split(QUERIES_PER_BLOCK):
         block_end = block_start + len(query_block)
-        first_visible_key = max(block_start + 1 - scoring.window, 0) if scoring.window else 0
+        first_visible_key = 0
+        if scoring.window:
+            first_visible_key = max(block_start + 1 - scoring.window, 0)
         visible = slice(first_visible_key, block_end)
         output = checkpoint(
             explicit_attention,
@@ -172,7 +175,8 @@ class _Block(NamedTuple):
         scores = torch.baddbmm(shift, self.query, self.key.mT, alpha=scale)
         # Only the block's own keys, which are the last visible ones, can come after one of its queries.
         causal_mask = self.query.new_full((query_count, query_count), -torch.inf).triu_(1)
-        scores.unflatten(1, (-1, query_count))[..., -query_count:].add_(causal_mask)
+        scores_by_head = scores.unflatten(1, (-1, query_count))  # A view: [key heads, group, queries, visible keys].
+        scores_by_head[..., -query_count:].add_(causal_mask)
         return scores
 
 
@@ -182,8 +186,9 @@ class _AttentionByBlocks(torch.autograd.Function):
         output = torch.empty_like(query, memory_format=torch.contiguous_format)
         shifts = []
         for block in _split_into_blocks(query, key, value):
-            # Scores are rounded as they leave the product, and lose the least near zero. So they are computed a second
-            # time, shifted so that each query's largest scores, which are those that matter, lie near zero.
+            # The product rounds its scores to the inputs' dtype, and the error is smallest near zero. Each query's
+            # largest scores matter most, so the scores are computed twice: once to find the largest, and again with a
+            # shift that brings the largest to zero. A shift does not change a softmax.
             no_shift = block.query.new_zeros(())
             shift = block.scores(scale, no_shift).amax(-1, keepdim=True).neg_()
             shifts.append(shift)
@@ -204,7 +209,9 @@ class _AttentionByBlocks(torch.autograd.Function):
             key_heads, visible_keys, _ = block.key.shape
             weights = block.scores(ctx.scale, shift).softmax(-1)
             block_output_grad = _grouped(output_grad[block.rows], key_heads)
-            score_grad = torch._softmax_backward_data(block_output_grad @ block.value.mT, weights, -1, weights.dtype)
+            weight_grad = block_output_grad @ block.value.mT
+            # This private function is autograd's own backward pass of a softmax, here over the last dimension.
+            score_grad = torch._softmax_backward_data(weight_grad, weights, -1, weights.dtype)
 
             block_query_grad = (score_grad @ block.key).mul_(ctx.scale)
             _copy_ungrouped(block_query_grad, destination=query_grad[block.rows])

@@ -7,9 +7,10 @@ A prompt is a list of messages, and has one of three forms:
 - A *templated* prompt is one message, flagged `is_templated`, whose text has been through the template already.
 - A *raw* model (chat_template=none) has no template, and gets its messages' texts joined.
 
-*Markup* is text in which a special token's spelling means that token. In a message it must not, or the message could
-end its turn and forge another. So such spellings are *hidden* behind placeholders while the template runs, and a
-`HiddenSpellings` list records them until the encoder turns them into ordinary tokens.
+A token's *spelling* is its text, such as "<|im_end|>". *Markup* is text in which a special token's spelling means that
+token. A message's content must not be read as markup, or the message could end its own turn and forge another. So such
+spellings are *hidden* behind placeholders while the template runs, and a `HiddenSpellings` list records them until the
+encoder turns them into ordinary tokens.
 """
 
 import copy
@@ -39,21 +40,22 @@ from raylrl.models.tool_calls import CallReader, Parsed
 from raylrl.models.written_turns import split_off_final_stop, written_turn
 from raylrl.records import digest
 
-# Some tokenizers put a space before a text, which may be a token that no byte of the text accounts for. They also do
-# so after each special token, but that token's own spelling has bytes to spare.
-ADDED_SPACES = 1
-# This Jinja code goes before a template. It adds the message FIRST to a conversation that has no system message.
+# A text has no more tokens than bytes, except that some tokenizers put a space before the text, which may be one more
+# token. They also add a space after each special token, but the bytes of that token's spelling cover it.
+LEADING_SPACE_TOKENS = 1
+# This Jinja code goes before a template. It gives a conversation that has no system message the one that replaces
+# the word FIRST.
 ADD_DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [FIRST] + messages %}{%- endif %}"
 
 
 class Chat:
-    """The tokenizer, chat template, stop tokens and context length of one model that raylrl hosts."""
+    """The tokenizer, chat template, stop tokens and context length of a model whose files raylrl loads itself."""
 
     def __init__(self, name: str, model: ModelSettings, *, is_generic: bool = False) -> None:
         """`name` is the model's key under `models` in the settings.
 
-        With `is_generic`, the tokenizer loads faster, from tokenizer.json alone. That lacks any code of the model
-        family's own, so it is only for tokens that no model will read.
+        With `is_generic`, the tokenizer is built from tokenizer.json alone, which is faster. Such a
+        tokenizer lacks any code that is specific to the model family, so no model may be given its tokens.
         """
         self.name = name
         self.tokenizer = load_tokenizer(model, is_generic=is_generic)
@@ -79,11 +81,12 @@ class Chat:
         added_tokens = self.tokenizer.added_tokens_decoder.values()
         added_token_ids = self.tokenizer.get_added_vocab()
         self._special_tokens = [token.content for token in added_tokens if token.special]
-        # A tag token looks like </tool_response> or [INST]. A prompt may mean one, and a tool's result never does.
+        # A tag token is an added token such as </tool_response> or [INST], which need not be special. A prompt's
+        # author may write a tag token on purpose, but a tool's result must never turn into one.
         self._tag_tokens = [spelling for spelling in added_token_ids if spelling[0] in "<[" and len(spelling) > 1]
-        self._hidden_in_messages = pattern_to_hide(self._special_tokens)
-        self._hidden_in_tool_results = pattern_to_hide([*self._special_tokens, *self._tag_tokens])
-        self._dropped_from_replies = pattern_to_hide(set(self._special_tokens) - set(THINK_TAGS))
+        self._special_token_pattern = pattern_to_hide(self._special_tokens)
+        self._special_or_tag_token_pattern = pattern_to_hide([*self._special_tokens, *self._tag_tokens])
+        self._special_but_not_think_pattern = pattern_to_hide(set(self._special_tokens) - set(THINK_TAGS))
 
         # Think tags that are not special tokens need no care, as decoding keeps them.
         ordinary_think_tags = set(THINK_TAGS) - set(self._special_tokens)
@@ -96,7 +99,10 @@ class Chat:
         return digest(self.tokenizer.get_vocab())
 
     def tokenizer_with_default(self, system_prompt: str) -> Any:
-        """Returns a tokenizer whose template, in any server, gives `system_prompt` to a conversation that has none."""
+        """Returns a tokenizer whose chat template adds `system_prompt` to a conversation that has no system message.
+
+        The default is written into the template's own code, so it applies in any server that loads the tokenizer.
+        """
         tokenizer = copy.copy(self.tokenizer)
         if not system_prompt or self._is_raw or not isinstance(tokenizer.chat_template, str):
             return tokenizer
@@ -111,7 +117,7 @@ class Chat:
     def check_fits(self, prompt_tokens: int, max_tokens: int, alias: str | None = None) -> None:
         """Raises PromptTooLong unless the prompt and a reply of `max_tokens` fit in the context.
 
-        `alias` is the name whose settings gave `max_tokens`, if the model was called under another name than its own.
+        If the model was called under an `alias`, the error names the alias's `max_tokens` setting.
         """
         if prompt_tokens + max_tokens > self.max_length:
             raise PromptTooLong(
@@ -133,9 +139,9 @@ class Chat:
         A prompt that surely has no more than `exact_above` tokens is not tokenised, and gets an upper bound instead.
         """
         text, hidden = self._prompt_text(messages)
-        # A token stands for a byte at least, of the text as it is or as a tokenizer normalises it.
+        # Each token covers at least one byte. A tokenizer may normalise the text first, which can add bytes.
         normalized_text = unicodedata.normalize("NFKC", text)
-        upper_bound = max(len(text.encode()), len(normalized_text.encode())) + ADDED_SPACES
+        upper_bound = max(len(text.encode()), len(normalized_text.encode())) + LEADING_SPACE_TOKENS
         if upper_bound <= exact_above and not hidden and not self._is_raw:
             return upper_bound
         return len(self._encode(text, hidden))
@@ -167,13 +173,16 @@ class Chat:
         bos = self.tokenizer.bos_token or ""
         text_without_bos = text.removeprefix(bos)
         template_writes_bos = self.template.render([{"role": "user", "content": "a"}]).startswith(bos)
-        return bos + text_without_bos if template_writes_bos else text_without_bos
+        if template_writes_bos:
+            return bos + text_without_bos
+        return text_without_bos
 
     def _hide_special_tokens(self, messages: list[Message], hidden: HiddenSpellings) -> list[Message]:
         """Returns copies of the messages with special tokens' spellings hidden, and adds those to `hidden`."""
         safe_messages = []
         for message in messages:
-            pattern = self._hidden_in_tool_results if message["role"] == "tool" else self._hidden_in_messages
+            is_tool_result = message["role"] == "tool"
+            pattern = self._special_or_tag_token_pattern if is_tool_result else self._special_token_pattern
             safe_messages.append(hidden.hide_in(message, pattern))
         return safe_messages
 
@@ -190,10 +199,12 @@ class Chat:
         These ids are for counting or probing. `encode_demonstration` gives the ids to train on.
         """
         ids = self._encoder.encode_text(text)
-        return ids + self.stop_ids[:1] if finished else ids
+        if finished:
+            return ids + self.stop_ids[:1]
+        return ids
 
     def encode_demonstration(self, conversation: list[Message]) -> tuple[list[int], list[int]]:
-        """Returns the ids of the prompt, and the ids of the last message up to and including its stop token.
+        """Returns an SFT example: the prompt's ids, and the last message's ids up to and including its stop token.
 
         The two are tokenised as one text. A token that spans the prompt's end and the answer's start is the answer's.
         """
@@ -211,14 +222,15 @@ class Chat:
         # spans a special one, so only the prompt's tail, from its last special token on, has to be tokenised twice.
         tail_start = 0 if self._is_raw else self._encoder.last_boundary(prompt)
         prompt_tail = prompt[tail_start:]
-        head_ids = self._encode(prompt[:tail_start], hidden) if tail_start else []
+        prompt_start_ids = self._encode(prompt[:tail_start], hidden) if tail_start else []
         tail_and_answer_ids = self._encode(prompt_tail + answer_text + stop_token, hidden)
-        ids = head_ids + tail_and_answer_ids
+        ids = prompt_start_ids + tail_and_answer_ids
         if not stop_token:
             ids += self._missing_stop_ids(history, answer)
 
         tail_ids = self._encode(prompt_tail, hidden)
-        prompt_length = len(head_ids) + len(commonprefix([tail_ids, tail_and_answer_ids]))
+        # `commonprefix` compares lists as well as strings.
+        prompt_length = len(prompt_start_ids) + len(commonprefix([tail_ids, tail_and_answer_ids]))
         if not prompt_length:
             raise ValueError("the prompt and the answer begin as one token, so the answer has nothing to follow")
         return ids[:prompt_length], ids[prompt_length:]
@@ -268,7 +280,7 @@ class Chat:
         added_tokens = self.tokenizer.added_tokens_decoder
         spellings = []
         for token_id in self.stop_ids:
-            if token_id >= self._vocabulary_size:
+            if token_id >= self._vocabulary_size:  # An id beyond the tokenizer's vocabulary has no spelling.
                 continue
             if token_id in added_tokens:
                 spellings.append(added_tokens[token_id].content)
@@ -287,7 +299,7 @@ class Chat:
         next_role = "tool" if "tool_calls" in answer else "user"
         try:
             next_turn_ids = self._ids_after_reply(PROBE_PROMPT, [{"role": next_role, "content": "a"}])
-        except ValueError:
+        except ValueError:  # The template cannot render this sample conversation.
             return usual_stop_ids
         if next_turn_ids[0] in self.stop_ids:
             return next_turn_ids[:1]
@@ -298,7 +310,8 @@ class Chat:
     def encode_next_turn(self, history: list[Message], reply_ids: list[int], messages: list[Message]) -> list[int]:
         """Returns the ids that follow a sampled reply to `history`.
 
-        They hold whatever the reply lacks of its turn's end, then `messages`, and then the next generation prompt.
+        The ids first close the reply's turn, as far as the reply has not done so. Then come `messages`, and then the
+        next generation prompt.
         """
         if self._is_raw:
             turns = spelled_out(messages) if uses_tools(history) else messages
@@ -308,8 +321,8 @@ class Chat:
         last_sampled_id = reply_ids[-1]
         if last_sampled_id not in self.stop_ids:
             return ids
-        # The reply has its stop token, which must not be repeated. That may be the second of `ids`, as a template may
-        # close the text with one token and the turn with the next.
+        # The reply ends with a stop token, so that token is cut from the start of `ids`. It may be first or second
+        # there, as a template may close the text with one token and the turn with the next.
         if last_sampled_id in ids[:2]:
             return ids[ids.index(last_sampled_id) + 1 :]
         # After tool calls, the stop token that the model chose takes the place of the template's.
@@ -321,8 +334,8 @@ class Chat:
     def _ids_after_reply(self, history: list[Message], messages: list[Message]) -> list[int]:
         """Returns the ids of all that the template writes after a reply to `history`, if `messages` follow the reply.
 
-        A turn that holds a marker is rendered in the reply's place, and only the text after the marker is taken. So a
-        template that rewrites earlier turns changes no token that has been sampled.
+        A dummy turn that holds `MARKER` is rendered in the reply's place, and only the text after that
+        character is taken. So a template that rewrites earlier turns changes no token that has been sampled.
         """
         hidden = HiddenSpellings()
         earlier_turns, _ = split_prefill(self._hide_special_tokens(history, hidden))
@@ -337,11 +350,13 @@ class Chat:
 
         tool_results = list(takewhile(lambda message: message["role"] == "tool", later_turns))
         if uses_tools(earlier_turns) and tool_results:
-            # Templates want a call for each result, and may end a turn of calls in a way of their own.
-            marked_calls = [
-                tool_call(result.get("name", "f"), {"a": MARKER}, result.get("tool_call_id", ""))
-                for result in tool_results
-            ]
+            # The dummy turn calls tools here, because templates expect a call for each result, and may end a turn of
+            # calls differently from a turn of text.
+            marked_calls = []
+            for result in tool_results:
+                tool_name = result.get("name", "f")
+                dummy_arguments = {"a": MARKER}
+                marked_calls.append(tool_call(tool_name, dummy_arguments, result.get("tool_call_id", "")))
             ids = ids_after_marker({"role": "assistant", "content": "", "tool_calls": marked_calls})
             for index, token_id in enumerate(ids):
                 if token_id in self.stop_ids:  # The ids before this one are the rest of the last marked call.
@@ -364,7 +379,7 @@ class Chat:
             ids = [token_id for token_id in ids if token_id < self._vocabulary_size]
         if not markup and self._reasoning_ids and not self._reasoning_ids.isdisjoint(ids):
             tagged_text = with_think_tags(self.decode(ids, markup=True))
-            return self._dropped_from_replies.sub("", tagged_text)
+            return self._special_but_not_think_pattern.sub("", tagged_text)
         return str(self.tokenizer.decode(ids, skip_special_tokens=not markup))
 
     def read_calls(self, ids: list[int], tools: list[dict[str, Any]], prefill: str = "") -> Parsed:
@@ -375,12 +390,12 @@ class Chat:
         text = self.decode(ids[:text_length], markup=True)
         stop_token = self.decode(ids[text_length:], markup=True)
         parsed = self.call_reader.read(prefill + text, stop_token, tools)
-        content_without_special_tokens = self._hidden_in_messages.sub("", parsed.content)
+        content_without_special_tokens = self._special_token_pattern.sub("", parsed.content)
         return replace(parsed, content=content_without_special_tokens)
 
     @cached_property
     def call_reader(self) -> CallReader:
-        """The parser for this model's tool calls. Raises UsageError if none can read them."""
+        """The parser for this model's tool calls. Raises UsageError if no known parser can read them."""
         return CallReader.for_model(self.template, self._stop_tokens, self._response_template, self._model_type)
 
 
@@ -396,7 +411,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _choose_chat_template(name: str, model: ModelSettings, tokenizer: Any) -> None:
-    """Gives the tokenizer any chat template that the settings hold or name. Raises UsageError if it ends with none."""
+    """Gives the tokenizer any chat template that the settings specify. Raises UsageError if there is no template."""
     setting = model.chat_template
     if not setting:
         if not tokenizer.chat_template:
@@ -404,7 +419,7 @@ def _choose_chat_template(name: str, model: ModelSettings, tokenizer: Any) -> No
                 f"{model.path} has no chat template. Set models.{name}.chat_template to a Jinja file, "
                 "or to none to send raw text."
             )
-    elif "{{" in setting:  # The setting is the Jinja code itself, and no file's path.
+    elif "{{" in setting:  # The setting is the Jinja code itself, not a file's path.
         tokenizer.chat_template = setting
     else:
         try:

@@ -1,6 +1,6 @@
 """Loads and runs a reward model, which is a sequence classifier that gives each text one score.
 
-The learner that trains a reward model and the scorer that serves it both use this file, so they see a text alike.
+Training a reward model and scoring with it both go through this file, so a text gets the same tokens in both.
 """
 
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ from raylrl.errors import PromptTooLong, UsageError
 from raylrl.models.context import context_length
 from raylrl.models.weights import load_model
 
-# A tokenizer with no limit states a length that is too large for its own library. This one stands in for it.
+# A tokenizer with no limit states a length that is too large for the tokenizers library. This length is used instead.
 UNLIMITED_LENGTH = 2**31
 
 
 class Tokens:
-    """Tokenises and pads a reward model's texts. A special token's spelling in a text stays ordinary text."""
+    """Tokenises and pads a reward model's texts. A string such as "<|im_end|>" in a text stays ordinary text."""
 
     def __init__(self, folder: Path, max_length: int | None) -> None:
         """`folder` holds the model. `max_length` may lower the limits that its tokenizer and its config state."""
@@ -39,11 +39,14 @@ class Tokens:
         if cut:
             encoded = self.tokenizer(texts, split_special_tokens=True, truncation=True, max_length=self.max_length)
         else:
-            encoded = self.tokenizer(texts, split_special_tokens=True, verbose=False)
+            encoded = self.tokenizer(texts, split_special_tokens=True, verbose=False)  # No warning on length.
         return [ids or [self.pad_id] for ids in encoded["input_ids"]]
 
     def check_told_apart(self, groups: Sequence[Sequence[str]]) -> None:
-        """Raises PromptTooLong if, in every group of rival texts, the texts differ only beyond the model's context."""
+        """Raises PromptTooLong if, in every group, the texts differ only beyond the model's context.
+
+        A group is the texts whose scores are compared, such as the replies to one prompt.
+        """
         if all(self._differ_only_beyond_context(texts) for texts in groups):
             raise PromptTooLong(
                 f"the texts are too long: the reward model reads {self.max_length} tokens, and they differ only after "
@@ -67,6 +70,7 @@ class Tokens:
 
 
 def _choose_pad_id(config: Any, tokenizer: Any) -> int:
+    """Returns the model's padding token, or else the tokenizer's, or else the EOS token, or else token 0."""
     for token_id in (getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id):
         if token_id is not None:
             return int(token_id)

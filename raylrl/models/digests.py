@@ -3,8 +3,8 @@
 Runs and exports store these digests. A model may then move to another folder, and cannot change unnoticed. Because the
 digests are stored, the way in which they are computed must stay as it is.
 
-An *export* is a model that raylrl has trained and saved. Its *marker* is the file raylrl.json in its folder, which
-records the *start*: the model that the export's training began with.
+An *export* is a model that raylrl has trained and saved. Its metadata file, raylrl.json, records the *start*: the model
+that the export's training began with. A *base* is the model that a LoRA adapter is applied to.
 """
 
 import json
@@ -45,7 +45,7 @@ ADAPTER = "adapter"
 TOKENIZER = "tokenizer"
 TEMPLATE = "chat template"
 
-# Under these keys, a marker holds the start's digests and the revisions of its hub repositories.
+# Under these keys, an export's metadata hold the start's digests and the revisions of its hub repositories.
 START_DIGESTS = "start_digests"
 START_REVISIONS = "start_revisions"
 
@@ -62,14 +62,14 @@ TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_
 ADAPTER_WEIGHT_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
 # These keys say where a file was saved, and by which release. They change nothing that a model computes.
 PROVENANCE_KEYS = ("transformers_version", "peft_version", "_name_or_path", "name_or_path", "base_model_name_or_path")
-REMEMBERED_BYTES = 2**26  # The digest of a file of this size or more is cached.
+MIN_BYTES_TO_CACHE_DIGEST = 2**26  # The digest of a file of this size or more is cached.
 SHA256_IN_HEX = re.compile(r"[0-9a-f]{64}")
 
 
 def model_digests(model: ModelSettings) -> Digests:
     """Returns the digests of the model's parts, without downloading any weights.
 
-    The chat template is the one in effect, which may come from the settings.
+    If the settings give a chat template, that template is digested in place of the tokenizer's.
     """
     base, adapter = base_and_adapter(model, weights=False)
     digests = _base_digests(base, base_location(model))
@@ -86,7 +86,7 @@ def model_digests(model: ModelSettings) -> Digests:
     digests[TOKENIZER] = digest([_names_and_digests(vocabulary_files), tokenizer_config, stop_ids])
 
     if model.chat_template:
-        # The setting may name a file. If it does not, it has no fingerprint, and its own text is digested.
+        # If the setting names a file, the file's contents are digested. Otherwise the setting's own text is.
         digests[TEMPLATE] = fingerprint(model.chat_template) or digest(model.chat_template)
     else:
         template_files = _matching_files(folder, TEMPLATE_FILES)
@@ -128,15 +128,16 @@ def check_adapter_has_its_base(model: ModelSettings) -> None:
 
 
 def start_of(model: ModelSettings) -> dict[str, Any] | None:
-    """Returns the model settings that name the model with which an export's RL began, or None if none is recorded.
+    """Returns the settings (`path`, `adapter` and any `revisions`) of the model that an export's RL began with.
 
-    Raises UsageError if that model has changed since, in anything but its chat template.
+    Returns None if no start is recorded. Raises UsageError if the start has changed since, in anything but its chat
+    template.
     """
     metadata = export_metadata(model)
     recorded_start = metadata.get("start")
     if not recorded_start:
         return None
-    # A marker comes with a downloaded model, so it is not allowed to choose any other setting.
+    # The metadata may come with a downloaded model, so they are not trusted to set anything but these keys.
     start = {"path": recorded_start.get("path"), "adapter": recorded_start.get("adapter")}
     recorded_revisions = metadata.get(START_REVISIONS)
     if recorded_revisions:
@@ -165,17 +166,17 @@ def folder_digest(folder: Path) -> str:
 
 
 def file_digest(file: Path) -> str:
-    """Returns the file's SHA-256. That of a large file is cached on disk for as long as nothing writes to the file."""
+    """Returns the file's SHA-256. A large file's SHA-256 is cached on disk until something writes to the file."""
     real_file = file.resolve()
     status = file.stat()
-    if status.st_size < REMEMBERED_BYTES:
+    if status.st_size < MIN_BYTES_TO_CACHE_DIGEST:
         return str(fingerprint(str(file)))
     if real_file.parent.name == "blobs" and SHA256_IN_HEX.fullmatch(real_file.name):
         return real_file.name  # The hub's cache names a large file by its SHA-256.
 
     # A program can set a file's mtime back, but not its ctime.
     cache_key = digest([str(real_file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    with suppress(OSError):
+    with suppress(OSError):  # The digest may not be cached yet.
         return (private_folder("digests") / cache_key).read_text()
     sha256 = str(fingerprint(str(file)))
     with suppress(OSError):
@@ -187,7 +188,7 @@ def _base_digests(base: Path, location: str) -> Digests:
     """Returns the digests of a base model's config and weights. `base` is the local copy of the model at `location`."""
     digests = {CONFIG: digest(_json_without_provenance(base / "config.json"))}
     if is_url(location):
-        # Weights in a bucket are sampled where they lie, so that the driver does not have to download them.
+        # Only small pieces of a bucket's weights are read, so that the driver does not have to download them.
         bucket = Store(location)
         sizes = {name: entry.size for name, entry in bucket.listing().items() if is_weight_file(name)}
         digests[SAMPLED_WEIGHTS] = sampled_digest(sizes, bucket.opened)
@@ -207,7 +208,7 @@ def _names_and_digests(files: Iterable[Path]) -> list[tuple[str, str]]:
 
 
 def _adapter_config(folder: Path) -> dict[str, Any]:
-    """Returns the adapter's config with its lists sorted. peft writes those from sets, and so in any order."""
+    """Returns the adapter's config with its lists sorted. peft writes the lists from sets, in any order."""
     config = _json_without_provenance(folder / "adapter_config.json")
     for key, value in config.items():
         if isinstance(value, list):

@@ -1,7 +1,7 @@
 """Writes trained weights as an *export*: a folder, on disk or in a bucket, that plain transformers or peft loads.
 
-Beside the usual files, an export has a *marker*, raylrl.json. That records how the model was prompted in training, and
-its *start*, which is the model that its training began with.
+Beside the usual files, an export has a metadata file, raylrl.json. That file records how the model was prompted in
+training, and its *start*, which is the model that its training began with.
 """
 
 import json
@@ -30,13 +30,13 @@ from raylrl.models.merge import model_folder, needs_merge, save_merged
 from raylrl.models.weight_files import WeightFiles
 from raylrl.models.weights import choose_trained, empty_model, stored_dtype
 
-MARKER_FORMAT = 1
-# Files are uploaded in the order of these ranks. Any other file has rank 0.
-UPLOAD_RANKS = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
+METADATA_FORMAT_VERSION = 1
+# Files with a higher number are uploaded later. Any other file counts as 0, and so comes first.
+UPLOAD_ORDER = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
 
 
 def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dtype:
-    """Returns the dtype to export in: fp32 for an adapter or a model that was stored so, and else `computed_in`."""
+    """Returns the dtype to export in: fp32 for an adapter or a model stored in fp32, and else `computed_in`."""
     stored_in = stored_dtype(model_folder(settings))
     if settings.lora.rank or stored_in == torch.float32:
         return torch.float32
@@ -46,9 +46,10 @@ def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dty
 def write_model(
     weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **metadata: Any
 ) -> None:
-    """Writes the export of the model called `name`. `metadata` go into its marker.
+    """Writes the export of the model called `name`. `metadata` go into its raylrl.json.
 
-    `weights` are the trained tensors, in the dtype that `export_dtype` gives. This may empty that dictionary.
+    `weights` are the trained tensors, in the dtype that `export_dtype` gives. To save memory, this
+    function may empty `weights`.
     """
     base = model_folder(settings)
     system_prompt = str(metadata.get("system_prompt") or "")
@@ -56,6 +57,7 @@ def write_model(
 
     metadata["is_raw"] = settings.chat_template == "none"
     metadata["chat_template_kwargs"] = settings.chat_template_kwargs
+    # Any "start" holds the start's `path` and `adapter`. Digests that the caller gives override those computed here.
     start_settings = settings.model_copy(update=metadata.get("start"))
     metadata[START_DIGESTS] = model_digests(start_settings) | metadata.get(START_DIGESTS, {})
     metadata[START_REVISIONS] = settings.revisions
@@ -64,10 +66,10 @@ def write_model(
         if not settings.lora.rank:
             _save_all_weights(weights, base, folder)
         elif not needs_merge(settings):
-            _save_adapter(settings, weights, _lasting_name_of_base(settings), folder)
+            _save_adapter(settings, weights, _portable_base_name(settings), folder)
         else:
-            # The base had an adapter or new tokens merged in, so it exists in no place that our adapter could name.
-            # The adapter is therefore merged in too, and in fp32, as bf16 would round most of RL's update away.
+            # The base had an adapter or new tokens merged in, so no published or saved model is that base.
+            # The new adapter is therefore merged in too, and in fp32, as bf16 would round most of RL's update away.
             with tempfile.TemporaryDirectory() as adapter_folder:
                 _save_adapter(settings, weights, str(base), Path(adapter_folder))
                 save_merged(base, Path(adapter_folder), tokenizer, folder, dtype="float32")
@@ -81,8 +83,8 @@ def _save_all_weights(weights: dict[str, Tensor], base: Path, folder: Path) -> N
     config.dtype = dtype
     config.get_text_config().dtype = dtype
 
-    # An expert is a view of its layer's tensor, and a file holds no views, so every tensor is copied. Popping each
-    # from `weights` frees it once it has been copied.
+    # In a mixture of experts, each expert's weight is a view of one fused tensor. A file cannot hold views, so every
+    # tensor is copied. Popping a tensor from `weights` frees it once it has been copied.
     popped_weights = ((name, weights.pop(name)) for name in list(weights))
     stored_tensors = WeightFiles(base).updated(popped_weights)
     copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in stored_tensors}
@@ -91,7 +93,7 @@ def _save_all_weights(weights: dict[str, Tensor], base: Path, folder: Path) -> N
     copy_side_files(base, folder)
 
 
-def _lasting_name_of_base(settings: ModelSettings) -> str:
+def _portable_base_name(settings: ModelSettings) -> str:
     """Returns how an exported adapter names its base: by its absolute folder, or else by its hub id or URL."""
     if Path(str(settings.path)).expanduser().is_dir():
         base_folder, _ = base_and_adapter(settings)
@@ -101,9 +103,9 @@ def _lasting_name_of_base(settings: ModelSettings) -> str:
 
 @contextmanager
 def written_whole(destination: str | Path, **metadata: object) -> Iterator[Path]:
-    """Yields a local folder to write an export in. That then gets a marker with `metadata`, and becomes `destination`.
+    """Yields a local folder to write an export in, and afterwards moves or uploads that folder to `destination`.
 
-    The export appears whole or not at all, and replaces any earlier one.
+    `metadata` are added as raylrl.json. The export appears whole or not at all, and replaces any earlier export.
     """
     if is_url(destination):
         staging_folder = Path(tempfile.mkdtemp(dir=cache_folder("exports")))
@@ -113,7 +115,8 @@ def written_whole(destination: str | Path, **metadata: object) -> Iterator[Path]
         shutil.rmtree(staging_folder, ignore_errors=True)
         staging_folder.mkdir(parents=True)
         yield staging_folder
-        (staging_folder / EXPORT_MARKER).write_text(json.dumps({"format": MARKER_FORMAT, **metadata}) + "\n")
+        metadata_json = json.dumps({"format": METADATA_FORMAT_VERSION, **metadata})
+        (staging_folder / EXPORT_MARKER).write_text(metadata_json + "\n")
         if not is_url(destination):
             _replace_folder(Path(destination), staging_folder)
             return
@@ -122,7 +125,8 @@ def written_whole(destination: str | Path, **metadata: object) -> Iterator[Path]
         raise StorageError(f"Cannot write {destination}: {first_line(error)}.") from None
 
     try:
-        retry_storage(_upload)(staging_folder, str(destination))
+        upload_with_retries = retry_storage(_upload)
+        upload_with_retries(staging_folder, str(destination))
     except StorageError as error:
         raise RunError(f"{error} The model is in {staging_folder}, on {socket.gethostname()}.") from None
     shutil.rmtree(staging_folder)
@@ -145,14 +149,14 @@ def _upload(folder: Path, url: str) -> None:
     removed first, and the new config is uploaded after the files that it describes.
     """
     bucket = Store(url)
-    old_names = sorted(bucket.sizes(), key=_upload_rank, reverse=True)
+    old_names = sorted(bucket.sizes(), key=_upload_position, reverse=True)
     bucket.remove(*old_names)
-    for file in sorted(folder.iterdir(), key=lambda path: _upload_rank(path.name)):
+    for file in sorted(folder.iterdir(), key=lambda path: _upload_position(path.name)):
         retry_storage(bucket.upload)(file.name, file)
 
 
-def _upload_rank(file_name: str) -> int:
-    return UPLOAD_RANKS.get(file_name, 0)
+def _upload_position(file_name: str) -> int:
+    return UPLOAD_ORDER.get(file_name, 0)
 
 
 def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base_name: str, folder: Path) -> None:
@@ -169,9 +173,9 @@ def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base_name
 def _add_text_model_names(model: Any, peft_config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns a vision model's adapter weights with a copy of each under its name in the text model alone.
 
-    AutoModelForCausalLM loads only the text model of some vision models, and its decoder then has another path. peft
-    renames nothing between the two classes, so the adapter must hold both names. This also adds the second names to
-    the targets in `peft_config`. For any other model, `weights` are returned unchanged.
+    For some vision models, AutoModelForCausalLM loads only the text model, in which "model.language_model.layers.0"
+    is called "model.layers.0". peft does not translate these names, so the adapter must hold both. This function also
+    adds the text model's names to the targets in `peft_config`. For any other model, `weights` are returned unchanged.
     """
     text_model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), type(model))
     if text_model_class is type(model):

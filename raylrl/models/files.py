@@ -1,10 +1,10 @@
 """Finds a model's files, and reads what they say about the model.
 
-A model's `path` is a local folder, the id of a Hugging Face hub repository, or a bucket's URL. Each node downloads the
-last two once. The path holds either a whole model, with a config.json, or a peft adapter, with an adapter_config.json
-that names its *base* model. `revisions` maps a hub id to the commit or branch to use.
+A model's `path` is a local folder, the id of a Hugging Face hub repository, or a bucket's URL. Each node downloads a
+remote model once. The path holds either a whole model, with a config.json, or a peft adapter, with an
+adapter_config.json that names its *base* model. `revisions` maps a hub id to the commit or branch to use.
 
-Functions that take `weights=False` then need only the small files, such as the config and the tokenizer.
+With `weights=False`, a function downloads and requires only the small files, such as the config and tokenizer.
 """
 
 import hashlib
@@ -27,13 +27,13 @@ from raylrl.liveness import locked
 from raylrl.records import derive_seed, digest
 
 CONFIG_FILES = ("config.json", "adapter_config.json")
-DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]  # All the small files.
+DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 SAFETENSORS_FILES = ["*.safetensors"]
 PICKLED_WEIGHT_FILES = ["pytorch_model*.bin", "adapter_model.bin"]
 UNSHARDED_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
-UNWANTED_FILES = ["*/*", "consolidated*"]  # These are other runtimes' copies of the same weights.
+UNWANTED_FILES = ["*/*", "consolidated*"]  # These are copies of the weights for other libraries.
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
-EXPORT_MARKER = "raylrl.json"  # raylrl adds this file to the folder of every model that it has trained.
+EXPORT_MARKER = "raylrl.json"  # raylrl adds this file to every model that it has trained.
 
 SAMPLES_PER_FILE = 64
 BYTES_PER_SAMPLE = 2**12
@@ -70,6 +70,7 @@ def fetch(path: str, revisions: Mapping[str, str], *, weights: bool = True) -> P
     if path.startswith((".", "/", "~")):
         raise UsageError(f"{path}: no such model folder on {socket.gethostname()}.")
 
+    # `path` must be a hub id. The lock lets only one of the node's processes download it.
     revision = revisions.get(path)
     hash_of_path = derive_seed(path)
     with locked(cache_folder("locks") / f"{hash_of_path}.lock"):
@@ -80,9 +81,9 @@ def fetch(path: str, revisions: Mapping[str, str], *, weights: bool = True) -> P
 
 
 def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Path, Path | None]:
-    """Returns the folder of the base model, and that of any adapter to merge into it.
+    """Returns the local folders of the base model and of any adapter to merge into it, downloading them if need be.
 
-    The adapter is `model.adapter`, or else `model.path` if that is itself an adapter.
+    The adapter is `model.adapter`, or else `model.path` if that path holds an adapter.
     """
     assert model.path is not None
     folder = fetch(model.path, model.revisions, weights=weights)
@@ -131,7 +132,10 @@ def hub_commits(model: ModelSettings) -> dict[str, str]:
 
 
 def _base_named_by(adapter: Path, model: ModelSettings) -> tuple[str, dict[str, str]]:
-    """Returns the path of the base that an adapter names, and the revisions to fetch it by. The settings' own win."""
+    """Returns the path of the base model that an adapter's config names, and the revisions to download.
+
+    A revision in `model.revisions` overrides the revision in the adapter's config.
+    """
     config = _read_json(adapter / "adapter_config.json")
     base_path = config["base_model_name_or_path"]
     adapter_revisions = {base_path: config["revision"]} if config.get("revision") else {}
@@ -163,7 +167,7 @@ def _find_in_hub_cache(repo: str, revision: str | None, weights: bool) -> Path |
             config_file = try_to_load_from_cache(repo, config_name, revision=revision)
         except ValueError:  # `repo` is not a valid id.
             return None
-        if not isinstance(config_file, str):
+        if not isinstance(config_file, str):  # The file is not cached, or is known not to exist.
             continue
         folder = Path(config_file).parent
         has_tokenizer = any((folder / name).exists() for name in TOKENIZER_FILES)
@@ -184,7 +188,8 @@ def _download_from_hub(repo: str, revision: str | None, weights: bool) -> Path:
     try:
         repo_files = set(list_repo_files(repo, revision=revision))
         for config_name in sorted(repo_files.intersection(CONFIG_FILES)):
-            # As in transformers, all files come from the config's commit. A mirror may name a newer one than it holds.
+            # As in transformers, all files come from the config's commit, because a mirror of the hub may report a
+            # newer commit than it holds.
             folder = Path(hf_hub_download(repo, config_name, revision=revision)).parent
             commit = folder.name
             for patterns in batches:
@@ -219,12 +224,12 @@ def tokenizer_folder(base: Path, adapter: Path | None) -> Path:
 def load_tokenizer(model: ModelSettings, *, is_generic: bool = False) -> Any:
     """Returns the model's tokenizer, with the `special_tokens` of its settings added.
 
-    A generic tokenizer is built from tokenizer.json alone, if there is one. That spares the seconds in which
-    AutoTokenizer imports torch.
+    With `is_generic`, the tokenizer is built from tokenizer.json alone, if that file exists. This saves the
+    seconds in which AutoTokenizer imports torch.
     """
     base, adapter = base_and_adapter(model, weights=False)
     folder = tokenizer_folder(base, adapter)
-    with quick_imports():
+    with quick_imports():  # This pauses the garbage collector, which would slow the import.
         import transformers
 
         if is_generic and (folder / "tokenizer.json").exists():
@@ -255,13 +260,13 @@ def is_fine_tuned(model: ModelSettings) -> bool:
 
 
 def export_metadata(model: ModelSettings) -> dict[str, Any]:
-    """Returns the contents of the model's `EXPORT_MARKER`, which are empty unless raylrl has trained the model.
+    """Returns the contents of the model's raylrl.json, or an empty dictionary if raylrl has not trained the model.
 
     There, `start` holds the `path` and `adapter` that RL began with, and `split` says which rows that run held out.
     """
     base, adapter = base_and_adapter(model, weights=False)
-    marker = (adapter or base) / EXPORT_MARKER
-    return _read_json(marker) if marker.exists() else {}
+    metadata_file = (adapter or base) / EXPORT_MARKER
+    return _read_json(metadata_file) if metadata_file.exists() else {}
 
 
 def is_reward_model(model: ModelSettings) -> bool:
@@ -282,6 +287,7 @@ def stored_quantization(model: ModelSettings) -> str | None:
     quantization_config = _read_json(base / "config.json").get("quantization_config")
     if not quantization_config:
         return None
+    # Older bitsandbytes configs name no method.
     return quantization_config.get("quant_method", "bitsandbytes")
 
 
@@ -327,10 +333,10 @@ def _shards_listed_in(index_file: Path) -> list[Path]:
 
 
 def fingerprint(path: str | None) -> str | None:
-    """Returns a file's SHA-256, or the `sampled_digest` of a folder's weights, or None if `path` does not exist."""
+    """Returns a file's SHA-256, or a digest of samples from a folder's weights, or None if `path` does not exist."""
     if not path:
         return None
-    # `path` may be any text, such as a whole chat template. pathlib raises errors for some, where os.path does not.
+    # `path` may be any text, such as a whole chat template. pathlib can raise on such text, but os.path cannot.
     local_path = Path(os.path.expanduser(path))  # noqa: PTH111
     if not os.path.exists(local_path):  # noqa: PTH110
         return None

@@ -4,7 +4,7 @@ torch takes memory from the GPU in *segments*. An ordinary segment has a fixed s
 tensor of at most that size. Every batch that is a little longer than the last then takes new memory, until the process
 holds the whole GPU. An *expandable* segment grows in place instead.
 
-If the user has chosen a kind of segment in $PYTORCH_ALLOC_CONF, only `ordinary_segments` overrides that choice.
+If the user has chosen a kind of segment in $PYTORCH_ALLOC_CONF, only `ordinary_segments` overrides it.
 """
 
 import os
@@ -60,8 +60,9 @@ def temporary_expandable_segments() -> Iterator[None]:
 
 @contextmanager
 def _using_segments(*, are_expandable: bool) -> Iterator[None]:
+    # The allocator's present settings are read from torch's private snapshot of its state.
     were_expandable = torch.cuda.memory._snapshot()["allocator_settings"][EXPANDABLE_OPTION]
-    torch.cuda.empty_cache()  # The cached blocks of one kind of segment are of little use to the other.
+    torch.cuda.empty_cache()  # Blocks cached under one kind of segment are of little use under the other kind.
     _set_expandable(are_expandable)
     try:
         yield
@@ -78,4 +79,5 @@ def _set_expandable(is_on: bool) -> None:
     # torch resets every option that it is not given, so the user's other options are repeated.
     options = [option for option in _user_options().split(",") if option and EXPANDABLE_OPTION not in option]
     options.append(f"{EXPANDABLE_OPTION}:{is_on}")
+    # This private function takes a string like $PYTORCH_ALLOC_CONF, and applies it to the running process.
     torch._C._accelerator_setAllocatorSettings(",".join(options))

@@ -1,4 +1,4 @@
-"""Defines the distribution over next tokens, once, for the engine that samples from it and the learner that trains it.
+"""Computes logits and log-probs in the same way for the engine that samples and for the learner that trains.
 
 Logits are always computed in fp32. In bf16, a logit near 20 would be rounded by up to 0.06, and its token's probability
 would be off by up to 6%.

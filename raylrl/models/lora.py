@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from raylrl.errors import UsageError, first_line
 from raylrl.models.architecture import Architecture, is_within
 
-if TYPE_CHECKING:  # The learner's benchmark runs on machines that have only torch and transformers.
+if TYPE_CHECKING:  # The settings need pydantic, and the learner's benchmark imports this file without it.
     from raylrl.config.trained_model import Lora
 
 
@@ -18,8 +18,8 @@ def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
     """Adds adapters to the model in place, and freezes all else. Returns the peft config to save with the adapters.
 
     peft takes a target either by its full name, such as "model.layers.0.mlp.up_proj", or by a short name, such as
-    "up_proj". A short name would also match routers and routed experts, and in a whole vision model its tower. So
-    full names are used where the model has any of those.
+    "up_proj". A short name would also match a mixture of experts' routers and experts, or the layers of a vision
+    tower. So full names are used where the model has any of those modules.
     """
     import peft
 
@@ -28,11 +28,12 @@ def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
     linear_names = _linear_layer_names(model)
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, task_type="CAUSAL_LM")
 
-    # A folded projection is one that vLLM merges into another as it loads them, so it could not apply an adapter there.
+    # vLLM merges a *folded* projection into another weight on loading, so it could not apply an adapter there.
     has_layers_to_skip = (architecture.experts or architecture.folded) and not adapts_routers
     full_names = []
     if has_layers_to_skip and not lora.targets:
-        full_names = [name for name in linear_names if not is_within(name, architecture.routers + architecture.folded)]
+        skipped_modules = architecture.routers + architecture.folded
+        full_names = [name for name in linear_names if not is_within(name, skipped_modules)]
         if layer_numbers:
             full_names = [name for name in full_names if _is_in_layers(name, layer_numbers)]
         config.target_modules = set(full_names)
@@ -52,7 +53,8 @@ def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
 
     # The config is now rewritten to name what was adapted, so that whoever loads the saved adapter adapts the same.
     if full_names or architecture.towers:
-        # Full names include their layers. Only `target_parameters`, which are fused experts, still need the numbers.
+        # A full name includes its layer's number. But peft has moved any targets that are fused experts to
+        # `target_parameters`, and those still need `layers_to_transform`.
         config.layers_to_transform = layer_numbers if config.target_parameters else None
         config.target_modules = _adapted_module_names(model)
     else:
@@ -78,7 +80,10 @@ def _linear_layer_names(model: Any) -> list[str]:
 
 
 def _adapted_module_names(model: Any) -> list[str]:
-    """Returns the full names of the modules that have an adapter. A ParamWrapper adapts a parameter, and no module."""
+    """Returns the full names of the modules that have an adapter, but not of the fused experts that have one.
+
+    peft adapts fused experts with a ParamWrapper, which targets a parameter and not a module.
+    """
     from peft.tuners.lora import LoraLayer, ParamWrapper
 
     names = []

@@ -1,4 +1,4 @@
-"""Prepares the folder of weights that learners and engines load, where a model's own files will not do.
+"""Prepares the folder of weights that learners and engines load, converting a model's own files if necessary.
 
 A model may be stored quantised, may have an adapter to merge in, or may have added tokens that need new rows in its
 embeddings. Each node converts such a model once, and keeps the result in its cache or in the model's `merge_folder`.
@@ -47,6 +47,7 @@ def model_folder(model: ModelSettings) -> Path:
     """Returns a folder with the model's full weights, dequantised and merged if they need to be."""
     base, adapter = base_and_adapter(model)
     check_adapter_has_its_base(model)
+    # Quantised files are used as they are, unless the `quantization` setting asks for "none" or "int4".
     stored_method = stored_quantization(model) if model.quantization else None
     if stored_method:
         save_dequantized = partial(DEQUANTIZERS[stored_method], model, base)
@@ -54,7 +55,7 @@ def model_folder(model: ModelSettings) -> Path:
     if not needs_merge(model):
         return base
 
-    dtype = "float32" if model.dtype == "float32" else "auto"
+    dtype = "float32" if model.dtype == "float32" else "auto"  # "auto" keeps the dtype of the files.
 
     def save(destination: Path) -> None:
         save_merged(base, adapter, load_tokenizer(model), destination, dtype)
@@ -91,8 +92,8 @@ def _convert_once(model: ModelSettings, conversion: str, sources: list[Path], sa
     folder = root / digest([conversion, model.special_tokens, source_digests])[:FOLDER_NAME_LENGTH]
     with locked(folder.with_suffix(".lock")):
         if not folder.exists():
-            # Any process may get here first. If that is the learner, the conversion must not use up its random
-            # numbers, or its new adapters would start from other values than they otherwise would.
+            # Any process may get here first. If the learner does, the conversion must not advance its random number
+            # generator, or the initial values of its new adapters would depend on which process came first.
             with tempfile.TemporaryDirectory(dir=root) as scratch, torch.random.fork_rng(devices=[]):
                 unfinished_folder = Path(scratch, "model")
                 unfinished_folder.mkdir()
@@ -208,12 +209,13 @@ def _merge_adapter(adapted_model: Any) -> Any:
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
-    """Gives the head its own weight if peft adapts it or the input embedding, so that merging changes only that one."""
+    """Unties the head from the input embedding if peft adapts either, so that merging does not change both."""
     output_embedding = model.get_output_embeddings()
     embeddings = (model.get_input_embeddings(), output_embedding)
     if not any(type(embedding).__module__.startswith("peft") for embedding in embeddings):
         return
     head = getattr(output_embedding, "base_layer", output_embedding)
+    # A peft wrapper may forward `weight` to a module inside it, and then owns no such parameter.
     if "weight" in head._parameters:
         head.weight = torch.nn.Parameter(head.weight.clone())
     model.config.tie_word_embeddings = False
@@ -223,5 +225,6 @@ def _round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
     """Rounds each fp32 value to one of the two nearest bf16 values, at random, so that it is right on average."""
     noise = torch.randint(2**BITS_DROPPED_BY_BF16, values.shape, generator=generator, dtype=torch.int32)
     upper_bits_mask = -(2**BITS_DROPPED_BY_BF16)  # This is 0xFFFF0000, as a signed integer.
+    # The noise carries into the upper bits with a probability in proportion to the lower bits, which are then cut.
     rounded_bits = (values.view(torch.int32) + noise) & upper_bits_mask
     return rounded_bits.view(torch.float32).bfloat16()

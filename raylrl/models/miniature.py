@@ -1,8 +1,10 @@
 """Builds a model's *miniature*: a small model with the same architecture and random weights.
 
-A fast path can be compared with plain transformers on the miniature in a moment, before it is trusted with the real
-model. The miniature keeps the size of an attention head, and has at least one layer of each kind. Its attention windows
-are short and its soft caps are low, so that they affect a sequence of a few dozen tokens.
+A *fast path* is raylrl's own quicker way to compute what transformers does, such as packing sequences. It can be
+compared with plain transformers on the miniature in a moment, before it is trusted with the real model.
+
+The miniature keeps the size of an attention head, and has at least one layer of each kind. Its attention windows are
+short and its soft caps on scores and logits are low, so that they affect a sequence of a few dozen tokens.
 """
 
 import json
@@ -22,9 +24,10 @@ VOCABULARY_SIZE = 384
 MAX_HEADS = 4
 MAX_WIDTH = 128
 MAX_WINDOW = 8
-MIN_LAYERS = 2  # With two layers, one reads another's output.
-MAX_ERROR = 1e-4  # A fast path whose error on the miniature is above this is not used.
-SEEDS = (0, 1)  # Rounding may tip a router's choice on one miniature. A real fault shows on both.
+MIN_LAYERS = 2  # Two layers are enough to test that a layer reads the output of the layer below.
+MAX_ERROR = 1e-4  # A fast path with a larger error on the miniature is not used.
+# A fast path passes if it passes with either seed. With one seed, rounding may make a router choose another expert.
+SEEDS = (0, 1)
 VECTOR_STD = 0.7  # Norms' weights and biases are drawn with this standard deviation.
 
 # Model families name the same setting differently. Each pattern matches all the names of one setting in a config.
@@ -102,15 +105,14 @@ def _cached_fault(config_json: str, measure_error: Callable[[Any], float]) -> st
 
 
 def _shrink_settings(settings: dict[str, Any], vocabulary_size: int) -> dict[str, Any]:
-    """Returns the miniature's settings for one model's, including those of any models nested in it."""
+    """Returns the miniature's config for a model's config, both as dictionaries. Nested configs are shrunk too."""
     shrunk, layer_count = _with_fewer_layers(settings)
     for key, value in shrunk.items():
         if key == "per_layer_config" and value:
-            shrunk[key] = {
-                layer_number: _shrink_settings(layer_settings, vocabulary_size)
-                for layer_number, layer_settings in value.items()
-                if int(layer_number) < layer_count
-            }
+            shrunk[key] = {}
+            for layer_number, layer_settings in value.items():
+                if int(layer_number) < layer_count:
+                    shrunk[key][layer_number] = _shrink_settings(layer_settings, vocabulary_size)
         elif isinstance(value, dict) and key.endswith("_config"):
             shrunk[key] = _shrink_settings(value, vocabulary_size)
         elif TOKEN_ID_KEY.search(key) and isinstance(value, list):
@@ -149,8 +151,8 @@ def _with_fewer_layers(settings: dict[str, Any]) -> tuple[dict[str, Any], int]:
     for key, per_layer_list in per_layer_lists.items():
         shrunk[key] = per_layer_list[:layer_count]
 
-    # In some models, later layers reuse the keys and values of earlier ones. The miniature's layers are then repeated,
-    # and its second half reuses those of the first.
+    # In some models, later layers reuse the keys and values of earlier layers. The miniature's layers are then doubled,
+    # and its second half reuses the keys and values of its first half.
     if settings.get("num_kv_shared_layers") and (full_layer_count or 0) >= 2 * layer_count:
         for key in per_layer_lists:
             shrunk[key] = shrunk[key] * 2
@@ -175,7 +177,8 @@ def _lowered_value(key: str, value: float, settings: dict[str, Any]) -> float:
         return min(value, MAX_HEADS)
     if KEY_HEADS_KEY.fullmatch(key):
         # If the model's query heads share key heads, so must the miniature's.
-        return min(value, MAX_HEADS if value == query_heads else MAX_HEADS // 2)
+        most_key_heads = MAX_HEADS if value == query_heads else MAX_HEADS // 2
+        return min(value, most_key_heads)
     if HIDDEN_SIZE_KEY.fullmatch(key):
         if settings.get("head_dim") or not query_heads:
             return min(value, MAX_WIDTH)

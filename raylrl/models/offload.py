@@ -1,4 +1,4 @@
-"""Moves a process's tensors off its device and back, so that a learner and an engine can take turns on one GPU.
+"""Moves a process's tensors off its device and back, so that a learner and an engine can alternate on one GPU.
 
 Each tensor's storage is emptied in place and later filled again, as FSDP does. So every view of the storage stays
 valid, such as the views into DeepSpeed's flat buffers. DeepSpeed's own `offload_states` is not used, as it is missing
@@ -19,10 +19,11 @@ from raylrl.liveness import tick
 from raylrl.models.files import cache_folder
 
 MIN_BYTES = 1024  # Smaller tensors, such as counters and flags, stay on the device.
-# torch rounds each allocation of pinned memory up to a power of two. That wastes little of a tensor in such pieces.
+# torch rounds each allocation of pinned (page-locked) host memory up to a power of two. A tensor is therefore copied to
+# the host in pieces of this size, so that only its last piece is rounded.
 PIECE_BYTES = 2**23
 # This option of torch's allocator stops that rounding above 1 MB. It is for pinned memory that other code allocates,
-# such as the copy that vLLM makes of its weights as it falls asleep.
+# such as the copy that vLLM makes of its weights in its sleep mode.
 EXACT_PINNED_SIZES = "pinned_max_round_threshold_mb:1"
 
 
@@ -47,7 +48,7 @@ def tensors_of(*roots: object) -> Iterator[Tensor]:
 
 
 def copy_mapped_weights(model: Any) -> None:
-    """Copies into memory any weight that transformers has left in its mapped file, whose storage cannot be emptied."""
+    """Copies into memory each weight that transformers has left memory-mapped, as such storage cannot be emptied."""
     for parameter in model.parameters():
         if not parameter.untyped_storage().resizable():
             parameter.data = parameter.data.clone()
@@ -57,11 +58,11 @@ class _EmptiedStorage(NamedTuple):
     storage: UntypedStorage
     size_bytes: int
     host_pieces: list[Tensor]
-    """The contents of a GPU's storage. This is empty for a CPU's, whose contents are in a file."""
+    """The saved contents, if the storage is on a GPU. A CPU storage has no pieces, as it is saved in a file."""
 
 
 class Offload:
-    """Holds the contents of tensors that are off their device. A GPU's wait in host memory, and a CPU's in a file."""
+    """Saves and restores tensors' contents. GPU tensors are saved in host memory, and CPU tensors in a file."""
 
     def __init__(self, device: torch.device) -> None:
         self._is_cuda = device.type == "cuda"
@@ -71,7 +72,7 @@ class Offload:
     def move_out(self, tensors: Iterable[Tensor], keep: Iterable[Tensor] = ()) -> None:
         """Saves and empties the storages of `tensors` on this device, except for the storages of `keep`."""
         if self._is_cuda:
-            torch.cuda.synchronize()  # DeepSpeed works on streams of its own.
+            torch.cuda.synchronize()  # DeepSpeed may still be using the tensors on CUDA streams of its own.
         addresses_to_keep = {tensor.untyped_storage().data_ptr() for tensor in keep}
         for address, storage in self._storages_by_address(tensors).items():
             size_bytes = storage.nbytes()
@@ -87,7 +88,7 @@ class Offload:
             tick("offload")  # This shows the driver that the process is working, and not hung.
         if self._is_cuda:
             torch.cuda.synchronize()
-            torch.cuda.ipc_collect()
+            torch.cuda.ipc_collect()  # This frees memory that was shared with other processes, and that they released.
             torch.cuda.empty_cache()
 
     def move_back(self) -> None:
@@ -131,5 +132,8 @@ def _pieces_of(storage: UntypedStorage) -> tuple[Tensor, ...]:
 
 
 def _raw_memory_of(storage: UntypedStorage) -> Any:
-    """Returns a CPU storage's memory as a writable buffer. After a view through numpy, torch could not empty it."""
+    """Returns a CPU storage's memory as a writable buffer.
+
+    This uses ctypes, because torch refuses to resize a storage once `Tensor.numpy()` has been called on it.
+    """
     return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())

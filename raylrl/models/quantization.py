@@ -3,6 +3,8 @@
 vLLM has fused kernels for this format, so the engines and the learner hold the very same base model. vLLM reads it from
 files in the layout of the compressed-tensors library. A transformers model holds it as a torch parametrization, which
 dequantises a weight whenever it is used, and which also works for a layer's experts when they are fused in one tensor.
+
+A *level* is the 4-bit integer that stands for one weight. The weight is about its level times its group's scale.
 """
 
 from typing import Any
@@ -16,7 +18,7 @@ from raylrl.models.architecture import Architecture, is_within
 GROUP_SIZE = 32
 LEVEL_BITS = 4
 SCALE_BITS = 16
-BITS = LEVEL_BITS + SCALE_BITS / GROUP_SIZE  # This is what one weight takes, with its share of a scale.
+BITS = LEVEL_BITS + SCALE_BITS / GROUP_SIZE  # This includes the weight's share of a scale.
 LEVEL_OFFSET = 8  # A level from -8 to 7 is stored as a number from 0 to 15.
 LOW_HALF_OF_BYTE = 0x0F
 MIN_SCALE = 2**-100  # A group of zeros would otherwise be divided by zero.
@@ -31,6 +33,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """
     groups = weight.float().unflatten(-1, (-1, GROUP_SIZE))
     largest_magnitudes = groups.abs().amax(-1, keepdim=True)
+    # The 16 levels span 15 steps, so each half of the range from -largest to +largest gets 7.5 steps.
     scales = (largest_magnitudes / (LEVEL_OFFSET - 0.5)).clamp(min=MIN_SCALE).bfloat16()
     signed_levels = (groups / scales).round_().clamp_(-LEVEL_OFFSET, LEVEL_OFFSET - 1)
     levels = (signed_levels + LEVEL_OFFSET).flatten(-2).byte()

@@ -27,8 +27,8 @@ FP8_SCALE_NAME = re.compile(r"_scale_inv$|(weight|input|activation|\.[kv])_scale
 def _save_from_fp8(model: ModelSettings, source: Path, destination: Path) -> None:
     """Multiplies each FP8 weight by its scales, and saves it in bf16.
 
-    transformers could do so too, but it infers a block's size from the number of scales, which is wrong wherever the
-    last block is short.
+    transformers can dequantise FP8 too, but it infers a block's size from the number of scales. That size is wrong
+    wherever a weight's last block is shorter than the others.
     """
     block_shape = _read_config(source)["quantization_config"].get("weight_block_size")
     stored_tensors = dict(WeightFiles(source).stored_tensors())
@@ -40,6 +40,7 @@ def _save_from_fp8(model: ModelSettings, source: Path, destination: Path) -> Non
         if not is_quantized:
             tensors[name] = tensor
             continue
+        # Checkpoints use one of two names. Despite "inv" in the first, the weight is multiplied by either.
         scales = stored_tensors.get(f"{name}_scale_inv", stored_tensors.get(f"{name}_scale"))
         if scales is None or not tensor.is_floating_point():
             raise UsageError(f"{model.path} stores {name} in a form that is not plain FP8. Name its bf16 release.")
@@ -52,20 +53,23 @@ def _dequantize_fp8(weight: Tensor, scales: Tensor, block_shape: list[int] | Non
     scales = scales.float()
     if block_shape and scales.ndim > 1:
         for dim, block_size in zip((-2, -1), block_shape, strict=False):
-            scales = scales.repeat_interleave(block_size, dim).narrow(dim, 0, weight.shape[dim])
+            scale_per_element = scales.repeat_interleave(block_size, dim)
+            scales = scale_per_element.narrow(dim, 0, weight.shape[dim])  # The last block may be short.
     return (weight.float() * scales).bfloat16()
 
 
 def _save_from_mxfp4(model: ModelSettings, source: Path, destination: Path) -> None:
     dequantized_model = load_model(source, torch.bfloat16, quantization_config=Mxfp4Config(dequantize=True))
-    # Saving undoes the conversions that loading has recorded, and would try to undo the dequantisation too.
+    # transformers records in this attribute how it converted the tensors on loading, and reverses that on saving. It
+    # would try to reverse the dequantisation too.
     dequantized_model._weight_conversions = None
     dequantized_model.save_pretrained(destination)
     load_tokenizer(model).save_pretrained(destination)
     copy_side_files(source, destination)
 
 
-DEQUANTIZERS = {"fp8": _save_from_fp8, "mxfp4": _save_from_mxfp4}  # The keys are values of a config's `quant_method`.
+# The keys are values of a config's `quant_method`.
+DEQUANTIZERS = {"fp8": _save_from_fp8, "mxfp4": _save_from_mxfp4}
 
 
 def save_int4(model: ModelSettings, source: Path, destination: Path) -> None:
@@ -78,11 +82,11 @@ def save_int4(model: ModelSettings, source: Path, destination: Path) -> None:
         name_in_model = files.loaded_as.get(name)
         if name_in_model not in names_to_quantize:
             tensors[name] = tensor
-            if tensor.ndim == 2:
+            if tensor.ndim == 2:  # It may be a linear layer, which vLLM expects in 4 bits unless it is listed.
                 unquantized_modules.append(name.removesuffix(".weight"))
         elif tensor.ndim == 2:
             packed, scales = quantize(tensor)
-            tensors[f"{name}_packed"] = packed.view(torch.int32)
+            tensors[f"{name}_packed"] = packed.view(torch.int32)  # The format holds eight weights in each int32.
             tensors[f"{name}_scale"] = scales
             tensors[f"{name}_shape"] = torch.tensor(tensor.shape)
         else:

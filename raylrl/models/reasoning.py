@@ -48,7 +48,8 @@ def with_reasoning_apart(message: Message, prompt: str = "") -> Message:
 def with_think_tags(text: str) -> str:
     """Returns `text` with a family's own marks of reasoning replaced by <think> and </think>.
 
-    Those marks are special tokens. Dropping them with the other special tokens would glue the reasoning to the answer.
+    For example, "[THINK]a[/THINK]b" becomes "<think>a</think>b". Those marks are special tokens, and dropping them with
+    the other special tokens would glue the reasoning to the answer.
     """
     text = REASONING_CHANNEL.sub(_channel_as_think_tags, text)
     text = CHANNEL_HEADER.sub("", text)

@@ -1,4 +1,4 @@
-"""Finds the tokens at which sampling from a model stops: those that its configs list, and its template's own."""
+"""Finds the tokens at which sampling from a model stops: its configs' EOS tokens, and its end-of-turn token."""
 
 from typing import Any
 
@@ -24,12 +24,15 @@ def find_stop_ids(template: ChatTemplate, tokenizer: Any, configured_ids: int | 
 
 
 def _end_of_turn_id(template: ChatTemplate, tokenizer: Any) -> int | None:
-    """Returns the special token with which the template ends a reply. A tuned base model's configs do not list it."""
-    # The marker stands for the reply, so the text after it is what closes a reply.
+    """Returns the special token with which the chat template ends a reply, or None if there is no such token.
+
+    A base model that was fine-tuned with a chat template stops at this token, but its configs list only the EOS.
+    """
+    # The marker is a character that no template writes. It stands for the reply, so the text after it closes a reply.
     exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARKER}]
     try:
         text = template.render(exchange, add_generation_prompt=False)
-    except ValueError:
+    except ValueError:  # The template refuses this conversation.
         return None
     if MARKER not in text:
         return None
@@ -47,7 +50,10 @@ def _end_of_turn_id(template: ChatTemplate, tokenizer: Any) -> int | None:
 
 
 def _closes_every_reply(template: ChatTemplate, closing_text: str) -> bool:
-    """Returns whether an earlier reply ends with `closing_text` too. Some templates add a token after only the last."""
+    """Returns whether the template also writes `closing_text` after a reply that is not the last message.
+
+    Some templates add a token after the last reply only.
+    """
     question = {"role": "user", "content": "a"}
     text = template.render([question, {"role": "assistant", "content": MARKER}, question])
     return _text_after_marker(text).lstrip().startswith(closing_text)

@@ -2,7 +2,7 @@
 
 Templates differ in what they accept, and most silently ignore what they do not know. So each template is *probed* once:
 it renders a few short messages that contain a marker, and the marker's presence in the output shows that the template
-uses that field. A conversation is then converted to a form of which the template loses nothing.
+uses that field. A conversation is then rewritten so that the template drops no part of it.
 
 Two kinds of message are raylrl's own. A first message with the role "tools" lists the tools on offer, and a first
 message's `chat_template_kwargs` holds options for the template.
@@ -19,7 +19,7 @@ from raylrl.conversation.turns import REASONING_KEYS
 from raylrl.conversation.types import Message, tool_call
 from raylrl.messages import without_system
 
-MARKER = "\ufdd2"  # This is a Unicode non-character, which is reserved for a program's own use.
+MARKER = "\ufdd2"  # This is a Unicode non-character, so no template writes it of its own accord.
 
 # The conversation that probes use: one tool is offered, the user asks for a call, and the assistant makes it.
 PROBE_TOOL_NAME = "probe_tool"
@@ -70,7 +70,7 @@ class ChatTemplate:
         return self._adapt_and_apply(messages, add_generation_prompt, options)
 
     def _needs_tools_as_text(self, messages: list[Message]) -> bool:
-        """Returns whether the messages have tools, calls or results that the template has no place for."""
+        """Returns whether the messages have tools, calls or results that the template would leave out."""
         has_calls = any("tool_calls" in message for message in messages)
         offers_tools = messages[0]["role"] == "tools"
         if offers_tools:
@@ -108,7 +108,7 @@ class ChatTemplate:
 
     @cached_property
     def _needs_content_as_parts(self) -> bool:
-        """Whether the template shows a message only if its content is a list of parts, as some vision models' do."""
+        """Whether a message's content must be a list of parts, as in the templates of some vision models."""
 
         def shows_marker(content: Any) -> bool:
             messages = [{"role": "user", "content": content}]
@@ -159,7 +159,7 @@ class ChatTemplate:
             text = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
             )
-        except (TemplateError, TypeError) as error:  # A value of a type that the template does not expect: TypeError.
+        except (TemplateError, TypeError) as error:  # A template raises TypeError on a value of an unexpected type.
             raise ValueError(f"the chat template of {self.name} refuses the messages: {error}") from None
         return str(text)
 
@@ -188,12 +188,12 @@ def _with_results_linked_to_calls(messages: list[Message]) -> list[Message]:
 
 
 def _with_distinct_ids(calls: list[dict[str, Any]], message_index: int) -> list[dict[str, Any]]:
-    """Returns the calls with new ids, each of nine letters and digits, which is a form that suits every template."""
+    """Returns the calls with new ids. Each id has nine letters and digits, which Mistral's models require."""
     return [call | {"id": f"c{message_index:05}{call_index:03}"} for call_index, call in enumerate(calls)]
 
 
 def _call_answered_by(result: Message, calls: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the call with the result's id, or else the first with its tool's name, or else the first of all."""
+    """Returns the call with the result's id, or else the first call to the result's tool, or else the first call."""
     for call in calls:
         if call["id"] == result.get("tool_call_id"):
             return call

@@ -1,8 +1,8 @@
 """Reads the tool calls in a model's reply, with transformers' response parser.
 
 That parser takes a *response template*: a dictionary that says which patterns open and close a reply's reasoning, its
-text and its calls. The right one for a model is found by trial. The model's chat template writes a known call, and the
-first response template that reads that call back is used.
+text and its calls. The right response template for a model is found by trial. The model's chat template writes a known
+call, the *probe*, and the first response template that reads the probe back is used.
 """
 
 import json
@@ -42,7 +42,7 @@ class Parsed:
     """The tool's name and the arguments of each call."""
     thinking: str | None = None
     fault: str | None = None
-    """Why a call in the reply cannot be read, if one cannot. `content` is then the whole reply."""
+    """If the reply has a call that cannot be parsed, this says why. `content` is then the whole reply."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class CallReader:
     generation_prompt: str
     """What the chat template writes before a reply. The parser needs it, as it may open the reply's reasoning."""
     call_opening: str | None
-    """How this model begins a call. If that is left in a parsed reply's text, the parser has missed a call."""
+    """The text with which this model begins a call. If it is left in a parsed reply, the parser missed a call."""
 
     @staticmethod
     def for_model(
@@ -94,7 +94,9 @@ class CallReader:
         if not parsed.fault:
             return parsed
         parsed_with_stop = self._parse(text + stop_token, tools)
-        return parsed if parsed_with_stop.fault else parsed_with_stop
+        if parsed_with_stop.fault:
+            return parsed
+        return parsed_with_stop
 
     def _parse(self, text: str, tools: list[dict[str, Any]]) -> Parsed:
         from transformers.utils.chat_parsing import parse_response
@@ -103,6 +105,7 @@ class CallReader:
             schemas = schemas_for_casting(self.response_template, tools)
             message = parse_response(text, self.response_template, prefix=self.generation_prompt, tools=schemas)
             raw_calls = list(message.get("tool_calls", []))
+            # A model that writes calls in Python's syntax has them in this field, still as text.
             for python_text in message.get("python_calls", []):
                 raw_calls += parse_python_calls(python_text)
             calls = [_name_and_arguments(raw_call) for raw_call in raw_calls]
@@ -123,10 +126,12 @@ def _candidate_templates(preferred_template: ResponseTemplate | None, model_type
         yield preferred_template
     yield from KNOWN_FORMATS
 
-    # These come last, as this import loads torch.
+    # transformers' templates come last, as this import loads torch.
     from transformers.cli.serving.utils import get_response_template
 
+    # Gemma 4's format is not among raylrl's, so transformers' template for it is tried for any type of model.
     for candidate_type in (model_type, "gemma4"):
+        # The function takes a processor and a model, but needs only the model's type.
         model_stand_in = SimpleNamespace(config=SimpleNamespace(model_type=candidate_type))
         template = get_response_template(None, model_stand_in)
         if template:
@@ -134,7 +139,10 @@ def _candidate_templates(preferred_template: ResponseTemplate | None, model_type
 
 
 def _with_all_text_kept(template: ResponseTemplate) -> ResponseTemplate:
-    """Returns a template that joins a reply's pieces of text. By default, text after a call replaces that before it."""
+    """Returns a response template that joins all the pieces of a reply's text.
+
+    By default, the parser keeps only the last piece, so text after a tool call would replace the text before it.
+    """
     fields = template.get("fields", {})
     if "content" not in fields or fields["content"].get("repeats"):
         return template

@@ -27,19 +27,20 @@ LAYER_PREFIX = re.compile(r".*?\.\d+\.")
 
 
 class WeightFiles:
-    """The files of weights in one model's folder. Making one reads only the tensors' names."""
+    """The files of weights in one model's folder. The constructor reads only the tensors' names."""
 
     def __init__(self, folder: Path) -> None:
         self._model = empty_model(folder, with_towers=True)
         self._file_by_stored_name: dict[str, Path] = {}
         for file in weight_files(folder):
-            for stored_name in load_state_dict(str(file), "meta"):
+            for stored_name in load_state_dict(str(file), "meta"):  # The meta device reads no values.
                 self._file_by_stored_name[stored_name] = file
         self.names = set(self._file_by_stored_name)
         """The stored names."""
 
         self._first_name_by_tied_name = tied_names(self._model)
-        self._towers = Architecture.of(self._model).towers  # These are the modules for pictures or sound.
+        """For a model with a tied head, this is {"lm_head.weight": "model.embed_tokens.weight"}."""
+        self._towers = Architecture.of(self._model).towers  # These are the vision and audio modules.
         model_tensors = self._model.state_dict()
         self._model_names = set(model_tensors)
 
@@ -50,21 +51,22 @@ class WeightFiles:
         self._match_names(model_tensors)
 
     def _match_names(self, model_tensors: dict[str, Tensor]) -> None:
-        """Fills `loaded_as` and `_stored_names`, by the rules with which transformers loads the files."""
+        """Maps stored names to model names and back, by the rules with which transformers loads the files."""
         transforms = get_model_conversion_mapping(self._model)
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         prefix = self._model.base_model_prefix
         for stored_name in self._file_by_stored_name:
-            model_name, converter = rename_source_key(stored_name, renamings, converters, prefix, model_tensors)
-            if model_name not in model_tensors and stored_name in model_tensors:
+            # `converter_pattern` is None if the tensor is only renamed.
+            model_name, converter_pattern = rename_source_key(stored_name, renamings, converters, prefix, model_tensors)
+            if model_name not in model_tensors and stored_name in model_tensors:  # No rule should have applied.
                 model_name = stored_name
-                converter = None
+                converter_pattern = None
             if model_name in model_tensors:
                 self.loaded_as[stored_name] = model_name
-                if not converter:
+                if not converter_pattern:
                     self._stored_names[model_name].append(stored_name)
-        # Loading the model would have recorded these, and `revert_weight_conversion` reads them.
+        # `from_pretrained` would have recorded the transforms here, which is where `revert_weight_conversion` looks.
         self._model._weight_conversions = [transform for transform in transforms if transform.was_used()]
 
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -74,10 +76,11 @@ class WeightFiles:
     def updated(
         self, tensors: Iterable[tuple[str, Tensor]], *, for_engine: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
-        """Yields every stored tensor with its stored name, taking its value from `tensors` where those have one.
+        """Yields the name and value of each tensor as the files would hold it, with new values taken from `tensors`.
 
-        `tensors` have model names, and are in the model's order. With `for_engine`, only the text model is yielded.
-        A head that is tied to the embedding is then yielded too, or the engine's own copy of it would stay stale.
+        `tensors` have model names, and are in the model's order. `for_engine` is for a weight sync to vLLM, and
+        leaves out the vision and audio modules. It also yields a head that is tied to the embedding even if the
+        files lack it, because the engine's own copy of the head would otherwise stay stale.
         """
         replaced_names: set[str] = set()
         for _, layer_tensors in groupby(tensors, key=_layer_of):
@@ -99,7 +102,7 @@ class WeightFiles:
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields one layer's tensors in the form of the files, and adds their model names to `replaced_names`."""
         unknown_names = layer.keys() - self._model_names
-        if unknown_names:  # If such a tensor were left out, the one that it should replace would stay untrained.
+        if unknown_names:  # Skipping such a tensor would silently leave an untrained weight in its place.
             raise RunError(f"{self._model.name_or_path} has no tensor that {min(unknown_names)} could replace.")
         for tied_name, first_name in self._first_name_by_tied_name.items():
             if first_name in layer and (for_engine or self._stored_names[tied_name]):

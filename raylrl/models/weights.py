@@ -1,6 +1,7 @@
 """Loads a language model with transformers, chooses which of its tensors are trained, and names those tensors.
 
-Engines and learners all use this file, so that they hold the same model and agree on the names in a weight sync.
+Engines, which sample, and learners, which train, all use this file. So they hold the same model, and agree on the
+tensors' names when a learner sends new weights to an engine.
 """
 
 from __future__ import annotations
@@ -27,13 +28,14 @@ from raylrl.errors import UsageError
 from raylrl.models.architecture import Architecture, first_of
 from raylrl.models.lora import add_lora
 
-if TYPE_CHECKING:  # The learner's benchmark runs on machines that have only torch and transformers.
+if TYPE_CHECKING:  # The settings need pydantic, and the learner's benchmark imports this file without it.
     from raylrl.config.models import ModelSettings
 
 Shapes = dict[str, tuple[int, ...]]
 """The shape of each tensor, by the tensor's name."""
 
-# This matches the names of the attributes that hold a rate of dropout, or the noise that a router adds in training.
+# This matches the names of the attributes that hold a rate of dropout, or the noise that a mixture of experts'
+# router adds in training.
 NOISE_ATTRIBUTE = re.compile(r"dropout|pdrop$|layerdrop$|jitter_noise$")
 
 
@@ -44,7 +46,7 @@ def compute_dtype(setting: str, device: str) -> torch.dtype:
     if device == "cuda":
         has_fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        has_fast_bf16 = torch.cpu._is_avx512_bf16_supported()
+        has_fast_bf16 = torch.cpu._is_avx512_bf16_supported()  # This asks whether the CPU has AVX-512 BF16.
     return torch.bfloat16 if has_fast_bf16 else torch.float32
 
 
@@ -54,9 +56,10 @@ def stored_dtype(folder: Path) -> torch.dtype | None:
 
 
 def auto_class(config: Any) -> Any:
-    """Returns the class that loads a model with this config.
+    """Returns the transformers auto class that loads a model with this config.
 
-    A text model that was published inside a vision model is loaded as the latter, so that its tensors keep their names.
+    A model that was published as a vision-language model is loaded as one, even though only its text model is used.
+    Loading the text model alone would give its tensors other names than they have in the files.
     """
     vision_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     if vision_class is None:
@@ -76,11 +79,12 @@ def load_model(
 ) -> Any:
     """Returns the whole model in `folder`, without dropout. `options` are passed to `from_pretrained`.
 
-    A tensor whose shape is altered by `config_changes` is initialised anew.
+    `config_changes` override values in the model's config. A tensor whose shape they alter is initialised anew.
     """
     config_changes = config_changes or {}
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **config_changes)
-    if first_of(config.get_text_config(), "attn_logit_softcapping"):
+    attention_soft_cap = first_of(config.get_text_config(), "attn_logit_softcapping")
+    if attention_soft_cap:
         options["attn_implementation"] = "eager"  # SDPA would silently ignore the soft cap on the attention scores.
     if model_class is None:
         model_class = auto_class(config)
@@ -91,16 +95,19 @@ def load_model(
 
 
 def with_cpu_kernels(model: Any) -> Any:
-    """Makes the model's code use plain torch functions for tensors on a CPU, and returns the model.
+    """Patches the model's code to use plain torch functions for tensors on a CPU, and returns the model.
 
-    transformers wraps some functions of a model's Python module so that they call any installed package of GPU kernels,
-    even for tensors on a CPU. This replaces each such function in that Python module.
+    Some functions in transformers' modelling files are wrapped so that they call a package of GPU kernels, such as
+    mamba-ssm, if it is installed. The wrapper does so even for tensors on a CPU. So in each Python file that defines
+    one of the model's layers, every such function is replaced by one that looks at the device first.
     """
     python_module_names = {type(module).__module__ for module in model.modules()}
     for python_module_name in python_module_names:
         module_globals = vars(sys.modules[python_module_name])
         for name, value in list(module_globals.items()):
-            if inspect.isfunction(value) and value.__code__.co_filename.endswith("hub_kernels.py"):
+            # A wrapper has the name of the function that it wraps, but its code lies in transformers' hub_kernels.py.
+            is_kernel_wrapper = inspect.isfunction(value) and value.__code__.co_filename.endswith("hub_kernels.py")
+            if is_kernel_wrapper:
                 module_globals[name] = _dispatch_by_device(value)
     return model
 
@@ -120,7 +127,7 @@ def _dispatch_by_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def without_dropout(model: Any) -> Any:
-    """Turns off the model's dropout and its routers' noise, and returns the model.
+    """Turns off the model's dropout and any noise in its expert routers, and returns the model.
 
     Either would make the learner's log-probs differ from those of the engine that sampled.
     """
@@ -128,12 +135,13 @@ def without_dropout(model: Any) -> Any:
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         _zero_noise_attributes(module)
-        if "config" in vars(module):
+        if "config" in vars(module):  # Some modules read their rate from their config in each forward pass.
             _zero_noise_attributes(module.config)
     return model
 
 
 def _zero_noise_attributes(module_or_config: Any) -> None:
+    """Sets to zero every float attribute whose name says that it is a rate of dropout or noise."""
     attributes = vars(module_or_config)
     for name, value in attributes.items():
         if type(value) is float and NOISE_ATTRIBUTE.search(name):
@@ -141,14 +149,20 @@ def _zero_noise_attributes(module_or_config: Any) -> None:
 
 
 def without_towers(model: Any) -> Any:
-    """Frees the modules for pictures or sound, and returns the model. An export takes those from the model's files."""
+    """Removes a multimodal model's vision and audio modules, its *towers*, and returns the model.
+
+    Text never reaches the towers. When the trained model is saved, they are copied from the original files.
+    """
     for name in Architecture.of(model).towers:
         model.set_submodule(name, torch.nn.Identity())
     return model
 
 
 def empty_model(folder: Path, *, with_towers: bool = False) -> Any:
-    """Returns the model with no memory behind its tensors. Towers are the modules for pictures or sound."""
+    """Returns the model on torch's meta device, where tensors have shapes but no values.
+
+    Any vision and audio modules are removed, unless `with_towers` is set.
+    """
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
         model = auto_class(config).from_config(config)
@@ -156,7 +170,11 @@ def empty_model(folder: Path, *, with_towers: bool = False) -> Any:
 
 
 def choose_trained(model: Any, settings: ModelSettings) -> Any:
-    """Freezes what is not trained, and adds any LoRA adapters in place. Returns their peft config, or None."""
+    """Changes the model in place, so that only the tensors that the settings train require gradients.
+
+    With LoRA, this adds the adapters, freezes all else, and returns the peft config. Without LoRA, it returns None,
+    and freezes only the routers of a mixture of experts, unless `train_routers` is set.
+    """
     if settings.lora.rank:
         return add_lora(model, settings.lora, adapts_routers=settings.train_routers)
     if not settings.train_routers:
@@ -180,8 +198,9 @@ def idle_lora_targets(folder: Path, settings: ModelSettings) -> list[str]:
     for target in all_targets:
         if any(f".{target}.lora_" in name for name in shapes_with_all_targets):
             continue
-        # No adapter is named for this target. But peft also knows other names, such as those that fused experts have
-        # in a checkpoint, so the adapter is built again without it. If that fails, the target is needed.
+        # No LoRA tensor has this target in its name. The target may still have an effect, because peft translates some
+        # names, such as those of experts that transformers fuses on loading. So the adapter is built again without the
+        # target. If the adapter then differs, or cannot be built, the target is needed.
         other_targets = [other_target for other_target in all_targets if other_target != target]
         with suppress(UsageError):
             if other_targets and adapter_shapes(other_targets) == shapes_with_all_targets:
@@ -201,7 +220,7 @@ def trained_shapes(model: Any) -> Shapes:
 
 
 def tied_names(model: Any) -> dict[str, str]:
-    """Maps each further name of a tied tensor to its first name, which is the one that `trained_tensors` uses.
+    """Maps each alias of a tied tensor to the tensor's first name, which is the name that `trained_tensors` uses.
 
     For example, a model with a tied head gives {"lm_head.weight": "model.embed_tokens.weight"}.
     """
@@ -215,7 +234,11 @@ def tied_names(model: Any) -> dict[str, str]:
 
 
 def _saved_name(name: str) -> str:
-    """Returns a parameter's name once saved. peft saves an adapter's with a prefix, and without the adapter's name."""
+    """Returns the name that a parameter has in a saved model or adapter.
+
+    peft adds a prefix to a LoRA tensor's name, and drops the name of the adapter, which is "default". For example,
+    "model.q_proj.lora_A.default.weight" is saved as "base_model.model.model.q_proj.lora_A.weight".
+    """
     if ".lora_" in name:
         return "base_model.model." + name.replace(".default", "")
     return name

@@ -20,12 +20,17 @@ from raylrl.models.template import MARKER, PROBE_CALL_TURN, PROBE_PROMPT, ChatTe
 
 # A template whose reasoning is switched off ends its prompt by closing an empty reasoning.
 ENDS_WITH_CLOSED_REASONING = re.compile(r"(</think>|<channel\|>)\s*\Z")
-TURN_MARKER = MARKER * 2  # This stands for a part of the turn. A single marker marks the end of the history.
+# A marker is a character that no template writes, so it can be found again in a template's output. A single marker
+# marks the end of the history, and this double marker stands for a part of the turn.
+TURN_MARKER = MARKER * 2
 
+# This caches the results of `_probe_reasoning_before_call`.
 _reasoning_format_by_template: WeakKeyDictionary[ChatTemplate, str] = WeakKeyDictionary()
 
 
 class WrittenTurn(NamedTuple):
+    """An assistant's turn as text, after the prompt that asks for it."""
+
     prompt: str
     text: str
     stop_token: str
@@ -51,6 +56,7 @@ def written_turn(template: ChatTemplate, conversation: list[Message], stop_token
         if full_text == _render_with_history(template, history, turn_without_reasoning, prompt):
             full_text = _restore_reasoning(template, history, original_turn, full_text, prompt)
     elif not full_text.startswith(prompt):
+        # The generation prompt may open or close a reasoning that the finished turn lacks, or writes differently.
         if ENDS_WITH_OPEN_THINK_TAG.search(prompt):
             full_text = prompt + _closing_think_tag(prompt) + _answer_part(template, history, full_text, prompt)
         elif ENDS_WITH_CLOSED_REASONING.search(prompt):
@@ -61,9 +67,10 @@ def written_turn(template: ChatTemplate, conversation: list[Message], stop_token
     text_after_stop = full_text[turn_start + len(text + stop_token) :]
     answer = turn["content"].strip()
     stops_before_answer = answer not in text and answer in text_after_stop
+    # If a stop token is in the part of the prompt that `full_text` does not match, they diverge in an earlier turn.
     differs_in_earlier_turn = any(spelling in prompt[turn_start:] for spelling in stop_tokens)
     if stops_before_answer or differs_in_earlier_turn:
-        raise _no_place_error(template)
+        raise _cannot_render_error(template)
     return WrittenTurn(full_text[:turn_start], text, stop_token)
 
 
@@ -72,7 +79,7 @@ def _restore_reasoning(
 ) -> str:
     """Returns `full_text` with the turn's reasoning, which the template has left out, put back in.
 
-    Many templates write every turn as a past one, which they strip of its reasoning. Others know of no reasoning.
+    Many templates drop the reasoning of every finished turn. Other templates have no field for reasoning at all.
     """
     reasoning = with_reasoning_apart(original_turn, prompt)["reasoning_content"].strip()
     if ENDS_WITH_OPEN_THINK_TAG.search(prompt):
@@ -83,7 +90,7 @@ def _restore_reasoning(
             "Switch it on in chat_template_kwargs, or remove it from the rows"
         )
     if not full_text.startswith(prompt):
-        raise _no_place_error(template)
+        raise _cannot_render_error(template)
 
     text_after_prompt = full_text.removeprefix(prompt)
     if template not in _reasoning_format_by_template:
@@ -126,7 +133,10 @@ def _probe_reasoning_before_call(template: ChatTemplate) -> str:
 
 
 def _turns_without_each_part(turn: Message) -> dict[str, Message]:
-    """Returns a copy of the turn for each part that some templates ignore, without that part, by the part's name."""
+    """Returns copies of the turn that each lack one part, by a description of the missing part.
+
+    The parts are those that some templates ignore.
+    """
     calls = turn.get("tool_calls", [])
     turns = {}
     if calls and turn["content"].strip():
@@ -143,15 +153,16 @@ def _without_field(turn: Message, field: str) -> Message:
 
 
 def _closing_think_tag(prompt: str) -> str:
-    """Returns the text that closes the reasoning which `prompt` opens, with line breaks if the prompt has one there."""
+    """Returns the tag that closes the prompt's open <think>, with line breaks if a line break follows <think>."""
     return "\n</think>\n\n" if prompt.endswith("\n") else "</think>"
 
 
 def _render_with_history(template: ChatTemplate, history: list[Message], turn: Message, prompt: str) -> str:
     """Returns the text of `history` and `turn`, in which the history reads as it does in `prompt`.
 
-    Some templates rewrite earlier turns once an answer follows. gpt-oss's drops the reasoning before its calls, and
-    Mistral's drops the system message. The model did see those when it answered, so they are taken from `prompt`.
+    Some templates rewrite earlier turns once an answer follows. gpt-oss's template drops the reasoning before its
+    calls, and Mistral's drops the system message. The model did see that text when it answered, so the history's text
+    is taken from `prompt`.
     """
     full_text = template.render([*history, turn], add_generation_prompt=False)
     if full_text.startswith(prompt):
@@ -165,7 +176,7 @@ def _render_with_history(template: ChatTemplate, history: list[Message], turn: M
     _, marker_in_prompt, prompt_ending = marked_prompt.partition(MARKER)
     _, marker_in_full_text, full_text_ending = marked_full_text.partition(MARKER)
     if not (marker_in_prompt and marker_in_full_text and prompt.endswith(prompt_ending)):
-        raise _no_place_error(template)
+        raise _cannot_render_error(template)
     return prompt.removesuffix(prompt_ending) + full_text_ending
 
 
@@ -178,7 +189,7 @@ def _answer_part(template: ChatTemplate, history: list[Message], full_text: str,
     return full_text[answer_start:]
 
 
-def _no_place_error(template: ChatTemplate) -> ValueError:
+def _cannot_render_error(template: ChatTemplate) -> ValueError:
     return ValueError(f"the chat template of {template.name} has no place for the whole of this answer")
 
 
@@ -192,7 +203,7 @@ def _split_at_first_stop(text: str, stop_tokens: Sequence[str]) -> tuple[str, st
 
 
 def split_off_final_stop(text: str, stop_tokens: Sequence[str]) -> tuple[str, str]:
-    """Returns an answer without a stop token that its author typed at its end, and that token, or "" if it has none."""
+    """Splits off a stop token that an answer's author typed at its end. Returns the text, and the token or ""."""
     stripped_text = text.rstrip()
     for stop_token in stop_tokens:
         if stripped_text.endswith(stop_token):
