@@ -3,6 +3,10 @@
 A *width* here is a number of elements for each token. Three settings of a learner reduce what is saved for the backward
 pass. `gradient_checkpointing` keeps only each layer's input, and `offload_activations` moves those inputs to the host.
 `tiled_mlp` recomputes the norms and the feed-forward blocks, the latter a *tile* of tokens at a time.
+
+`role` is always a learner, which is the group of workers that trains one model. `role.model` holds that model's
+settings, and `role.shape` its dimensions. A *packed* micro-batch holds several sequences without padding, and holds
+a prompt that they share only once.
 """
 
 import math
@@ -17,8 +21,8 @@ CHUNKED_BYTES_PER_LOGIT = 3 * FP32_BYTES  # The logits themselves, and two buffe
 UNCHUNKED_BYTES_PER_LOGIT = 6 * FP32_BYTES  # Autograd also keeps the entropy's two factors, and makes a gradient.
 NORMS_PER_LAYER = 2  # One comes before the attention, and one before the feed-forward block.
 GATING_TENSORS = 3  # A gated feed-forward block saves the gate, the gate's activation, and the up projection.
-# In plain torch, a recurrent layer with the delta rule saves about this much: some hidden widths for each token, and
-# two copies of its state for each chunk of tokens.
+# A hybrid model, such as Qwen3-Next, has recurrent layers among its attention layers. In plain torch, a recurrent layer
+# saves about 20 tensors of the hidden size for each token, and two copies of its state for each chunk of 64 tokens.
 RECURRENT_HIDDEN_WIDTHS = 20
 RECURRENT_STATES_PER_CHUNK = 2
 RECURRENT_CHUNK_TOKENS = 64
@@ -60,7 +64,7 @@ def head_bytes(role: SizedRole) -> int:
     device = "cuda" if role.gpus else "cpu"
     logits_in_chunk = min(tokens * shape.vocabulary, LOGITS_PER_CHUNK[device])
     gradient_bytes = 0
-    if not shape.is_adapted:
+    if not shape.is_adapted:  # Under LoRA, the head's own weight is frozen.
         gradient_bytes = shape.vocabulary * shape.hidden * bytes_per_element(role)
     return logits_in_chunk * CHUNKED_BYTES_PER_LOGIT + gradient_bytes
 
@@ -84,7 +88,7 @@ def checkpointed_input_bytes(role: SizedRole) -> int:
 
 
 def offloads_activations(role: SizedRole) -> bool:
-    """Returns whether the layers' inputs leave the worker's device. Without a GPU, they have nowhere else to go."""
+    """Returns whether the layers' inputs are moved to the host. On a CPU, they are in host memory already."""
     return role.model.learner.offload_activations and role.gpus > 0
 
 
@@ -95,10 +99,10 @@ def layer_bytes_per_token(role: SizedRole) -> int:
     """
     element_bytes = bytes_per_element(role)
     all_attention_bytes = element_bytes * _attention_width_of_all_layers(role)
-    mean_mixing_bytes = (all_attention_bytes + _recurrent_bytes_of_all_layers(role)) / role.shape.layers
+    attention_or_recurrent_bytes = (all_attention_bytes + _recurrent_bytes_of_all_layers(role)) / role.shape.layers
     gating_width = 0 if role.model.learner.tiled_mlp else _gating_width(role)
     linear_bytes = element_bytes * (gating_width + _linear_input_width(role))
-    return int(_norm_bytes(role) + mean_mixing_bytes + linear_bytes)
+    return int(_norm_bytes(role) + attention_or_recurrent_bytes + linear_bytes)
 
 
 def _norm_bytes(role: SizedRole) -> int:
@@ -115,7 +119,7 @@ def _norm_bytes(role: SizedRole) -> int:
 def _attention_width_of_all_layers(role: SizedRole) -> int:
     """Returns the elements of the queries, keys, values and outputs that all attention layers save for one token."""
     key_copies = 1
-    if role.shape.is_packed:  # Each reply of a group gathers its own copy of the shared prompt's keys and values.
+    if role.shape.is_packed:  # Each reply to a prompt copies that prompt's keys and values, up to a limit.
         key_copies = min(role.settings.batch.group_size, MAX_KEYS_PER_TOKEN)
 
     width = 0
@@ -149,7 +153,8 @@ def _gating_width(role: SizedRole) -> int:
 def _linear_input_width(role: SizedRole) -> int:
     """Returns the elements that one layer's trained linear maps save for one token, which are their inputs."""
     shape = role.shape
-    # Maps with the same input share it: the query, key and value projections, and the gate and up projections.
+    # Two inputs are saved once for several maps: one for the query, key and value projections, and one for the gate and
+    # up projections.
     shared_input_width = 2 * shape.hidden
     output_projection_width = shape.widest_attention.heads * shape.widest_attention.head_dim
     down_projection_width = 0 if role.model.learner.tiled_mlp else shape.feed_forward

@@ -1,8 +1,12 @@
 """The memory that the hardware offers a role, and how much of it the role takes at its present sizes.
 
-A role is a group of processes with one job, such as the policy's learner. A *fill* is the share of a GPU's memory that
-a plan allows itself. A setting is *pinned* if the user or the task gave it. vLLM's *utilization* is its setting
-`gpu_memory_utilization`: the share of a GPU that it takes, and of which its KV cache gets all that is left over.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. The *plan*
+chooses each role's sizes, such as its number of workers. A setting is *pinned* if the user or the task gave it, so that
+the plan may not change it. A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as
+0.85.
+
+vLLM's *utilization* is its setting `gpu_memory_utilization`. vLLM takes that share of a GPU, and gives its KV cache
+whatever the weights and activations leave of the share.
 """
 
 import math
@@ -40,7 +44,7 @@ class Capacity:
     whole_host_gb: float = math.inf
     """The host memory that all roles together may fill on one node. It too is infinite if unknown."""
     held_gb: float = 0
-    """The memory that other roles keep on each GPU while this role has its turn there."""
+    """The memory that other roles keep on each GPU while this role runs, if the roles use the GPUs in turns."""
 
     def room_gb(self, fill: float) -> float:
         """Returns the memory that the role may take on one GPU, if the GPU is to be filled to the share `fill`."""
@@ -54,13 +58,13 @@ def capacities_of(roles: Sequence[SizedRole], hardware: Hardware) -> dict[str, C
     capacities = {}
     for role in roles:
         nodes = hardware.nodes_for(role.resources)
-        gpu_gb = smallest([node.card_gb for node in nodes])
+        gpu_gb = smallest([node.card_gb for node in nodes])  # This is None if any node's GPU size is unknown.
         if not gpu_gb:
             raise UsageError(
                 f"Cannot learn how much memory the GPUs for the {role} have, from nvidia-smi or from Ray's "
                 "accelerator type. Give it in GB, such as gpu_memory_gb=80."
             )
-        placement = role.model.learner if role.kind == "learner" else role.model
+        role_settings = role.model.learner if role.kind == "learner" else role.model
         nodes_with_smallest_gpus = [node for node in nodes if node.card_gb == gpu_gb]
 
         whole_host_gb = min(node.host_gb or math.inf for node in nodes) * HOST_FILL
@@ -71,7 +75,7 @@ def capacities_of(roles: Sequence[SizedRole], hardware: Hardware) -> dict[str, C
 
         capacities[str(role)] = Capacity(
             gpu_gb=gpu_gb,
-            kind=gpu_kind(gpu_gb, placement.accelerator, nodes_with_smallest_gpus),
+            kind=gpu_kind(gpu_gb, role_settings.accelerator, nodes_with_smallest_gpus),
             gpus_per_node=max(node.gpus for node in nodes),
             host_gb=whole_host_gb * host_share,
             whole_host_gb=whole_host_gb,
@@ -123,7 +127,8 @@ def utilization(role: SizedRole) -> float:
 def beyond_utilization_gb(role: SizedRole) -> float:
     """Returns the memory that vLLM takes on top of its utilization.
 
-    When vLLM measures itself, it misses its runtime, most of which it has by then, and the buffers of a weight sync.
+    vLLM measures its memory at start-up. That misses its runtime overhead, such as the CUDA context, most of which is
+    allocated before the measurement. It also misses the buffers in which new weights arrive from the learner.
     """
     parts_gb = estimate_of(role).parts
     return parts_gb["runtime"] + parts_gb.get("buffers", 0)

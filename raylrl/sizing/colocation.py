@@ -1,8 +1,10 @@
 """Sizes roles that *take turns* on the same GPUs, as they do under the setting `colocate`.
 
-A role is a group of processes with one job, such as the policy's learner. Between its turns a role *sleeps*: its
-tensors wait in host memory, and only its runtime, such as its CUDA context, stays on the GPU. So each role is planned
-as if it had all the GPUs to itself, less what the sleeping roles keep on them.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Between its
+turns a role *sleeps*: its tensors wait in host memory, and only its runtime overhead, such as its CUDA context, stays
+on the GPU. So each role is planned as if it had all the GPUs to itself, less what the sleeping roles keep on them.
+
+A setting is *pinned* if the user or the task gave it, so that the plan may not change it.
 """
 
 import math
@@ -30,8 +32,8 @@ def sized_for_turns(planner: Planner) -> list[SizedRole]:
     gpus = planner.hardware.gpus
     while True:
         sized_roles = _each_sized_alone(planner, gpus)
-        # The GPUs are reserved in blocks that whole replicas of every role fill. If some GPUs would be left over, the
-        # roles are sized again without those.
+        # GPUs are reserved in blocks, whose size every role's tensor parallelism must divide. If some GPUs would be
+        # left over, the roles are sized again without those GPUs.
         gpus_per_block = math.lcm(*[role.width for role in sized_roles])
         leftover_gpus = gpus % gpus_per_block
         if not leftover_gpus or gpus < gpus_per_block:
@@ -47,7 +49,8 @@ def sized_for_turns(planner: Planner) -> list[SizedRole]:
 def kept_by_others_gb(role: SizedRole, all_roles: Sequence[SizedRole]) -> float:
     """Returns what the sleeping roles keep on a GPU during the turn of `role`.
 
-    Roles that never run together, as a reward model's learner and its scorer, have one place, which is counted once.
+    Roles that never exist at the same time, such as a reward model's learner and the scorer that later serves it, have
+    the same *place*. Each place is counted once.
     """
     runtime_gb_by_place = {}
     for other_role in all_roles:
@@ -57,7 +60,7 @@ def kept_by_others_gb(role: SizedRole, all_roles: Sequence[SizedRole]) -> float:
 
 
 def sleeping_gb(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> float:
-    """Returns the host memory that `roles` take on the fullest node. Each keeps its room there even while awake."""
+    """Returns the host memory that `roles` take on the fullest node. A role keeps this memory even while awake."""
     total_bytes = 0.0
     for role in roles:
         process_bytes = sleeping_bytes(role)
@@ -97,13 +100,14 @@ def _sized_alone(planner: Planner, role: SizedRole, gpus: int, learner: SizedRol
     held_gb = kept_by_others_gb(role, planner.roles)
     held_during_sync_gb = held_gb
     if learner and role.is_policy:
-        if "replicas" not in role.pinned:  # A policy's engines lie on its learner's GPUs.
+        if "replicas" not in role.pinned:  # A policy's engines use the same GPUs as its learner.
             gpus = learner.processes
         if not role.shape.is_adapted and not has_pinned_memory(role):
             # While the learner sends its new weights to the engines, a GPU holds the weights of both.
             held_during_sync_gb += estimate_of(learner).parts["weights"]
 
-    # The role must fit during a sync. Its cache may then take all the room that there is during its own turn.
+    # The role must fit while the learner sends weights. But its KV cache is sized for its own turn, when there is
+    # more room.
     sync_planner = _planner_for_one(planner, role, gpus, held_during_sync_gb)
     smallest_role = sync_planner.smallest_lone_role()
     if not smallest_role:

@@ -1,7 +1,10 @@
 """The memory that an engine or a scorer takes on each of its GPUs, or in host memory if it has no GPU.
 
-An engine samples from a language model, with vLLM or with raylrl's own transformers engine. A scorer serves an encoder
-or a reward model. "Cache" means the KV cache, and a role's *context* is the longest sequence that it may be given.
+An engine samples from a language model, with vLLM or with raylrl's own transformers engine. A scorer runs an
+encoder or a reward model. `role` stands for all of one model's engines or scorers: `role.model` holds the model's
+settings, and `role.shape` its dimensions.
+
+"Cache" means the KV cache, and a role's *context* is the longest sequence that it may be given.
 """
 
 import math
@@ -15,12 +18,13 @@ from raylrl.sizing.runtime import runtime_bytes
 
 BYTES_PER_MB = 2**20
 VLLM_BATCHED_TOKENS = 2048  # This is the default of max_num_batched_tokens in vLLM's AsyncLLM.
-VLLM_ADAPTERS = 2  # vLLM has room for two, so that replies under a policy's last adapter can end under it.
+VLLM_ADAPTERS = 2  # vLLM holds the new LoRA adapter, and also the previous one until its running replies have ended.
 VLLM_BLOCK_TOKENS = 16  # vLLM allocates its cache in blocks of this many tokens.
-SPARE_RECURRENT_STATES = 3  # A hybrid model's blocks are as large as its recurrent state, so it needs this margin.
+# For a model with recurrent layers, vLLM makes each block as large as a recurrent state. This is the margin for that.
+SPARE_RECURRENT_STATES = 3
 SAMPLING_BYTES_PER_LOGIT = 4 * FP32_BYTES  # The logits, their log-softmax, its exponential, and a sum or a sort.
 TEACHER_BYTES_PER_LOGIT = 2 * FP32_BYTES  # The logits, and their log-softmax.
-# These are the tensors that are alive for each token in a feed-forward block, by their width.
+# In a feed-forward block, this many tensors of the hidden size, and of the block's inner size, are alive at once.
 LIVE_HIDDEN_WIDTHS = 4
 LIVE_FEED_FORWARD_WIDTHS = 3
 
@@ -37,7 +41,8 @@ def engine_bytes(role: SizedRole) -> dict[str, float]:
         cache_bytes = 2 * sequences_at_once * context_cache_bytes(role)
 
     logit_bytes = sequences_at_once * role.shape.vocabulary * SAMPLING_BYTES_PER_LOGIT
-    if role.name == TEACHER and role.settings.distill.coef:  # A teacher has logits for every token that it reads.
+    is_distillation_teacher = role.name == TEACHER and role.settings.distill.coef
+    if is_distillation_teacher:  # A teacher computes logits for every token that it reads.
         read_tokens = min(tokens_per_pass, role.context)
         logit_bytes = max(logit_bytes, read_tokens * role.shape.vocabulary * TEACHER_BYTES_PER_LOGIT)
 
@@ -54,12 +59,11 @@ def scorer_bytes(role: SizedRole) -> dict[str, float]:
     """Returns the parts of a scorer's peak memory."""
     shape = role.shape
     element_bytes = bytes_per_element(role)
-    texts_per_call = (
-        2 * role.settings.batch.group_size
-    )  # A call is taken to hold a group's texts, and a reference each.
+    # One call is assumed to score all the replies to a prompt, each with a reference text to compare it with.
+    texts_per_call = 2 * role.settings.batch.group_size
     tokens_per_pass = min(texts_per_call, TEXTS_PER_PASS) * role.context
 
-    # Every layer leaves something behind: its hidden states for BERTScore, or its keys and values in a decoder.
+    # Something of every layer stays in memory: its hidden states for BERTScore, or its keys and values in a decoder.
     key_and_value_width = 2 * shape.widest_attention.key_heads * shape.widest_attention.head_dim
     retained_elements_per_token = shape.layers * max(shape.hidden, key_and_value_width)
     retained_bytes = element_bytes * tokens_per_pass * retained_elements_per_token
@@ -89,7 +93,7 @@ def least_cache_bytes(role: SizedRole) -> int:
     # While vLLM prefills, a layer with a sliding window also holds the tokens of a whole batch.
     tokens_beyond_window = _vllm_batched_tokens(role) + VLLM_BLOCK_TOKENS
     sequence_bytes = sequence_cache_bytes(role, blocks * VLLM_BLOCK_TOKENS, tokens_beyond_window)
-    recurrent_state_bytes = sequence_cache_bytes(role, tokens=0)
+    recurrent_state_bytes = sequence_cache_bytes(role, tokens=0)  # With no tokens, only that state is counted.
     return sequence_bytes + SPARE_RECURRENT_STATES * recurrent_state_bytes
 
 
@@ -157,7 +161,8 @@ def _sync_buffer_bytes(role: SizedRole) -> float:
     if not (role.is_vllm and role.gpus):
         return bucket_bytes
 
-    # vLLM keeps a layer's tensors until the next bucket shows that it has them all. It then makes its own part anew.
+    # vLLM holds a layer's tensors until the next bucket shows that the layer is complete. Each GPU then builds a new
+    # copy of its own shard of the layer.
     embedding_parameters = shape.vocabulary * shape.hidden
     layer_bytes = element_bytes * (shape.parameters - embedding_parameters) / shape.layers
     waiting_bytes = max(layer_bytes, bucket_bytes)

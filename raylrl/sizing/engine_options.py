@@ -1,8 +1,11 @@
 """Chooses the sizes of engines and scorers within a given amount of GPU memory: their batch, and vLLM's KV cache.
 
-An *option* is the role with one choice of sizes. `role.sized` never overrides a setting that the user or the task has
-*pinned*. A cache is measured in *contexts*, each of which is room for one sequence of full length. vLLM's *utilization*
-is its setting `gpu_memory_utilization`, the share of a GPU that it takes unless its cache has a fixed size.
+A *role* here is all the replicas of one model's engine, or of its scorer, which runs an encoder or a reward model. An
+*option* is a copy of the role with one choice of sizes. A setting that the user or the task gave is *pinned*, and no
+option overrides it.
+
+A cache is measured in *contexts*, each of which is room for one sequence of full length. vLLM's *utilization* is
+its setting `gpu_memory_utilization`, the share of a GPU that it takes unless its cache has a fixed size.
 """
 
 import math
@@ -27,7 +30,8 @@ AMPLE_CONTEXTS = 8  # With room for fewer sequences of full length, an engine sp
 # Each pair is max_num_seqs and max_num_batched_tokens. The first is what vLLM itself takes for offline work on an H100.
 VLLM_BATCHES = ((1024, 16384), (512, 16384), (256, 8192), (128, 8192), (64, 4096), (32, 2048), (16, 2048), (8, 2048))
 TRANSFORMERS_BATCH_SIZES = (64, 32, 16, 8, 4, 2, 1)
-# An elastic pool adds replicas when requests queue. More slots than this would hide the queue until the cache is full.
+# A role with a range of replica counts is *elastic*, and adds replicas when requests queue. With a max_num_seqs above
+# this, no queue would form until the cache is full.
 MOST_ELASTIC_SEQUENCES = 128
 
 
@@ -42,8 +46,8 @@ def tensor_parallel_sizes(role: SizedRole, capacity: Capacity, hardware: Hardwar
         divides_heads = attention.heads % size == 0
         # vLLM either divides the key heads among the GPUs, or copies each to the same number of GPUs.
         suits_key_heads = attention.key_heads % size == 0 or size % attention.key_heads == 0
-        strands_gpus = has_several_nodes and capacity.gpus_per_node % size != 0
-        if divides_heads and suits_key_heads and not strands_gpus:
+        leaves_node_gpus_unused = has_several_nodes and capacity.gpus_per_node % size != 0
+        if divides_heads and suits_key_heads and not leaves_node_gpus_unused:
             sizes.append(size)
     return sizes
 
@@ -59,8 +63,8 @@ def needed_gb(role: SizedRole, contexts: int = 1) -> float:
 def least_taken_gb(role: SizedRole, capacity: Capacity, contexts: int = 1) -> float:
     """Returns the least memory that an engine or a scorer can be made to take, with a cache of `contexts`.
 
-    That is what it needs, except that vLLM takes all of a pinned utilization. If the pinned utilization is less than
-    vLLM needs, no amount of memory will do, and the result is infinite.
+    This is usually the memory that the role needs. But vLLM takes all of a pinned utilization, even if it needs less.
+    If the pinned utilization is less than vLLM needs, no amount of memory will do, and the result is infinite.
     """
     need_gb = needed_gb(role, contexts)
     if not fills_pinned_utilization(role):
@@ -111,9 +115,13 @@ def _room_for_cache_bytes(option: SizedRole, budget_gb: float) -> float:
 
 
 def _with_fixed_cache(option: SizedRole, capacity: Capacity, cache_bytes: int, budget_gb: float) -> SizedRole:
-    """Returns vLLM's sizes for a shared GPU, where its own measurement would count the other processes' memory too."""
+    """Returns `option` with a KV cache of `cache_bytes`, for a GPU that other processes use too.
+
+    If vLLM sized its own cache there, its measurement would count the other processes' memory as its own.
+    """
     option = option.sized(engine_kwargs={"kv_cache_memory_bytes": cache_bytes})
-    # Even with a fixed cache, vLLM refuses to start unless its utilization is free. So that is set to what it takes.
+    # Even with a fixed cache, vLLM refuses to start unless the share of the GPU that its utilization names is free. So
+    # the utilization is set to the share that vLLM will really take.
     utilized_gb = estimate_of(option).gb - runtime_gb(option)
     if not fixed_cache_bytes(option):  # The user has pinned the cache's size to null.
         utilized_gb = budget_gb

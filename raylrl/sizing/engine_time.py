@@ -2,7 +2,10 @@
 
 An engine prefills the tokens that it is given, and then decodes in *rounds*. A round gives one token to each sequence
 in the batch, and for that it reads the weights and those sequences' KV cache. Once the batch has drained, the longest
-reply goes on alone, which is the *tail*. A scorer only prefills. A *group* is the sequences that one row gives.
+reply goes on alone, which is the *tail*. A scorer, which runs an encoder or a reward model, only prefills.
+
+A *row* is one example of the dataset, and a *group* is the sequences that the model gets for one row. A `role`
+holds the model's settings, `role.model`, and its dimensions, `role.shape`.
 """
 
 from dataclasses import dataclass
@@ -25,7 +28,7 @@ SEQUENCE_OVERHEAD_S = 20e-6  # To schedule a sequence, sample its token, and han
 
 @dataclass(frozen=True)
 class ReplicaTimer:
-    """Times one replica, which lies on `role.width` GPUs."""
+    """Times one replica, which tensor parallelism may spread over several GPUs."""
 
     role: SizedRole
     speeds: Speeds
@@ -33,7 +36,7 @@ class ReplicaTimer:
     """The size of vLLM's KV cache on each of the replica's GPUs."""
 
     def busy_s(self, group: Group, rows: float, rows_at_once: float) -> float:
-        """Returns the time to serve `rows` rows, if `rows_at_once` are always there to fill the batch from."""
+        """Returns the time to prefill and decode `rows` rows, if `rows_at_once` rows are always ready to be batched."""
         mean_prefill_keys = group.given_length / 2  # On average, a token has half of its sequence before it.
         prefill_s = self._forward_s(tokens=rows * group.given_tokens, keys=mean_prefill_keys)
         if not group.written_tokens:
@@ -52,7 +55,7 @@ class ReplicaTimer:
         return rounds * self._round_s(batch_size=1, length=mean_length)
 
     def _batch_size(self, group: Group, rows_at_once: float) -> float:
-        """Returns the sequences in a round: as many as there are, as `max_num_seqs` admits, and as the cache holds."""
+        """Returns the sequences in a round, as limited by the rows that are ready, `max_num_seqs`, and the KV cache."""
         batch_size = min(rows_at_once * group.size, self.role.model.sequences_at_once)
         if self.role.is_vllm:  # The transformers engine always has room for its whole batch at full length.
             tokens_per_sequence = group.given_tokens / group.size + group.written_tokens
@@ -66,7 +69,7 @@ class ReplicaTimer:
         speeds = self.speeds
         # The products with the weights are bound by memory in a small batch, and by arithmetic in a large one.
         reading_weights_s = speeds.memory_s(self._weight_bytes_read(batch_size))
-        multiplying_weights_s = self._forward_s(tokens=batch_size, keys=0)
+        multiplying_weights_s = self._forward_s(tokens=batch_size, keys=0)  # With no keys, attention is left out.
         weights_s = max(reading_weights_s, multiplying_weights_s)
         reading_cache_s = speeds.memory_s(batch_size * sequence_cache_bytes(role, length))
 

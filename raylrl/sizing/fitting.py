@@ -1,7 +1,8 @@
-"""Sizes a job for the GPUs at hand. Every command that hosts models comes through here.
+"""Sizes a job for the GPUs at hand. Every command that loads models comes through here.
 
-A *plan* chooses the settings that the user left open, such as how many workers a learner has and how many replicas a
-judge has, so that every role fits in memory and a step is as short as it can be.
+A *job* is a task together with its settings. A *role* is a group of processes that do the same work, such as the
+policy's learner or the judge's engines. A *plan* chooses the settings that the user left open, such as how many workers
+a learner has and how many replicas a judge has, so that every role fits in memory and a step is as short as it can be.
 """
 
 from dataclasses import replace
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def fit_to_gpus(job: Job, roles: Roles | None = None) -> Job:
-    """Shows the plan for `roles`, and returns the job with the plan's settings. The default is a run's roles."""
+    """Prints the plan, and returns the job with the plan's settings. `roles` default to those of a training run."""
     plan = plan_for(job, roles)
     if not plan:
         return job
@@ -25,22 +26,24 @@ def fit_to_gpus(job: Job, roles: Roles | None = None) -> Job:
     if job.settings.cluster.gpu_memory_gb:  # The plan rests on a size that the user stated, and not on a measured one.
         plan.check_against_found_gpus()
     planned_job = job.changed(plan.changes)
-    return replace(planned_job, estimated_step_s=plan.step.seconds if plan.step else None)
+    estimated_step_s = plan.step.seconds if plan.step else None
+    return replace(planned_job, estimated_step_s=estimated_step_s)
 
 
 def plan_for(job: Job, roles: Roles | None = None) -> "Plan | None":
-    """Returns the plan for `roles`, which are a run's by default. Returns None if none of them is on a GPU."""
+    """Returns the plan, or None if no role is on a GPU. `roles` default to those of a training run."""
     roles = roles or job.roles
     if not _has_role_on_gpu(job, roles):
         return None
-    with quick_imports():  # This takes seconds to import, which a job without GPUs is spared.
+    # The planner takes seconds to import, so a job without GPUs does not import it.
+    with quick_imports():  # This pauses the garbage collector, which would slow the import.
         from raylrl.sizing.planning import make_plan
     return make_plan(job, roles)
 
 
 def _has_role_on_gpu(job: Job, roles: Roles) -> bool:
     for role in roles:
-        if role.kind == "sandbox":
+        if role.kind == "sandbox":  # The sandbox runs generated code, and has no model.
             continue
         model = job.settings.models[role.name]
         gpus = model.learner.gpus if role.kind == "learner" else model.gpus

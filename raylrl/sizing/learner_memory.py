@@ -3,6 +3,8 @@
 A learner trains a model on several workers with DeepSpeed. Its ZeRO stage, `learner.zero`, says what each worker holds
 only a *shard* of: nothing at stage 0, the optimiser's state at 1, also the gradients at 2, and also the weights at 3.
 The *reference* is the copy of a policy's trained weights against which the KL penalty is measured.
+
+`role` is always a learner: `role.model` holds its model's settings, and `role.shape` the model's dimensions.
 """
 
 from raylrl.sizing.activations import activation_bytes, checkpointed_input_bytes, head_bytes, offloads_activations
@@ -10,8 +12,8 @@ from raylrl.sizing.precision import FP32_BYTES, bytes_per_element, stored_bytes
 from raylrl.sizing.roles import SizedRole
 from raylrl.sizing.runtime import runtime_bytes
 
-# Gradients are summed between workers a bucket at a time. This size repeats the one in learner/zero.py, which takes
-# seconds to import.
+# Gradients are summed between workers a bucket at a time. This constant is copied from learner/zero.py, because that
+# file takes seconds to import.
 CPU_BUCKET_ELEMENTS = 2**24
 # These are DeepSpeed's defaults for reduce_bucket_size, stage3_max_live_parameters and sub_group_size.
 GPU_BUCKET_ELEMENTS = 5 * 10**8
@@ -19,8 +21,9 @@ MAX_GATHERED_ELEMENTS = 10**9
 SUB_GROUP_ELEMENTS = 10**9
 
 ADAM_MOMENTS = 2
-# The host holds four numbers in fp32: the master weight, its gradient, and Adam's two moments. At stage 3, a fifth is
-# the sum of the micro-batches' gradients. Below stage 3, that sum and a copy of the weight, both in bf16, take as much.
+# With offload, the host holds four fp32 numbers for each parameter: the master weight, its gradient, and Adam's two
+# moments. At stage 3, a fifth is the sum of the micro-batches' gradients. Below stage 3, the host holds that sum and a
+# copy of the weight in bf16, which together take as much as one fp32 number.
 OFFLOADED_BYTES_PER_PARAMETER = 5 * FP32_BYTES
 PINNED_MEMORY_FACTOR = 2  # torch rounds pinned memory up to a power of two, which at worst doubles it.
 
@@ -58,7 +61,7 @@ def offloaded_bytes(role: SizedRole) -> float:
 
 
 def sleeping_learner_bytes(role: SizedRole) -> float:
-    """Returns what a worker moves to the host while another role has its turn on the worker's GPU."""
+    """Returns what a worker moves to the host under `colocate`, while engines or other learners use its GPU."""
     zero_stage = role.model.learner.zero
     # Stages 1 and 3 keep their gradients' buffers from step to step, and stage 3 also keeps its bucket.
     gradient_buffer_bytes: float = 0
@@ -87,7 +90,7 @@ def _updated_parameters_on_device(role: SizedRole) -> float:
 
 
 def _offloads_optimiser(role: SizedRole) -> bool:
-    """Returns whether the optimiser's state leaves the device. Without a GPU, it stays in the same memory."""
+    """Returns whether the optimiser's state leaves the device. On a CPU, it is in host memory already."""
     return role.model.learner.offload and role.gpus > 0
 
 
@@ -111,7 +114,7 @@ def _gradient_bytes(role: SizedRole) -> float:
         if is_mixed_precision:  # Autograd's own gradients stay allocated beside their fp32 sum.
             bytes_per_parameter += element_bytes
         return role.shape.trained * bytes_per_parameter
-    if learner.zero == 2 and is_mixed_precision:  # Even with offload, DeepSpeed keeps their fp32 sum on the GPU.
+    if learner.zero == 2 and is_mixed_precision:  # Even with offload, DeepSpeed sums the gradients on the GPU.
         return FP32_BYTES * role.shape.trained / learner.workers
     return FP32_BYTES * _updated_parameters_on_device(role)
 
@@ -139,7 +142,7 @@ def _backward_buffer_bytes(role: SizedRole) -> float:
     shape = role.shape
     learner = role.model.learner
     element_bytes = bytes_per_element(role)
-    if shape.quantized:  # One layer's weights are unpacked, and the steps on the way to that take as much again.
+    if shape.quantized:  # One layer is dequantised at a time, and temporaries double that.
         return 2 * element_bytes * shape.quantized / shape.layers
     if learner.zero < 2:  # The gradients are reduced only after the last micro-batch.
         return 0

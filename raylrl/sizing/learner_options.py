@@ -1,8 +1,11 @@
 """Lists the sizes that a learner could have, in the order in which a plan prefers them.
 
-An *option* is the learner's role with one choice of sizes. `role.sized` never overrides a setting that the user or the
-task has *pinned*, so an option may differ from what was asked for. *Savings* are the settings that cut the memory of
-long sequences at some cost in time: `tiled_mlp`, `sequence_parallel` and `offload_activations`.
+`role` is always a learner, which is the group of workers that trains one model. An *option* is a copy of the role
+with one choice of sizes. A setting that the user or the task gave is *pinned*. No option overrides a pinned
+setting, so an option may differ from the sizes that were asked of it.
+
+*Savings* are the settings that cut the memory of long sequences at some cost in time: `tiled_mlp`,
+`sequence_parallel` and `offload_activations`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +18,7 @@ MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)  # A larger micro-batch is 
 
 
 def worker_counts(role: SizedRole, gpus: int) -> Sequence[int]:
-    """Returns the numbers of workers that a learner could have on `gpus`, fewest first. There is always one number."""
+    """Returns the numbers of workers that a learner could have on `gpus`, fewest first. The result is never empty."""
     if "workers" in role.pinned:
         return [role.processes]
     group_size = role.model.learner.sequence_parallel  # The workers must form whole sequence-parallel groups.
@@ -42,7 +45,7 @@ def activation_savings(role: SizedRole) -> list[dict[str, Any]]:
     shape = role.shape
     savings: dict[str, Any] = {"tiled_mlp": False, "sequence_parallel": 1, "offload_activations": False}
     all_savings = [savings]
-    if shape.is_packed:  # Tiles and sequence parallelism work only on packed micro-batches.
+    if shape.is_packed:  # `tiled_mlp` and sequence parallelism work only on packed micro-batches.
         if shape.architecture.feed_forwards:
             savings = savings | {"tiled_mlp": True}
             all_savings.append(savings)
@@ -85,6 +88,6 @@ def _zero_stages(role: SizedRole, *, offload: bool) -> list[int]:
 def _is_valid(option: SizedRole) -> bool:
     """Returns whether the chosen sizes go together with the pinned ones."""
     learner = option.model.learner
-    if learner.offload and learner.zero == 0:
+    if learner.offload and learner.zero == 0:  # ZeRO stage 0 cannot offload.
         return False
     return learner.workers % learner.sequence_parallel == 0

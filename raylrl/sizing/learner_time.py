@@ -2,6 +2,10 @@
 
 A step has one or more *updates* of the weights. In an update, each worker passes its share of the rows forward and
 backward in *micro-batches*. Passes are counted in units of one forward pass over all layers.
+
+`role` is always a learner, which is the group of workers that trains one model. `role.model` holds that model's
+settings, and `role.shape` its dimensions. A *row* is one example of the dataset, and its *group* is the sequences
+that are trained on for that row. *Traffic* is what the workers send to each other.
 """
 
 import math
@@ -17,13 +21,13 @@ from raylrl.tasks.stages import Stage
 # Python takes this long to launch one layer's forward kernels, which bounds the time of a small micro-batch.
 LAYER_LAUNCH_S = 0.4e-3
 FEED_FORWARD_SHARE = 2 / 3  # About this share of a layer's weights is in its feed-forward block.
-BACKWARD_COST = 2  # The backward pass of a product makes a gradient for each of its two factors.
+BACKWARD_COST = 2  # The backward pass of a matrix product makes a gradient for each of its two factors.
 FROZEN_BACKWARD_COST = 1  # Frozen weights need no gradient.
 ADAM_BYTES_PER_PARAMETER = 8 * FP32_BYTES  # Adam reads and writes a weight, its gradient and its two moments.
 # On the host, Adam updates this many parameters in a second: for one worker, and for all of a node's workers together.
 WORKER_HOST_UPDATES_PER_S = 0.5e9
 NODE_HOST_UPDATES_PER_S = 2e9
-REFERENCE_SWAP_COPIES = 4  # Two sets of weights change places, and then change back.
+REFERENCE_SWAP_COPIES = 4  # The policy's weights and the reference's are swapped, and then swapped back.
 
 
 def learning_s(role: SizedRole, work: Work, speeds: Speeds) -> float:
@@ -45,7 +49,8 @@ def learning_s(role: SizedRole, work: Work, speeds: Speeds) -> float:
     traffic_s = _traffic_s(role, micro_batches, speeds)
     overlapped_s = 0.0
     if learner.zero >= 2:  # Only these stages communicate while the passes run.
-        overlapped_s = speeds.pace.overlap * min(passes_s, traffic_s)
+        overlapping_share = speeds.pace.overlap
+        overlapped_s = overlapping_share * min(passes_s, traffic_s)
     update_s = passes_s + traffic_s - overlapped_s + _optimiser_s(role, micro_batches, speeds)
 
     updates = minibatches(role) * training_passes(role)
@@ -66,14 +71,15 @@ def _micro_batch_s(role: SizedRole, tokens: float, sequence_length: float, speed
     weight_passes = forward_passes + backward_share * weight_backward_cost
     if learner.tiled_mlp:  # The feed-forward blocks are computed once more.
         weight_passes += backward_share * FEED_FORWARD_SHARE
-    layer_passes = forward_passes + BACKWARD_COST * backward_share
+    # Attention has no frozen factor, so its backward pass has the full cost even under LoRA.
+    attention_passes = forward_passes + BACKWARD_COST * backward_share
 
     # The slowest of three things sets the time: the arithmetic, reading the weights, and launching the kernels.
     mean_keys = sequence_length / 2  # On average, a token has half of its sequence before it.
-    flops_per_token = weight_passes * weight_flops(role) + layer_passes * attention_flops(role, mean_keys)
+    flops_per_token = weight_passes * weight_flops(role) + attention_passes * attention_flops(role, mean_keys)
     arithmetic_s = speeds.arithmetic_s(tokens * flops_per_token)
     reading_s = speeds.memory_s(weight_passes * element_bytes * shape.parameters)
-    launching_s = speeds.delay_s(layer_passes * shape.layers * LAYER_LAUNCH_S)
+    launching_s = speeds.delay_s(attention_passes * shape.layers * LAYER_LAUNCH_S)
     seconds = max(arithmetic_s, reading_s, launching_s)
 
     bytes_per_unit_width = tokens * shape.layers * element_bytes  # This is one element for each token and layer.
@@ -90,8 +96,8 @@ def _micro_batch_s(role: SizedRole, tokens: float, sequence_length: float, speed
 
 def _traffic_s(role: SizedRole, micro_batches: int, speeds: Speeds) -> float:
     """Returns the time that one update's traffic takes. Below ZeRO stage 3, most of that traffic is all-reduces."""
-    laps = 1 if role.model.learner.zero == 3 else ALL_REDUCE_LAPS
-    return speeds.ring_s(laps * learner_traffic_bytes(role, micro_batches), gpus=role.processes)
+    ring_passes = 1 if role.model.learner.zero == 3 else ALL_REDUCE_LAPS
+    return speeds.ring_s(ring_passes * learner_traffic_bytes(role, micro_batches), gpus=role.processes)
 
 
 def _optimiser_s(role: SizedRole, micro_batches: int, speeds: Speeds) -> float:

@@ -1,7 +1,8 @@
 """Estimates each role's peak memory, from its model's shape and its settings. docs/memory.md says what is counted.
 
-A role is a group of processes with one job, such as the policy's learner or the judge's engines. Roles that *take
-turns* use the same device one after the other, and each *sleeps* between its turns.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Roles
+that *take turns* use the same device one after the other, and each *sleeps* between its turns, with its tensors
+moved off the device. A `Job` is a task together with its settings.
 """
 
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Estimate:
 
 
 def estimate(job: Job) -> list[Estimate]:
-    """Returns an estimate for each role that a run of `job` hosts. This reads the models' configs, and no weights."""
+    """Returns an estimate for each role that a run of `job` starts. This reads the models' configs, and no weights."""
     return [estimate_of(role) for role in roles_of(job)]
 
 
@@ -62,7 +63,7 @@ def peak_on_cpus_gb(job: Job) -> float:
         processes = role.processes * role.width
         awake_gb = estimate_of(role).gb
         takes_turns = job.settings.takes_turns(role.name, learner=role.kind == "learner")
-        # A process that sleeps keeps only its runtime, except that vLLM's CPU build frees nothing.
+        # A process that sleeps keeps only its runtime overhead, except that vLLM's CPU build frees nothing.
         asleep_gb = runtime_gb(role) if takes_turns and not role.is_vllm else awake_gb
         always_held_gb += asleep_gb * processes
         largest_turn_gb = max(largest_turn_gb, (awake_gb - asleep_gb) * processes)

@@ -1,7 +1,8 @@
 """A finished plan: a value for each size that a job's settings leave open, and the table that shows them to the user.
 
-A role is a group of processes with one job, such as the policy's learner. Roles either run side by side, or *take
-turns* on the same GPUs and *sleep* in host memory between their turns. planning.py makes the plan.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Roles
+either run side by side, or *take turns* on the same GPUs and *sleep* in host memory between their turns. planning.py
+makes the plan.
 """
 
 import math
@@ -39,14 +40,15 @@ class Plan:
     colocate: bool
     """Whether the roles take turns."""
     work: Work
+    """The sequences and lengths that a step was assumed to have."""
     step: StepTime | None
     """The estimated time of a step, or None if the command trains nothing."""
     reason: str = ""
-    """Under colocate=auto, the end of the sentence that says why the roles do or do not take turns: ", as ..."."""
+    """Under colocate=auto, why the roles do or do not take turns, such as ", as they do not fit side by side"."""
 
     @property
     def changes(self) -> Tree:
-        """The settings that the plan has chosen, to be merged into the job's."""
+        """The settings that the plan has chosen, as nested dictionaries to be merged into the job's settings."""
         changes_of_each_role = []
         for role in self.roles:
             model_changes = {"learner": role.planned} if role.kind == "learner" else role.planned
@@ -119,12 +121,14 @@ class Plan:
 
         gpu_kinds = " and ".join(sorted({capacity.kind.name for capacity in self.capacities.values()}))
         group = self.work.group_learned(policy)
-        assumptions = f"That assumes {gpu_kinds} GPUs, prompts of {group.shared_tokens:.0f} tokens, and "
+        prompt_tokens = group.shared_tokens
+        reply_tokens = group.read_tokens
+        assumptions = f"That assumes {gpu_kinds} GPUs, prompts of {prompt_tokens:.0f} tokens, and "
         if samples_replies:
-            assumptions += f"replies of {group.read_tokens:.0f}. "
+            assumptions += f"replies of {reply_tokens:.0f}. "
             assumptions += f"With the longest replies, it takes {rounded(step.longest_replies_s)} s."
         else:
-            assumptions += f"answers of {group.read_tokens:.0f}."
+            assumptions += f"answers of {reply_tokens:.0f}."
         lines.append(assumptions)
         return lines
 
@@ -145,6 +149,7 @@ class Plan:
             if self.colocate:
                 gb_by_role[str(role)] += kept_by_others_gb(role, self.roles)
 
+        # Each GPU is given as the list of the roles on it.
         shared_gpus = assign_to_gpus([role for role in self.roles if must_share(role)], gb_by_role)
         unshared_gpus = [[role] for role in self.roles if not must_share(role)]
         all_gpus = shared_gpus + unshared_gpus

@@ -1,8 +1,12 @@
 """Makes a job's plan: tries each choice of hardware, and chooses between the two layouts of the roles.
 
-A role is a group of processes with one job, such as the policy's learner. In one layout the roles run *side by side*,
-each on GPUs or fractions of its own. In the other they *take turns* on the same GPUs. The setting `colocate` is false
-for the first and true for the second, and "auto" leaves the choice to the plan.
+A *job* is a task together with its settings. A *role* is a group of processes that do the same work, such as the
+policy's learner or the judge's engines. A *plan* gives each role its sizes, such as its number of workers. A setting is
+*pinned* if the user or the task gave it, so that the plan may not change it.
+
+In one layout the roles run *side by side*, each on GPUs or fractions of its own. In the other they *take turns* on
+the same GPUs. The setting `colocate` is false for the first and true for the second, and "auto" leaves the choice
+to the plan.
 """
 
 import math
@@ -34,35 +38,41 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
     This reads the models' configs, and no weights.
     """
     colocate: Colocate = job.settings.colocate
-    job = job.changed({"colocate": False})  # So that each role's resources are those of GPUs of its own.
+    job = job.changed({"colocate": False})  # Each role's needs are first worked out as if it had GPUs of its own.
+    # An on-demand model starts only when the task first calls it, but needs room in the plan all the same.
     called_models = [*job_roles.models, *job_roles.on_demand_models]
     gpu_roles = [role for role in roles_for(job, job_roles, with_on_demand=True) if role.gpus]
     all_resources = job_resources(job, job_roles, with_on_demand=True)
     cpu_resources = [resources for resources in all_resources if not resources.gpus]
     work = Work(job.settings, job.task.policies, called_models)
 
-    # A command that leaves out the policies serves only judges, which are at work at the same time.
+    # A command that leaves out the policies runs only judges. Judges all work at the same time, so cannot take turns.
     calls_all_policies = set(job.task.policies) <= set(called_models)
     if not calls_all_policies or len(gpu_roles) <= 1:
         colocate = False
 
-    # A user who sets a count most likely means GPUs of the role's own, so turns are then the last resort.
+    # A user who sets a number of GPUs, workers or replicas most likely wants that role to have GPUs of its own. Turns
+    # are then tried only if the roles do not fit side by side on any hardware.
     pinned_count = _first_pinned_count(gpu_roles) if colocate == "auto" else None
     layouts: list[Colocate] = [False, True] if pinned_count else [colocate]
 
-    all_hardware = hardware_choices(job.settings, all_resources)
+    all_hardware = hardware_choices(job.settings, all_resources)  # These run from the cheapest to the largest.
     for layout in layouts:
         for hardware in all_hardware:
             planner = Planner(gpu_roles, work, hardware, cpu_resources)
-            side_by_side = None if layout is True else _plan_side_by_side(planner)
+            side_by_side = None
+            if layout is not True:
+                side_by_side = _plan_side_by_side(planner)
             in_turns: Plan | str = f"{pinned_count} is set."  # If turns are not tried, this is the reason.
             if layout is not False:
                 in_turns = _plan_in_turns(planner, job, job_roles)
 
             plan = _better_plan(side_by_side, in_turns)
             if plan:
-                _check_pinned_memory(plan)
-                return plan if colocate == "auto" else replace(plan, reason="")
+                _check_user_set_memory(plan)
+                if colocate == "auto":
+                    return plan
+                return replace(plan, reason="")  # The plan did not choose the layout, so it gives no reason.
 
     # Nothing fits. The error is about the last hardware that was tried, which is the largest.
     if colocate is True:
@@ -85,6 +95,7 @@ def _plan_side_by_side(planner: Planner) -> Plan | None:
     if not roles:
         return None
     roles = with_memory_limits(roles, planner.capacities)
+    # Rounding first keeps the floating-point error in a sum of fractions from counting as one more GPU.
     gpus_used = math.ceil(round(total_role_gpus(roles), GPU_DECIMALS))
     return _timed_plan(planner, roles, gpus_used, colocate=False)
 
@@ -137,7 +148,7 @@ def _better_plan(side_by_side: Plan | None, in_turns: Plan | str) -> Plan | None
         return replace(side_by_side, reason=f": {in_turns.removesuffix('.')}")
     if not side_by_side:
         return replace(in_turns, reason=", as they do not fit side by side")
-    if not side_by_side.step or not in_turns.step:
+    if not side_by_side.step or not in_turns.step:  # Nothing is trained, so there are no step times to compare.
         return side_by_side
     if any(math.isinf(capacity.whole_host_gb) for capacity in in_turns.capacities.values()):
         return replace(side_by_side, reason=", as the nodes' host memory is unknown")
@@ -150,19 +161,21 @@ def _better_plan(side_by_side: Plan | None, in_turns: Plan | str) -> Plan | None
 def _slowness(step: StepTime) -> float:
     """Returns a number that ranks plans by the geometric mean of a step's time with usual and with longest replies.
 
-    The replies' length is a guess, and a small cache that suits the guess would starve on longer replies.
+    The product ranks plans as the geometric mean would. Both times count because the replies' usual length is a guess,
+    and a small KV cache that suits the guess would be slow with longer replies.
     """
     return step.seconds * step.longest_replies_s
 
 
 def _both_times(step: StepTime) -> str:
     """Returns a phrase such as "28 s, or 43 s with the longest replies"."""
+    usual_time = f"{rounded(step.seconds)} s"
     if step.longest_replies_s == step.seconds:  # This is so in SFT and DPO, which sample nothing.
-        return f"{rounded(step.seconds)} s"
-    return f"{rounded(step.seconds)} s, or {rounded(step.longest_replies_s)} s with the longest replies"
+        return usual_time
+    return f"{usual_time}, or {rounded(step.longest_replies_s)} s with the longest replies"
 
 
-def _check_pinned_memory(plan: Plan) -> None:
+def _check_user_set_memory(plan: Plan) -> None:
     """Raises if a cache size or a memory limit that the user set is too small for a role as it is planned."""
     faults = []
     for role in plan.roles:

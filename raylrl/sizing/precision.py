@@ -12,7 +12,8 @@ BITS_PER_BYTE = 8
 def bytes_per_element(role: SizedRole) -> int:
     """Returns the size of the numbers that the role computes with.
 
-    Under `dtype=auto`, a GPU is taken to have bf16, and a CPU to be like the one that this process runs on.
+    Under `dtype=auto`, a scorer (an encoder or a reward model) computes in fp32. For other roles, a GPU is assumed to
+    have bf16, and a CPU to be like the CPU that this process runs on.
     """
     if role.model.dtype == "auto" and role.kind == "scorer":
         return FP32_BYTES
@@ -22,7 +23,7 @@ def bytes_per_element(role: SizedRole) -> int:
 
 
 def stored_bytes(role: SizedRole, parameters: int) -> float:
-    """Returns the size of `parameters` of the model's parameters, which must include all of its quantised ones."""
+    """Returns the bytes that `parameters` parameters take. That count must include all the model's quantised ones."""
     shape = role.shape
     plain_bytes = bytes_per_element(role) * (parameters - shape.quantized)
     quantized_bytes = shape.quantized * shape.quantized_bits / BITS_PER_BYTE

@@ -1,9 +1,12 @@
 """Divides the GPUs among roles that run side by side, and picks the sizes under which each fits and a step is fastest.
 
-A role is a group of processes with one job, such as the policy's learner. Each role first gets the fewest whole GPUs
-that it fits on. If there are too few GPUs for that, some roles *share* one by fractions. Any spare GPUs are given out
-last. A *fill* is the share of a GPU's memory that the plan allows itself. Roles that never run together have one
-*place* between them.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Each role
+first gets the fewest whole GPUs that it fits on. If there are too few GPUs for that, some roles *share* a GPU, each
+with a fraction of it. Any spare GPUs are given out last.
+
+A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as 0.85. A *place* is the room
+that is reserved for a role. Roles that never run together, such as a reward model's learner and the scorer that later
+serves it, use the same place.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,6 +49,7 @@ class Planner:
     roles: list[SizedRole]
     """The roles that are on GPUs."""
     work: Work
+    """The sequences and lengths that a step is assumed to have."""
     hardware: Hardware
     cpu_resources: Sequence[Resources] = ()
     """The needs of the roles without a GPU, which must find room on the same nodes."""
@@ -83,7 +87,7 @@ class Planner:
     def propose(self) -> list[SizedRole] | None:
         """Returns the roles with all their sizes, or None if they do not fit.
 
-        The lowest fill that works is taken, and at that fill, as few roles share a GPU as will do.
+        The result has the lowest fill that works, and at that fill, the fewest roles that share a GPU.
         """
         for fill in FILLS:
             for equally_large_choices in self._sharing_choices():
@@ -125,9 +129,10 @@ class Planner:
         return SpareGpuDealer(self.hardware, self.cpu_resources, self._sizer, self._timer, has_policy)
 
     def _sharing_choices(self) -> Iterator[list[list[SizedRole]]]:
-        """Yields every choice of the roles that share: first all choices of no place, then all of one place, and so on.
+        """Yields the possible sets of roles that share GPUs, in lists of sets with equally many places.
 
-        Roles whose fractions the user has set are in every choice.
+        The list with no optional place comes first, then the list with one place, and so on. A role to which the user
+        has given a fraction of a GPU is in every set.
         """
         forced_roles = [role for role in self.roles if must_share(role)]
         optional_roles = [role for role in self.roles if may_share(role) and not must_share(role)]
@@ -138,7 +143,9 @@ class Planner:
 
         if self.hardware.is_one_node:
             place_counts = list(range(len(optional_places) + 1))
-        else:  # Ray could put each fraction on a GPU of its own and leave none whole, so either none share or all do.
+        else:
+            # On several nodes, Ray could put each fraction on a different GPU, and leave no whole GPU for the other
+            # roles. So either no optional role shares, or all of them do.
             place_counts = sorted({0, len(optional_places)})
 
         for place_count in place_counts:
@@ -151,14 +158,14 @@ class Planner:
             yield choices
 
     def _fewest_conceivable_gpus(self, sharing_roles: list[SizedRole]) -> int:
-        """Returns the GPUs needed whatever their memory: one for all `sharing_roles`, and one for each other."""
+        """Returns the GPUs needed if memory were no limit: one for all `sharing_roles`, and one per other place."""
         all_places = {place_of(role) for role in self.roles}
         sharing_places = {place_of(role) for role in sharing_roles}
         shared_gpus = 1 if sharing_roles else 0
         return len(all_places - sharing_places) + shared_gpus
 
     def _proposal(self, sharing_roles: list[SizedRole], fill: float) -> list[SizedRole] | None:
-        """Returns all roles with their sizes, if `sharing_roles` share GPUs and the others have whole ones, or None."""
+        """Returns all roles with their sizes, such that only `sharing_roles` share GPUs, or None if they do not fit."""
         shared = share_gpus(sharing_roles, self.capacities, fill)
         if not shared:
             return None
@@ -175,7 +182,7 @@ class Planner:
         return None
 
     def _has_room(self, whole_roles: list[SizedRole], shared: SharedGpus) -> bool:
-        """Returns whether there are enough GPUs, on nodes that suit the roles. Notes the first lack of such nodes."""
+        """Returns whether there are enough GPUs, on nodes that suit the roles. This may set `first_node_shortfall`."""
         if whole_gpu_count(whole_roles) + shared.gpu_count > self.hardware.gpus:
             return False
         shortfall = node_shortfall(self.hardware, [*whole_roles, *shared.roles], self.cpu_resources)

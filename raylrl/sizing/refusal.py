@@ -1,7 +1,9 @@
-"""Words the errors for roles that do not fit. Each names the role, the shortfall, and settings that could close it.
+"""Writes the errors for roles that do not fit. Each names the role, what it lacks, and the settings that could help.
 
-A role is a group of processes with one job, such as the policy's learner. A setting is *pinned* if the user or the task
-gave it, so that the plan may not change it. `role.key` is the section of the settings that sizes a role.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. The
+*plan* chooses each role's sizes, such as its number of workers. A setting is *pinned* if the user or the task gave
+it, so that the plan may not change it. A *fill* is the largest share of a GPU's memory that the plan allows itself
+to use, such as 0.85. vLLM's *utilization* is its setting `gpu_memory_utilization`.
 """
 
 import math
@@ -32,7 +34,8 @@ ENGINE_MEMORY_KWARGS = ("kv_cache_memory_bytes", "max_num_seqs", "max_num_batche
 
 def refusal(planner: Planner) -> str:
     """Returns the error message for a planner that has found no sizes under which its roles fit."""
-    smallest_by_name = planner.smallest_roles_by_tier[-1]  # The last tier is the one that takes the fewest GPUs.
+    # A tier is an amount of headroom. The last tier has the least, and holds each role on its fewest GPUs.
+    smallest_by_name = planner.smallest_roles_by_tier[-1]
     oversized_roles = [role for role in planner.roles if str(role) not in smallest_by_name]
     if oversized_roles:
         return " ".join(_too_large_message(role.sized(gpus=1), planner) for role in oversized_roles)
@@ -50,8 +53,9 @@ def cache_fault(role: SizedRole) -> str | None:
     if cache_bytes >= least_bytes:
         return None
     return (
-        f"The {role} would have {cache_bytes / GB:.2f} GB of cache, and one sequence of {role.context} tokens needs "
-        f"{least_bytes / GB:.2f}: unset {role.key}.engine_kwargs.kv_cache_memory_bytes, or raise it to {least_bytes}, "
+        f"The {role} would have {cache_bytes / GB:.2f} GB of cache, "
+        f"and one sequence of {role.context} tokens needs {least_bytes / GB:.2f}: "
+        f"unset {role.key}.engine_kwargs.kv_cache_memory_bytes, or raise it to {least_bytes}, "
         f"or lower {role.key}.max_model_len."
     )
 
@@ -62,10 +66,11 @@ def limit_fault(role: SizedRole, capacity: Capacity) -> str | None:
     The user may have set that limit, or have kept it from an earlier plan.
     """
     limit_gb = role.pinned.get("max_gpu_memory_gb")
-    reserved_gb = taken_gb(role, capacity) - runtime_gb(role)  # The limit does not cover the runtime.
+    reserved_gb = taken_gb(role, capacity) - runtime_gb(role)  # The limit excludes the CUDA context.
     if not limit_gb or reserved_gb <= limit_gb:
         return None
-    sizes_to_lower = "its other sizes" if role.kind == "learner" else f"{role.key}.gpu_memory_utilization or its cache"
+    engine_sizes = f"{role.key}.gpu_memory_utilization or its cache"
+    sizes_to_lower = "its other sizes" if role.kind == "learner" else engine_sizes
     return (
         f"The {role} would reserve {reserved_gb:.1f} GB, and {role.key}.max_gpu_memory_gb is {limit_gb:g}. "
         f"Unset or raise that limit, or lower {sizes_to_lower}."
@@ -121,7 +126,7 @@ def _too_large_message(role: SizedRole, planner: Planner) -> str:
 
 
 def _too_few_gpus_message(smallest_roles: list[SizedRole], planner: Planner) -> str:
-    """Returns the message for roles that fit one by one, but not together. Each comes on its fewest GPUs."""
+    """Returns the message for roles that fit one by one, but not together. Each role is given on its fewest GPUs."""
     gpus = planner.hardware.gpus
     shareable_roles = [role for role in planner.roles if may_share(role)]
     shareable_names = {str(role) for role in shareable_roles}
@@ -140,7 +145,11 @@ def _too_few_gpus_message(smallest_roles: list[SizedRole], planner: Planner) -> 
         if gpus_with_most_sharing > gpus:  # The obstacle is not memory, but the pinned fractions.
             needed_gpus = gpus_with_most_sharing
 
-    gpus_by_role = ", ".join(f"{role} {role.processes * role.width * role.gpus:g}" for role in smallest_roles)
+    role_phrases = []
+    for role in smallest_roles:
+        role_gpus = role.processes * role.width * role.gpus
+        role_phrases.append(f"{role} {role_gpus:g}")
+    gpus_by_role = ", ".join(role_phrases)
     count_message = (
         f"The roles need {needed_gpus} GPUs ({gpus_by_role}), {needed_gpus - gpus} more than the {gpus} that there are."
     )
@@ -172,7 +181,7 @@ def _largest_role_message(roles: list[SizedRole]) -> str:
 
 
 def _crowded_gpu_message(sharing_roles: list[SizedRole], planner: Planner) -> str | None:
-    """Returns a message on the fullest GPU if `sharing_roles` overfill it at their leanest, and otherwise None."""
+    """Returns a message about the fullest GPU if `sharing_roles` overfill it at their smallest sizes, or else None."""
     if not sharing_roles:
         return None
     # A need is infinite if a pinned gpu_memory_utilization is too small for it.
@@ -209,7 +218,8 @@ def _leanest_gb(role: SizedRole) -> float:
 def _advice(role: SizedRole) -> str:
     """Returns the ways to shrink `role`, joined by "or".
 
-    First come the pinned sizes that cost memory, and then the changes to what is learned, which no plan makes.
+    The advice first names the pinned sizes that cost memory. It then names changes such as LoRA, which alter what is
+    learned, and which the plan therefore never makes by itself.
     """
     model = role.model
     model_key = f"models.{role.name}"

@@ -1,7 +1,11 @@
 """A job's roles as a plan sees them: each with its model's shape, and with the sizes that the plan is trying.
 
-A role is a group of processes with one job, such as the policy's learner or the judge's engines. A setting is *pinned*
-if the user or the task gave it. A plan chooses only the settings that are not pinned.
+A *job* is a task together with its settings. A *role* is a group of processes that do the same work, such as the
+policy's learner or the judge's engines. The *plan* chooses each role's sizes, such as its number of workers. A setting
+is *pinned* if the user or the task gave it, so that the plan may not change it.
+
+A *place* is the room that is reserved for a role. Roles that never run together, such as a reward model's learner and
+the scorer that later serves it, use the same place.
 """
 
 from collections.abc import Callable, Iterable
@@ -28,11 +32,13 @@ class SizedRole:
     name: str
     """The model's name."""
     kind: RoleKind
+    """A "learner" trains the model, "engines" sample from it, and a "scorer" runs an encoder or a reward model."""
     key: str
     """The section of the settings that sizes the role: `models.NAME.learner` for a learner, and else `models.NAME`."""
     model: ModelSettings
     """The model's settings, with what the plan has chosen so far."""
     settings: Settings
+    """The settings of the whole job."""
     shape: ModelShape
     """The model's layers and parameter counts, as read from its config."""
     main_stage: Stage
@@ -54,12 +60,12 @@ class SizedRole:
 
     @property
     def width(self) -> int:
-        """The number of GPUs that one worker or replica lies on."""
+        """The number of GPUs that one replica is split over. It is 1 for a learner, as no worker is split."""
         return 1 if self.kind == "learner" else self.model.tensor_parallel
 
     @property
     def processes(self) -> int:
-        """The number of a learner's workers, or the least number of a pool's replicas."""
+        """The number of a learner's workers, or the least number of replicas of engines or a scorer."""
         return self.model.learner.workers if self.kind == "learner" else self.model.min_replicas
 
     @property
@@ -82,7 +88,10 @@ class SizedRole:
         return min(known_limits, default=DEFAULT_CONTEXT)
 
     def sized(self, **sizes: Any) -> "SizedRole":
-        """Returns the role with those of `sizes` that are not pinned. Each is a setting under `key`, as `workers=4`."""
+        """Returns a copy of the role with `sizes` applied, except for those that are pinned.
+
+        Each size is a setting in the role's section, such as `workers=4`.
+        """
         free_sizes = _without_pinned(sizes, self.pinned)
         model_changes: Tree
         if self.kind == "learner":
@@ -95,19 +104,20 @@ class SizedRole:
 
 
 def roles_of(job: Job) -> list[SizedRole]:
-    """Returns the roles that a training run starts at once, at the sizes that the job's settings give them."""
+    """Returns the roles that a training run starts at its beginning, at the sizes that the job's settings give."""
     return roles_for(job, job.roles, with_on_demand=False)
 
 
 def roles_for(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[SizedRole]:
-    """Returns `job_roles` with their models' shapes, without the sandbox, which has no model.
+    """Returns `job_roles` with their models' shapes. The sandbox for code has no model, and is left out.
 
     Roles that start only when a task first calls them are left out, unless `with_on_demand` is set.
     """
     settings = job.settings
     for name in job_roles.models:
-        is_trained_elsewhere = name in job_roles.trained_models and not settings.models[name].is_hosted
-        if not settings.has_model(name) or is_trained_elsewhere:
+        # raylrl must load a model's weights itself to train it, so a URL or an alias will not do.
+        is_trained_without_weights = name in job_roles.trained_models and not settings.models[name].is_hosted
+        if not settings.has_model(name) or is_trained_without_weights:
             raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
     roles = []
     for job_role in job_roles:
@@ -137,9 +147,9 @@ def _with_shape(job: Job, job_role: Role, *, is_policy: bool) -> SizedRole:
 
 
 def place_of(role: SizedRole) -> str:
-    """Returns a name for the room that `role` takes on the cluster. Roles with the same name never run together.
+    """Returns the name of the role's place. A policy's learner and its engines each have a place of their own.
 
-    A reward model's learner ends before its scorer starts, so those two have one place between them.
+    A reward model's learner ends before its scorer starts, so those two roles use the same place.
     """
     return str(role) if role.is_policy else role.name
 

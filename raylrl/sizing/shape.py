@@ -22,18 +22,18 @@ from raylrl.models.weights import choose_trained, empty_model
 
 MXFP4_BITS = 4.25  # Each weight has 4 bits, and each block of 32 weights shares a scale of 8 bits.
 FP8_BITS = 8
-USUAL_FEED_FORWARD_FACTOR = 4  # If a config names no feed-forward width, as GPT-2's, it is this many hidden widths.
+USUAL_FEED_FORWARD_FACTOR = 4  # If a config states no feed-forward width, it is this many times the hidden size.
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A model's sizes, in elements and not in bytes. A tower for pictures or sound is not loaded, so not counted."""
+    """A model's sizes, in elements and not in bytes. Vision and audio modules are not loaded, so are not counted."""
 
     architecture: Architecture
     parameters: int
     """The number of parameters, with those of any LoRA adapter. A tied tensor counts once."""
     active: int
-    """The number of parameters that one token meets. In a mixture of experts, that is a small part of them."""
+    """The number of parameters that one token uses. A mixture of experts uses only a small part of the total."""
     trained: int
     """The number of parameters that a learner would update."""
     largest_trained_tensor: int
@@ -41,17 +41,18 @@ class ModelShape:
     is_adapted: bool
     """Whether a LoRA adapter is trained in place of the model's own weights."""
     quantized: int
-    """The number of parameters that are held in `quantized_bits` each."""
+    """The number of parameters that are held quantised."""
     quantized_bits: float
+    """The bits that each quantised parameter takes, or 0 if no parameter is quantised."""
     layers: int
     trained_layers: int
     """The number of layers that are trained, which are the top ones."""
     trained_inputs: int
-    """The sum of the input widths of one layer's trained linear maps."""
+    """The sum of the input sizes of the trained linear layers in one decoder layer. Autograd saves these inputs."""
     hidden: int
     """The width of the hidden state."""
     feed_forward: int
-    """The inner width of a feed-forward block. With experts, it is the sum over all that one token visits."""
+    """The inner width of a feed-forward block. With experts, it is the sum over the experts of one token."""
     vocabulary: int
     is_packed: bool
     """Whether the learner can pack several sequences into one micro-batch, with their shared prompt only once."""
@@ -72,13 +73,19 @@ class ModelShape:
 
 
 def shape_of(model: ModelSettings, *, is_language_model: bool, is_policy: bool) -> ModelShape:
-    """Returns the shape of `model`. A saved adapter, `model.adapter`, is merged into the weights, and adds nothing."""
+    """Returns the shape of `model`, which is an encoder or a reward model unless `is_language_model`.
+
+    A policy is a model that the run trains, so its LoRA settings count too. A saved adapter, `model.adapter`, is
+    merged into the weights on loading, so it adds no parameters.
+    """
     folder, _ = base_and_adapter(model, weights=False)
-    shaping_keys = {"quantization"}
+    # Only the settings that affect the shape are passed on, so that the cached shape is reused when others change.
+    relevant_settings = {"quantization"}
     if is_policy:
-        shaping_keys |= {"lora", "train_routers", "max_model_len"}
+        relevant_settings |= {"lora", "train_routers", "max_model_len"}
     try:
-        return _read_shape(folder, is_language_model, is_policy, model.model_dump_json(include=shaping_keys))
+        settings_json = model.model_dump_json(include=relevant_settings)
+        return _read_shape(folder, is_language_model, is_policy, settings_json)
     except (ValueError, OSError, AttributeError) as error:
         raise UsageError(f"Cannot size {model.path} from its config: {first_line(error)}") from None
 
@@ -96,22 +103,25 @@ def _read_shape(folder: Path, is_language_model: bool, is_policy: bool, settings
         architecture = Architecture.of(model)
         config = model.config.get_text_config()
         expert_parameters = _count_expert_parameters(model, architecture)
-        quantized_parameters, quantized_bits = _quantization(model, settings, expert_parameters, embeddings)
-        choose_trained(model, settings)  # This adds any adapter, and freezes what is not trained.
+        quantized_parameters, quantized_bits = _count_quantized_parameters(
+            model, settings, expert_parameters, embeddings
+        )
+        choose_trained(model, settings)
 
     is_packed = False
     chunks_head = False
     if is_policy:
-        # Each of these fields holds the reason why the model cannot take that fast path, if there is one.
-        fast_paths = FastPaths.of(model, settings.max_model_len)
-        is_packed = not fast_paths.no_packing
-        chunks_head = not fast_paths.no_chunked_head
+        # The learner's fast paths are packing sequences and chunking the logits. For each of the two, `obstacles` holds
+        # the reason why this model cannot use it, or None if it can.
+        obstacles = FastPaths.of(model, settings.max_model_len)
+        is_packed = not obstacles.no_packing
+        chunks_head = not obstacles.no_chunked_head
 
     trained_layers = config.num_hidden_layers
     if settings.lora.rank and settings.lora.layers:
         trained_layers = min(settings.lora.layers, trained_layers)
 
-    idle_expert_share = 0.0
+    idle_expert_share = 0.0  # This is the share of a layer's experts that one token is not routed to.
     if architecture.experts_in_layer:
         idle_expert_share = 1 - architecture.experts_per_token / architecture.experts_in_layer
 
@@ -150,42 +160,47 @@ def _count_expert_parameters(model: Any, architecture: Architecture) -> int:
 
 
 def _trained_input_width(module: Any) -> int:
-    """Returns the input width of `module` if it is a trained linear map, and otherwise 0."""
+    """Returns the input width of `module` if it is a trained linear layer, and otherwise 0."""
     if isinstance(module, torch.nn.Linear) and module.weight.requires_grad:
         return module.in_features
-    if isinstance(module, Conv1D) and module.weight.requires_grad:  # This is GPT-2's kind of linear map.
-        return module.nx
+    if isinstance(module, Conv1D) and module.weight.requires_grad:  # This is GPT-2's kind of linear layer.
+        return module.nx  # This is Conv1D's name for `in_features`.
     return 0
 
 
 def _feed_forward_width(config: Any, architecture: Architecture) -> int:
     """Returns the inner width that one token passes through in a layer, over all the experts that it visits."""
+    # Model families have different names for this width.
     dense_width = first_of(config, "intermediate_size", "ffn_dim", "hidden_dim", "n_inner")
     if not dense_width:
         dense_width = USUAL_FEED_FORWARD_FACTOR * config.hidden_size
     if not architecture.experts:
         return dense_width
     expert_width = first_of(config, "moe_intermediate_size") or dense_width
+    # Every token also passes through any shared experts. A config states either their total width or their number.
     shared_expert_count = first_of(config, "n_shared_experts") or 0
     shared_width = first_of(config, "shared_expert_intermediate_size") or expert_width * shared_expert_count
     return expert_width * architecture.experts_per_token + shared_width
 
 
-def _quantization(
+def _count_quantized_parameters(
     model: Any, settings: ModelSettings, expert_parameters: int, embeddings: list[Any]
 ) -> tuple[int, float]:
-    """Returns how many parameters are held quantised, and in how many bits each."""
+    """Returns how many parameters are held quantised, and in how many bits each. Both are 0 if none is quantised."""
     if settings.quantization == "int4":
-        return sum(model.get_parameter(name).numel() for name in quantizable(model)), BITS
-    if settings.quantization:  # The setting takes the place of the checkpoint's own scheme.
+        int4_parameters = sum(model.get_parameter(name).numel() for name in quantizable(model))
+        return int4_parameters, BITS
+    if settings.quantization:  # The only other value is "none", under which quantised files are converted to bf16.
         return 0, 0
 
+    # The setting is unset, so the weights stay as they are in the model's files.
     scheme = getattr(model.config, "quantization_config", None) or {}
-    if scheme.get("quant_method") == "mxfp4":
+    if scheme.get("quant_method") == "mxfp4":  # gpt-oss uses this method, and only for its experts.
         return expert_parameters, MXFP4_BITS
     bits = _bits_of_scheme(scheme)
-    if not bits:
+    if not bits:  # The files are not quantised, or their scheme is unknown.
         return 0, 0
+    # All parameters but those of the input embedding and the head are assumed to be quantised.
     layer_tensors = set(model.parameters()) - {module.weight for module in embeddings}
     return sum(tensor.numel() for tensor in layer_tensors), bits
 
@@ -194,9 +209,9 @@ def _bits_of_scheme(scheme: dict[str, Any]) -> float | None:
     """Returns the bits of a weight under a checkpoint's `quantization_config`, or None if it does not say."""
     if scheme.get("quant_method") == "fp8":
         return FP8_BITS
-    if scheme.get("bits"):  # AWQ and GPTQ say it here.
+    if scheme.get("bits"):  # AWQ and GPTQ use this key.
         return scheme["bits"]
-    # compressed-tensors says it for each group of modules. The first group stands for all.
+    # The compressed-tensors format states the bits for each group of modules. The first group is taken to be typical.
     groups = list(scheme.get("config_groups", {}).values())
     if not groups:
         return None

@@ -1,8 +1,12 @@
 """Sizes roles that share a GPU at the same time, each with a fraction of it.
 
-A role is a group of processes with one job, such as the policy's learner. A setting is *pinned* if the user or the task
-gave it. A *fill* is the share of a GPU's memory that the plan allows itself. Roles that never run together, as a reward
-model's learner and its scorer, have one *place* between them. Mappings by role have `str(role)` as their keys.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. The *plan*
+chooses each role's sizes, such as its micro-batch size. A setting is *pinned* if the user or the task gave it, so that
+the plan may not change it. A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as
+0.85.
+
+A *place* is the room that is reserved for a role. Roles that never run together, such as a reward model's learner
+and the scorer that later serves it, use the same place. Mappings by role have `str(role)` as their keys.
 """
 
 import math
@@ -22,7 +26,8 @@ FRACTION_DECIMALS = 3
 FRACTION_STEP = 0.001  # The plan gives out a GPU in thousandths.
 ROOM_FOR_OTHERS = 0.05  # A GPU counts as full if pinned fractions leave less of it than this.
 
-# These are positions in a learner's list of `activation_savings`, which runs from none to all.
+# *Savings* are the settings that cut a learner's memory for long sequences, such as `tiled_mlp`. These constants are
+# indices into the list that `activation_savings` returns, which runs from no savings to all of them.
 NO_SAVINGS = 0
 CHEAPEST_SAVING = 1
 ALL_SAVINGS = -1
@@ -41,10 +46,10 @@ class Level:
     contexts: int
     """The number of full-length sequences that an engine's KV cache must hold."""
     savings: int = NO_SAVINGS
-    """Which of its settings for long sequences a learner uses."""
+    """The index of the savings that a learner uses."""
 
 
-LEVELS = (  # From ample to least.
+LEVELS = (  # From the most memory to the least.
     Level(checkpointing=False, micro_batch_tokens=8192, contexts=AMPLE_CONTEXTS),
     Level(checkpointing=True, micro_batch_tokens=8192, contexts=AMPLE_CONTEXTS),
     Level(checkpointing=True, micro_batch_tokens=4096, contexts=4),
@@ -62,7 +67,7 @@ class SharingOption:
 
     roles: list[SizedRole]
     needs_gb: dict[str, float]
-    """For each role, what one process needs. Roles with the same place all count as the one that needs most."""
+    """For each role, what one process needs. Roles that use the same place all get the largest of their needs."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,10 @@ class SharedGpus:
 
 
 def must_share(role: SizedRole) -> bool:
-    """Returns whether the role has only a fraction of a GPU. Until the plan gives out fractions, that was pinned."""
+    """Returns whether the role has only a fraction of a GPU.
+
+    Before the plan has given out fractions, this is true only of a role whose fraction is pinned.
+    """
     return role.gpus < 1
 
 
@@ -193,7 +201,7 @@ def _claimed_fraction(gpu: RolesOnGpu) -> float:
 def _at_level(
     roles: Sequence[SizedRole], capacities: Mapping[str, Capacity], level: Level, *, may_offload: bool
 ) -> SharingOption:
-    """Returns the roles at `level`. Learners get their sizes here, whereas engines get theirs with their caches."""
+    """Returns the roles at `level`. Learners get their sizes here, and engines get theirs in `_with_caches`."""
     sized_roles = []
     gb_by_role = {}
     for role in roles:
@@ -236,9 +244,9 @@ def _with_caches(
     """Returns `option` with each GPU's spare memory given to its engines' caches, for equally many tokens each."""
     needs_gb = dict(option.needs_gb)
     all_engines = [role for role in option.roles if role.kind == "engines"]
-    # Engines whose memory is pinned go first, so that the others get what those leave.
+    # Engines whose settings fix their memory go first, so that the other engines can divide what is left.
     all_engines.sort(key=has_pinned_memory, reverse=True)
-    # An engine leaves this table once it is sized, and then has no part in the memory that remains.
+    # An engine is removed from this table once it is sized, so that it gets no share of the remaining spare memory.
     bytes_per_token = {str(engines): context_cache_bytes(engines) / engines.context for engines in all_engines}
 
     sized_engines = {}
@@ -264,7 +272,7 @@ def _with_caches(
 def _usable_gb(gpu: RolesOnGpu, capacities: Mapping[str, Capacity], fill: float) -> float:
     """Returns the memory that the GPU's processes may grow into.
 
-    If all of them have pinned fractions, the rest of the GPU is left for another job, or for a pool that grows.
+    If all of them have pinned fractions, the rest of the GPU is left for another job, or for further replicas.
     """
     are_all_pinned = all(must_share(role) for role in gpu)
     usable_fraction = _claimed_fraction(gpu) if are_all_pinned else 1
@@ -274,16 +282,19 @@ def _usable_gb(gpu: RolesOnGpu, capacities: Mapping[str, Capacity], fill: float)
 def _with_fractions(option: SharingOption, gpus: list[RolesOnGpu]) -> list[SizedRole]:
     """Returns the option's roles, each with its fraction of a GPU.
 
-    Ray counts fractions and enforces none. They follow the roles' memory, so that Ray's view of a GPU means something.
+    Ray adds up the fractions on a GPU, but does not limit a process to its fraction. Each fraction is made proportional
+    to its role's memory, so that Ray's accounting reflects how the GPU is really used.
     """
     # A role takes over the pinned fraction of another role that has the same place.
     fraction_by_place = {place_of(role): role.gpus for role in option.roles if must_share(role)}
     for gpu in gpus:
-        open_roles = [role for role in gpu if not must_share(role)]
-        # One step is held back for each role, so that the fractions still fit once they are rounded up.
-        divided_fraction = 1 - _claimed_fraction(gpu) - FRACTION_STEP * len(open_roles)
-        for role in open_roles:
-            exact_fraction = divided_fraction * option.needs_gb[str(role)] / load_gb(open_roles, option.needs_gb)
+        roles_without_fraction = [role for role in gpu if not must_share(role)]
+        # One thousandth is held back for each role, so that the fractions still fit once they are rounded up.
+        free_fraction = 1 - _claimed_fraction(gpu) - FRACTION_STEP * len(roles_without_fraction)
+        for role in roles_without_fraction:
+            exact_fraction = (
+                free_fraction * option.needs_gb[str(role)] / load_gb(roles_without_fraction, option.needs_gb)
+            )
             steps = math.ceil(exact_fraction / FRACTION_STEP)
             fraction_by_place[place_of(role)] = round(steps * FRACTION_STEP, FRACTION_DECIMALS)
     return [role.sized(gpus=fraction_by_place[place_of(role)]) for role in option.roles]

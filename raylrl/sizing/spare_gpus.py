@@ -1,8 +1,9 @@
 """Gives out the GPUs that are left once every role fits, to the roles where they shorten a step most.
 
-A role is a group of processes with one job: a learner's workers, or a pool's replicas. Only the *whole roles*, whose
-processes have whole GPUs, can grow. The *sharing roles* have fractions of a GPU, and their sizes are settled already.
-A setting is *pinned* if the user or the task gave it.
+A *role* is a group of processes that do the same work: a learner's workers, or the replicas of a model's engine or
+scorer. Only the *whole roles*, whose processes have whole GPUs, can grow. The *sharing roles* have fractions of a GPU,
+and their sizes are settled already. A setting is *pinned* if the user or the task gave it. A *row* is one example of
+the dataset.
 """
 
 from collections.abc import Sequence
@@ -43,13 +44,13 @@ class SpareGpuDealer:
     has_policy: bool
     """Whether a policy is among the roles that are planned, so that a step's batch limits the work."""
     _timed_roles: dict[tuple[str, int, int], tuple[SizedRole, RoleTime]] = field(default_factory=dict, init=False)
-    """Each role that has been sized and timed, by its name, the GPUs of one process, and its count."""
+    """A cache of sized and timed roles. Its keys are a role's name, its tensor parallelism, and its process count."""
 
     def deal(self, whole_roles: list[SizedRole], shared: SharedGpus) -> list[SizedRole]:
         """Returns `whole_roles`, which come on their fewest GPUs, with the spare GPUs and with all their sizes."""
         counts = self._grown_counts(whole_roles, shared, checks_nodes=False)
-        # The nodes may not hold all that their GPUs add up to. To check that for every offer is slow, so it is done
-        # only if the quick result does not fit.
+        # Enough GPUs in total do not guarantee that every process finds a suitable node. Checking the nodes for every
+        # offer is slow, so it is done only if the quick result does not fit.
         if node_shortfall(self.hardware, [*whole_roles, *shared.roles], self.cpu_resources, counts):
             counts = self._grown_counts(whole_roles, shared, checks_nodes=True)
         return [self.sizer.with_processes(role, counts[str(role)]) for role in whole_roles]
@@ -77,7 +78,8 @@ class SpareGpuDealer:
     def _additions(self, role: SizedRole, count: int, spare_gpus: int, *, in_smallest_steps: bool) -> list[int]:
         """Returns the numbers of processes that a role with `count` of them could gain next, fewest first.
 
-        One more may not help where many do, as when a learner first reaches a second node. So a role may also double.
+        Beside a small step, the role may double. Adding one process may not help where adding many does, as when a
+        learner first reaches a second node.
         """
         # A role grows in units: a replica, or a whole sequence-parallel group of workers.
         processes_per_unit = role.model.learner.sequence_parallel if role.kind == "learner" else 1
@@ -101,7 +103,8 @@ class SpareGpuDealer:
             return replies_per_step // minibatches(role)  # Each worker needs a reply to learn from in each update.
         if role.kind == "scorer" or not work.groups_served(role):
             return role.processes
-        if "replicas" in role.pinned:  # The GPUs that an elastic pool is given stay free for it to grow into.
+        # If the user gave a range of replicas, the role starts with the fewest, and its further GPUs stay free for it.
+        if "replicas" in role.pinned:
             return role.model.max_replicas
 
         rows_at_once = settings.rollout.concurrency
@@ -115,9 +118,13 @@ class SpareGpuDealer:
     def _best_offer(
         self, offers: list[Offer], whole_roles: list[SizedRole], sharing_roles: list[SizedRole], counts: Counts
     ) -> Offer:
-        """Returns the offer that shortens a step most for each GPU. Among equals, the roles' own times decide."""
+        """Returns the offer that shortens a step most for each GPU that it adds.
+
+        In a tie, the offer that most shortens the sum of the roles' own times wins. If no offer gains anything, the
+        offer that leaves the roles' counts most alike wins.
+        """
         if len(whole_roles) == 1:  # That role gets all the GPUs in the end, so nothing needs to be timed.
-            return offers[-1]
+            return offers[-1]  # This is the largest offer.
         step_s, all_roles_s = self._times_s(whole_roles, sharing_roles, counts)
 
         def gain_per_gpu(offer: Offer) -> tuple[float, float]:

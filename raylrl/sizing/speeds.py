@@ -1,4 +1,7 @@
-"""How fast each kind of GPU is, and how much of that a step is taken to reach. None of it has been measured."""
+"""The nominal speeds of each kind of GPU, and the share of them that a step is assumed to reach.
+
+None of these numbers has been measured.
+"""
 
 import math
 from collections.abc import Sequence
@@ -39,14 +42,14 @@ GPU_KINDS = (
     GpuKind("B200", 180, 2250e12, 8e12, 900e9, 50e9),
 )
 HOST_LINK_BYTES_PER_S = 20e9  # This is about what PCIe 4 carries between a GPU and its host's memory.
-ALL_REDUCE_LAPS = 2  # An all-reduce goes around the ring of GPUs once to sum, and once more to share the sums.
+ALL_REDUCE_LAPS = 2  # An all-reduce goes around the ring of GPUs once to sum, and once more to share.
 
 
 def gpu_kind(gpu_gb: float, accelerator: str | None, nodes: Sequence[Node]) -> GpuKind:
-    """Returns the kind of GPU that a role will run on.
+    """Returns the kind of GPU that a learner or an engine will run on.
 
-    That is the kind that the role's setting `accelerator` names, or else the one that Ray reports for `nodes`. If that
-    leaves several kinds or none, the one whose memory is nearest to `gpu_gb` is taken.
+    That is the kind that the `accelerator` setting names, or else the kind that Ray reports for `nodes`. If several
+    kinds or none have that name, the kind whose memory is nearest to `gpu_gb` is taken.
     """
     accelerator_names = set()
     if accelerator:
@@ -79,13 +82,13 @@ class Pace:
     links: float
     """The share of a link's or the network's bandwidth that is reached."""
     overlap: float
-    """How well a learner's traffic overlaps its arithmetic: 0 for not at all, and 1 if the shorter is wholly hidden."""
+    """How well a learner's traffic overlaps its arithmetic: 0 for not at all, and 1 for as much as possible."""
     delays: float
     """A factor on all other times, which are fixed latencies and the host's work."""
 
 
-# USUAL gives a step's most likely time, and the other two give the range around it. These are round numbers, which
-# docs/memory.md compares with published steps.
+# The usual pace gives a step's most likely time, and the other two give the range around it. These are round
+# numbers, which docs/memory.md compares with published step times.
 FAST = Pace(arithmetic=0.6, memory=0.85, links=0.8, overlap=1.0, delays=0.6)
 USUAL = Pace(arithmetic=0.4, memory=0.6, links=0.5, overlap=0.5, delays=1.0)
 SLOW = Pace(arithmetic=0.2, memory=0.35, links=0.25, overlap=0.0, delays=2.0)

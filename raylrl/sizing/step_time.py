@@ -1,8 +1,9 @@
 """How long a step takes under a plan: each role's time, how those overlap, the weight syncs, and the changes of turn.
 
-A role is a group of processes with one job, such as the policy's learner. Roles either run *side by side*, each on GPUs
-or fractions of its own, or *take turns* on the same GPUs. The setting `staleness` says how many steps the sampling may
-run ahead of the learner. A *sync* sends a policy's new weights from its learner to its engines.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Roles
+either run *side by side*, each on GPUs or fractions of its own, or *take turns* on the same GPUs and sleep in host
+memory in between. The setting `staleness` says how many steps the sampling may run ahead of the learner. A *sync* sends
+a policy's new weights from its learner to its engines. A *row* is one example of the dataset.
 
 docs/memory.md lists the terms, and compares the result with published steps. No step has been timed on a GPU.
 """
@@ -24,7 +25,9 @@ from raylrl.sync.routes import choose_transport
 
 TURN_OVERHEAD_S = 1  # For a role to go to sleep and to wake, apart from moving its tensors.
 SYNC_OVERHEAD_S = 0.3  # For a sync's calls and its verification, apart from moving the weights.
-LOADED_BYTES_PER_S = 20e9  # Through a sync's buckets into an engine's weights. A sync by IPC has nothing else to do.
+# The speed at which an engine copies received weights into its model. If the learner is on the same GPU, and shares the
+# weights by CUDA IPC, this copy is all that a sync moves.
+LOADED_BYTES_PER_S = 20e9
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,8 @@ def step_time(
 ) -> StepTime:
     """Returns the time of a step. Evaluations, checkpoints and roles without a GPU are not counted."""
     timer = StepTimer(capacities, work, in_turns)
-    work_with_longest_replies = replace(work, lengths=replace(work.lengths, reply_share=1))
+    longest_lengths = replace(work.lengths, reply_share=1)  # Every reply runs to `max_tokens`.
+    work_with_longest_replies = replace(work, lengths=longest_lengths)
     return StepTime(
         seconds=timer.step_s(roles),
         least_s=replace(timer, pace=FAST).step_s(roles),
@@ -93,9 +97,9 @@ class StepTimer:
 
         # A row passes through the roles one after the other, and only so many steps' rows are under way at once.
         steps_at_once = self.work.settings.staleness + 1
-        pipeline_s = sum(time.alone_s for time in role_times.values()) / steps_at_once
+        latency_bound_s = sum(time.alone_s for time in role_times.values()) / steps_at_once
         # A step also takes no less than its busiest role does, or than all the roles on one shared GPU do together.
-        lower_bounds_s = [pipeline_s]
+        lower_bounds_s = [latency_bound_s]
         for time in role_times.values():
             lower_bounds_s.append(time.steady_s)
         for gpu_roles in self._shared_gpus(roles):
@@ -107,7 +111,8 @@ class StepTimer:
         seconds_by_part = {}
         for role in roles:
             time = self.role_time(role)
-            # A policy's replies may go on over several turns. Any other role must finish the oldest step's rows in one.
+            # A policy's replies may go on over several turns. Any other role must finish the oldest step's rows within
+            # a single turn.
             seconds_by_part[str(role)] = time.steady_s if self.in_turns and role.is_policy else time.alone_s
         seconds_by_part["syncs"] = self._syncs_s(roles)
         if self.in_turns:
@@ -116,15 +121,15 @@ class StepTimer:
         return {part: seconds for part, seconds in seconds_by_part.items() if seconds}
 
     def role_time(self, role: SizedRole, replicas: int | None = None) -> RoleTime:
-        """Returns how long `role` works on a step. A pool counts as its fewest replicas, unless `replicas` is given."""
+        """Returns how long `role` works on a step. `replicas` defaults to the fewest that the role may have."""
         if role.kind != "learner":
-            return self._pool_time(role, replicas or role.processes)
+            return self._replicas_time(role, replicas or role.processes)
         if not role.is_policy:  # A reward model's learner has ended before the first step.
             return RoleTime(alone_s=0, steady_s=0)
         seconds = learning_s(role, self.work, self._speeds(role))
         return RoleTime(alone_s=seconds, steady_s=seconds)
 
-    def _pool_time(self, role: SizedRole, replicas: int) -> RoleTime:
+    def _replicas_time(self, role: SizedRole, replicas: int) -> RoleTime:
         """Returns the time of engines or a scorer, whose `replicas` divide a step's rows evenly."""
         settings = role.settings
         cache_bytes = cache_gb(role, self.capacities[str(role)]) * GB if role.is_vllm else 0
@@ -137,7 +142,7 @@ class StepTimer:
         rows_at_once_steady = min(steps_at_once * rows_per_step, most_rows_at_once)
 
         alone_s = 0.0
-        busy_s = 0.0  # This has no tail, as the rows of later steps keep the batch full.
+        busy_s = 0.0  # This leaves out the wait for the longest reply, as the rows of later steps keep the batch full.
         for group in self.work.groups_served(role):
             alone_s += replica.busy_s(group, rows_per_step, rows_at_once_alone) + replica.tail_s(group)
             busy_s += replica.busy_s(group, rows_per_step, rows_at_once_steady)
@@ -176,9 +181,10 @@ class StepTimer:
         if learner.model.learner.zero == 3:  # Each worker has only a shard of the weights that are to be sent.
             gathering_s = speeds.ring_s(weight_bytes, gpus=learner.processes)
 
-        # Each role knows only the sizes that were chosen for itself, and the transport depends on those of both.
+        # The transport, such as NCCL or CUDA IPC, depends on the sizes of both roles, so their settings are combined.
         model = engines.model.model_copy(update={"learner": learner.model.learner})
-        transport = choose_transport(model, is_on_learner_gpu=self._are_on_learner_gpus(engines, learner, all_roles))
+        is_on_learner_gpu = self._are_on_learner_gpus(engines, learner, all_roles)
+        transport = choose_transport(model, is_on_learner_gpu=is_on_learner_gpu)
         leaves_node = total_role_gpus(all_roles) > speeds.gpus_per_node
         return loading_s + gathering_s + transport.transfer_s(weight_bytes, speeds, leaves_node=leaves_node)
 

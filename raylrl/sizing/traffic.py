@@ -1,4 +1,8 @@
-"""How many bytes a learner's workers send to each other, which depends on their ZeRO stage."""
+"""How many bytes a learner's workers send to each other, which depends on their ZeRO stage.
+
+`role` is always a learner, which is the group of workers that trains one model. `role.model` holds that model's
+settings, and `role.shape` its dimensions.
+"""
 
 from raylrl.sizing.precision import FP32_BYTES, bytes_per_element
 from raylrl.sizing.roles import SizedRole
@@ -11,7 +15,8 @@ def learner_traffic_bytes(role: SizedRole, micro_batches: int) -> float:
     """Returns the bytes that one worker hands to NCCL's collectives in an update, if it has `micro_batches` of its own.
 
     An all-reduce, a reduce or a broadcast counts as its tensor, an all-gather as its output, and a reduce-scatter as
-    its input. An update has its share of the step's passes without gradients. Sequence parallelism is not counted.
+    its input. A step's forward passes without gradients are divided evenly among its updates. Sequence parallelism is
+    not counted.
     """
     learner = role.model.learner
     shape = role.shape
@@ -22,7 +27,7 @@ def learner_traffic_bytes(role: SizedRole, micro_batches: int) -> float:
     new_weight_bytes = bytes_per_element(role) * shape.trained
     if learner.zero == 0:
         return summed_gradient_bytes
-    if learner.zero == 1:
+    if learner.zero == 1:  # Each worker updates only its shard, so the new weights are gathered afterwards.
         return summed_gradient_bytes + new_weight_bytes
 
     # From stage 2 on, the gradients of every micro-batch are sent as they are made.

@@ -1,7 +1,9 @@
 """Sizes one role whose processes have whole GPUs to themselves.
 
-A role is a group of processes with one job, such as the policy's learner. A *fill* is the share of a GPU's memory that
-the plan allows itself. An engine's KV cache is measured in *contexts*, each of which is one sequence of full length.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. The *plan*
+chooses each role's sizes, and an *option* is a copy of the role with one choice of sizes. A *fill* is the largest share
+of a GPU's memory that the plan allows itself to use, such as 0.85. An engine's KV cache is measured in *contexts*, each
+of which is one sequence of full length.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +23,7 @@ from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.roles import SizedRole, largest_in_each_place
 from raylrl.sizing.step_time import StepTimer
 
-# The estimate cannot tell apart two times that differ by less than this share and these seconds together.
+# Two times count as tied if they differ by less than 10% plus 0.25 s, as the estimate is no more precise than that.
 TIED_SHARE = 0.1
 TIED_S = 0.25
 
@@ -60,7 +62,7 @@ class WholeGpuSizer:
 
     def _with_fewest_workers(self, learner: SizedRole, fill: float) -> SizedRole | None:
         counts = worker_counts(learner, self.hardware.gpus)
-        # To try every count on a large cluster is slow, so a learner that cannot fit at all is found out first.
+        # To try every count on a large cluster is slow, so a few counts first show whether any count can fit.
         if not any(self._can_fit(learner.sized(workers=count), fill) for count in _leanest_counts(counts)):
             return None
         for count in counts:
@@ -70,9 +72,10 @@ class WholeGpuSizer:
         return None
 
     def _learner_with_workers(self, learner: SizedRole, most_workers: int) -> SizedRole:
-        """Returns the fastest sizes at the lowest fill that allows any, with as many of `most_workers` as fit there.
+        """Returns the learner with its fastest sizes, and with as many workers as fit, up to `most_workers`.
 
-        More workers need not fit where fewer do: at ZeRO stage 0, a second worker adds a buffer.
+        The lowest fill at which anything fits is used. More workers need not fit where fewer do: at ZeRO stage 0, a
+        second worker adds a buffer.
         """
         for fill in FILLS:
             for workers in range(most_workers, learner.processes - 1, -1):
@@ -82,7 +85,10 @@ class WholeGpuSizer:
         raise AssertionError(f"The {learner} was found to fit with {learner.processes} workers, and does not.")
 
     def _fastest_learner(self, learner: SizedRole, fill: float) -> SizedRole | None:
-        """Returns the fastest option among those that fit with the fewest savings. Ties go to the lower ZeRO stage."""
+        """Returns the fastest option among those that fit with the fewest savings, or None if no option fits.
+
+        *Savings* are settings that trade time for memory, such as `tiled_mlp`. Ties go to the lower ZeRO stage.
+        """
         for options in learner_options_by_savings(learner):
             fitting_options = [option for option in options if self._fits(option, fill)]
             if fitting_options:
@@ -111,10 +117,11 @@ def whole_gpu_count(roles: Sequence[SizedRole]) -> int:
 def serving_budget_gb(role: SizedRole, capacity: Capacity, fill: float) -> float:
     """Returns the memory that an engine or a scorer may take on a GPU that it has to itself."""
     if has_pinned_memory(role):
-        if fill == HIGHEST_FILL:  # The user's own figure may fill more of the GPU than a plan would.
+        if fill == HIGHEST_FILL:  # A size that the user has set may fill more of the GPU than a plan would.
             return capacity.room_gb(fill=1)
         return capacity.room_gb(fill)
-    # A weight sync's buffers come and go while the engine stands still, so they may use the margin that `fill` leaves.
+    # The buffers that receive new weights exist only while the engine is idle, so they may use the memory that `fill`
+    # leaves free.
     sync_buffers_gb = estimate_of(role).parts.get("buffers", 0) if role.is_vllm else 0
     return min(capacity.room_gb(fill) + sync_buffers_gb, capacity.room_gb(HIGHEST_FILL))
 
@@ -137,7 +144,7 @@ def _fill_for_serving(role: SizedRole, capacity: Capacity) -> float:
 
 
 def _leanest_counts(counts: Sequence[int]) -> set[int]:
-    """Returns a few of the ascending worker `counts`, one of which takes the least memory on each worker.
+    """Returns the few worker `counts` that could need the least memory on each worker. `counts` are ascending.
 
     They are the fewest workers, and the most workers that each size of sequence-parallel group allows.
     """

@@ -1,7 +1,8 @@
 """What one training step asks of each role, in tokens and in FLOPs.
 
-A role is a group of processes with one job, such as the policy's learner or the judge's engines. A *row* is one item of
-the dataset. The plan is made before any row is read, so the lengths of prompts and replies are guesses.
+A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. A *scorer*
+is a role that runs an encoder or a reward model. A *row* is one example of the dataset. These estimates are made before
+any row is read, so the lengths of prompts and replies are guesses.
 """
 
 import math
@@ -17,7 +18,7 @@ from raylrl.tasks.stages import Stage
 
 FLOPS_PER_PARAMETER = 2  # For each token, a weight is multiplied once and added once.
 ATTENTION_FLOPS_PER_ELEMENT = 4  # A query meets a key, and the score then meets a value, at 2 FLOPs an element each.
-# These say what a FLOP costs, if one in a large bf16 product costs 1.
+# These say how many times slower a FLOP is than a FLOP in a large bf16 matrix product.
 EXPERT_FLOP_COST = 2  # An expert's products are small, and the tokens must be sorted for them.
 FP32_FLOP_COST = 8  # The tensor cores are not used.
 
@@ -40,7 +41,7 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Group:
-    """The sequences that one row gives a role. Each consists of shared tokens, read tokens and written tokens."""
+    """The sequences that a role gets for one row. Each has a shared prefix, its own input, and generated tokens."""
 
     size: int
     """The number of sequences."""
@@ -78,11 +79,12 @@ class Work:
     def groups_served(self, role: SizedRole) -> list[Group]:
         """Returns what one row asks of engines or a scorer: a group for each name under which the role is called.
 
-        The frozen copy of a policy, `NAME@start`, does so little that it is left out.
+        A policy's frozen initial copy, whose name ends in "@start", does so little that it is left out.
         """
         groups = []
         for name in self.called_models:
-            is_served_by_role = self.settings.target_of(name) == role.name  # An alias's target is the model it names.
+            real_name = self.settings.target_of(name)  # This differs from `name` only if `name` is an alias.
+            is_served_by_role = real_name == role.name
             if is_served_by_role and not name.endswith(START):
                 groups.append(self._group_served_as(name, role))
         return groups
@@ -155,18 +157,19 @@ def training_passes(role: SizedRole) -> int:
 def no_grad_passes(role: SizedRole) -> int:
     """Returns how many forward passes without gradients a policy's learner makes over a step's batch.
 
-    They compute the log-probs of the reference, and those of the policy before the step's updates.
+    These passes compute the KL reference model's log-probs, and the policy's log-probs before the step's updates.
     """
     if role.main_stage is Stage.SFT:
         return 0
-    if role.main_stage is Stage.DPO:
+    if role.main_stage is Stage.DPO:  # The pairs' weights in the loss need the policy's and the reference's log-probs.
         return 2
 
     settings = role.settings
     passes = 0
     if settings.kl.coef:  # For the reference's log-probs.
         passes += 1
-    if settings.has_token_advantages:  # A single pass of the policy gives the advantages and the old log-probs.
+    # Under PPO and REINFORCE++, a single pass of the policy gives both the advantages and the old log-probs.
+    if settings.has_token_advantages:
         return passes + 1
     if settings.kl.coef and settings.kl.in_reward:  # For the policy's side of the penalty in the reward.
         passes += 1
@@ -178,7 +181,7 @@ def no_grad_passes(role: SizedRole) -> int:
 def expert_parameters(role: SizedRole) -> float:
     """Returns the number of parameters in all routed experts. This is 0 unless the model is a mixture of experts."""
     shape = role.shape
-    idle_parameters = shape.parameters - shape.active
+    idle_parameters = shape.parameters - shape.active  # These are in the experts that one token does not visit.
     if not idle_parameters:
         return 0
     return idle_parameters / idle_expert_share(role)
@@ -195,13 +198,15 @@ def weight_flops(role: SizedRole) -> float:
     shape = role.shape
     idle_parameters = shape.parameters - shape.active
     active_expert_parameters = expert_parameters(role) - idle_parameters
-    expert_surcharge = (EXPERT_FLOP_COST - 1) * active_expert_parameters  # `shape.active` counts them once already.
+    # The active parameters include these experts once already.
+    expert_surcharge = (EXPERT_FLOP_COST - 1) * active_expert_parameters
     return FLOPS_PER_PARAMETER * (shape.active + expert_surcharge) * _precision_cost(role)
 
 
 def attention_flops(role: SizedRole, keys: float) -> float:
     """Returns the FLOPs of one token's attention to the `keys` tokens before it, over all layers of a forward pass."""
     flops = 0.0
+    # Layers with the same sizes are counted together.
     for layer, layer_count in Counter(role.shape.architecture.attention).items():
         visible_keys = min(keys, layer.window or math.inf)
         flops += layer_count * ATTENTION_FLOPS_PER_ELEMENT * layer.heads * layer.head_dim * visible_keys
