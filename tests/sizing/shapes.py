@@ -61,27 +61,34 @@ MIXTURE = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok":
 CONFIGS["30B-A3B"] = shaped(QWEN3 | MIXTURE, 2048, 6144, 48, 32, 4)
 CONFIGS["235B-A22B"] = shaped(QWEN3 | MIXTURE | {"moe_intermediate_size": 1536}, 4096, 12288, 94, 64, 4)
 # transformers' defaults for these are gpt-oss-120b, DeepSeek-V3 and Qwen3-Next-80B.
-CONFIGS |= {it: {"model_type": it} for it in ("gpt_oss", "deepseek_v3", "qwen3_next")}
+CONFIGS |= {family: {"model_type": family} for family in ("gpt_oss", "deepseek_v3", "qwen3_next")}
 QWEN3_POLICIES = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]
-TASKS = [it for it in BUILT_IN if it != "prompts"]  # That one has no rows or rewards of its own.
+TASKS = [task for task in BUILT_IN if task != "prompts"]  # That task has no rows or rewards of its own.
 HARDWARE = [(1, 24), (1, 80), (8, 80), (64, 80)]
 ARCHITECTURES = {"qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
 
 
 def write_folders(root):
-    """Each has a tiny tokenizer too, which is all that a command reads before it plans."""
+    """Writes a folder for each config, with a tiny tokenizer. A command reads no more than that before it plans."""
     tiny_tokenizer().save_pretrained(root / "tokenizer")
     for name, config in CONFIGS.items():
         shutil.copytree(root / "tokenizer", root / name)
-        named = {"architectures": [it]} if (it := ARCHITECTURES.get(config["model_type"])) else {}
-        (root / name / "config.json").write_text(json.dumps(config | named))
+        class_name = ARCHITECTURES.get(config["model_type"])
+        if class_name:
+            config = config | {"architectures": [class_name]}
+        (root / name / "config.json").write_text(json.dumps(config))
     return {name: root / name for name in CONFIGS}
 
 
 def one_policy(folder, *words, profile="paper"):
-    """`words` are the policy's, unless they begin with a slash."""
-    words = [it[1:] if it.startswith("/") else f"models.policy.{it}" for it in (f"path={folder}", *words)]
-    return job_of(f"profile={profile}", *words, task=PLAIN_TASK)
+    """Returns a job with one policy. `words` are settings under models.policy, unless they begin with a slash."""
+    settings = [f"models.policy.path={folder}"]
+    for word in words:
+        if word.startswith("/"):
+            settings.append(word.removeprefix("/"))
+        else:
+            settings.append(f"models.policy.{word}")
+    return job_of(f"profile={profile}", *settings, task=PLAIN_TASK)
 
 
 def two_policies(folder, *words, profile="paper"):
@@ -90,20 +97,26 @@ def two_policies(folder, *words, profile="paper"):
 
 
 def with_reward_model(folders, size, *words, profile="paper"):
-    paths = {"coder": size, "describer": size, "reward": "encoder", "encoder": "encoder"}
-    words = [*(f"models.{name}.path={folders[it]}" for name, it in paths.items()), *words]
-    return job_of(f"profile={profile}", *words, task="text2chart")
+    config_by_model = {"coder": size, "describer": size, "reward": "encoder", "encoder": "encoder"}
+    paths = [f"models.{name}.path={folders[config]}" for name, config in config_by_model.items()]
+    return job_of(f"profile={profile}", *paths, *words, task="text2chart")
 
 
 def own_models(folders, *words):
-    """`words`, and those that put a folder in place of each hub model that they come to."""
-    job = load_job(words := [*words, *["preference=Dry."] * ("task=rlaif" in words)], lambda: 0)
-    paths = {name: it.path for name, it in job.settings.models.items() if it.is_hosted and it.path in folders}
-    return [*words, *(f"models.{name}.path={folders[it]}" for name, it in paths.items())]
+    """Returns `words`, followed by settings that replace each of the job's hub models with its config-only folder."""
+    words = list(words)
+    if "task=rlaif" in words:
+        words.append("preference=Dry.")
+    job = load_job(words, lambda: 0)
+    paths = []
+    for name, model in job.settings.models.items():
+        if model.is_hosted and model.path in folders:
+            paths.append(f"models.{name}.path={folders[model.path]}")
+    return words + paths
 
 
 def on(job, gpus, gpu_memory_gb=80, **cluster):
-    """With the roles side by side. test_colocation.py has the plans in which they take turns."""
+    """Returns the job on this hardware, with its roles side by side. test_colocation.py has them take turns."""
     return job.changed({"colocate": False, "cluster": {"gpus": gpus, "gpu_memory_gb": gpu_memory_gb, **cluster}})
 
 

@@ -30,10 +30,14 @@ def learn2ask(folders):
     ],
 )
 def test_the_usual_jobs_get_a_plan_with_no_size_set(folders, model, profile, tokens, gpus, gb):
-    words = (f"max_model_len={tokens}", f"sampling.max_tokens={tokens - 1024}") if model else ()
-    job = one_policy(folders[model], *words, profile=profile) if model else learn2ask(folders)
+    if model:
+        words = f"max_model_len={tokens}", f"sampling.max_tokens={tokens - 1024}"
+        job = one_policy(folders[model], *words, profile=profile)
+    else:
+        job = learn2ask(folders)
     for colocate in ("auto", True):
-        print("\n".join((plan := plan_on(job, gpus, gb, colocate)).table()))
+        plan = plan_on(job, gpus, gb, colocate)
+        print("\n".join(plan.table()))
         assert total_gpus(run_resources(job.changed(plan.changes))) == pytest.approx(gpus, abs=0.01)
         assert bool(plan.roles[0].model.lora.rank) == (profile == "gpu")
         kept = replace(job.changed(plan.changes), pinned=plan.changes["models"])  # As from the run's config.yaml.
@@ -47,8 +51,10 @@ def test_auto_takes_the_faster_plan_and_says_why(folders):
     small = one_policy(folders["Qwen/Qwen3-0.6B"], "sampling.max_tokens=64", profile="gpu")
     chosen = set()
     for job, gpus in ((small, 2), (learn2ask(folders), 4)):
-        auto, *each = (plan_on(job, gpus, colocate=it) for it in ("auto", False, True))
-        faster, slower = sorted(each, key=lambda it: it.step.seconds)
+        auto = plan_on(job, gpus, colocate="auto")
+        side_by_side = plan_on(job, gpus, colocate=False)
+        in_turns = plan_on(job, gpus, colocate=True)
+        faster, slower = sorted([side_by_side, in_turns], key=lambda plan: plan.step.seconds)
         assert auto.changes == faster.changes
         for seconds in (slower.step.seconds, slower.step.longest_replies_s):
             assert pytest.approx(seconds, rel=0.05) in numbers_in(auto.reason)
@@ -76,7 +82,8 @@ def test_auto_takes_turns_where_side_by_side_would_starve_the_cache(folders, mod
         return cache_gb(plan.roles[1], plan.capacities["policy engines"])
 
     assert engines_cache_gb(plan_on(job, 1, gb, colocate=False)) < 2
-    assert engines_cache_gb(auto := plan_on(job, 1, gb)) > 10 and auto.colocate
+    auto = plan_on(job, 1, gb)
+    assert engines_cache_gb(auto) > 10 and auto.colocate
 
 
 def test_the_estimate_matches_a_step_worked_out_by_hand_and_reaches_the_run(folders):
@@ -113,8 +120,9 @@ def test_further_engines_get_gpus_of_their_own_and_a_reward_model_takes_turns_to
     ],
 )
 def test_turns_that_cannot_be_had_are_refused_with_the_cause(folders, words, host_gb, facts, numbers):
+    model = "1.5B" if words else "7B"
     with pytest.raises(UsageError) as raised:
-        plan_on(one_policy(folders["1.5B" if words else "7B"], *words), 8, colocate=True, host_gb=host_gb)
+        plan_on(one_policy(folders[model], *words), 8, colocate=True, host_gb=host_gb)
     assert_names(str(raised.value), *facts)
     assert set(numbers) <= set(numbers_in(str(raised.value)))
 

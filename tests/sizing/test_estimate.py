@@ -25,8 +25,8 @@ STATE = "weights", "gradients", "optimiser", "reference"
 
 
 def bytes_of(job, role, *parts):
-    found = next(it.parts for it in estimate(job) if it.role == role)
-    return pytest.approx([found.get(part, 0) * GB for part in parts])
+    part_sizes_gb = next(memory.parts for memory in estimate(job) if memory.role == role)
+    return pytest.approx([part_sizes_gb.get(part, 0) * GB for part in parts])
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def bytes_of(job, role, *parts):
 def test_each_stage_shards_its_own_part_of_the_state(folders, words, per_parameter):
     assert P == 7_615_616_512  # The published size.
     job = one_policy(folders["7B"], "learner.workers=4", "/kl.coef=0.1", *words)
-    assert [P * it for it in per_parameter] == bytes_of(job, "policy learner", *STATE)
+    assert [P * part_bytes for part_bytes in per_parameter] == bytes_of(job, "policy learner", *STATE)
 
 
 @pytest.mark.parametrize("layers", [28, 8])
@@ -78,11 +78,13 @@ def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
     def saved_bytes(layers):
         model = tiny_model(num_hidden_layers=layers, intermediate_size=256, head_dim=16)
         job = one_policy(save(model, tmp_path / str(layers)), "dtype=float32", *words, profile="cpu")
-        role = roles_of(job.changed({"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}}))[0]
+        job = job.changed({"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}})
+        role = roles_of(job)[0]
         model = load_model(tmp_path / str(layers), getattr(torch, role.model.dtype))
         if role.model.lora.rank:
             add_lora(model, role.model.lora)
-        module, sizes = LogProbModel(model, [EOS]), {}
+        module = LogProbModel(model, [EOS])
+        sizes = {}
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -91,16 +93,21 @@ def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             outputs = module(module.pack([Example(np.arange(3, 104), prompt_length=1)]))
         assert outputs[0].requires_grad
-        weights = {it.untyped_storage().data_ptr() for it in model.parameters()}
+        weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
         return sum(size for address, size in sizes.items() if address not in weights), role
 
-    (two, _), (three, role) = saved_bytes(2), saved_bytes(3)
-    assert layer_bytes_per_token(role) == pytest.approx((three - two) / 100, rel=0.1)
+    two_layer_bytes, _ = saved_bytes(2)
+    three_layer_bytes, role = saved_bytes(3)
+    assert layer_bytes_per_token(role) == pytest.approx((three_layer_bytes - two_layer_bytes) / 100, rel=0.1)
 
 
 def test_only_adapted_layers_keep_activations(folders):
-    words = "learner.gradient_checkpointing=false", "lora.layers=8"
-    some, every = (estimate(one_policy(folders["7B"], *it, profile="gpu"))[0] for it in (words, words[:1]))
+    def learner_memory_with(*words):
+        job = one_policy(folders["7B"], "learner.gradient_checkpointing=false", *words, profile="gpu")
+        return estimate(job)[0]
+
+    some = learner_memory_with("lora.layers=8")
+    every = learner_memory_with()
     assert some.parts["activations"] / every.parts["activations"] == pytest.approx((8 + 1) / (28 + 1))
 
 
@@ -156,24 +163,26 @@ def test_a_mixture_has_its_published_sizes_and_trains_on_one_gpu_only_in_4_bits(
 
 
 def test_a_quantised_judge_is_counted_at_its_bits(folders):
-    job, embeddings = one_policy(folders["7B"], f"/models.judge.path={folders['32B-AWQ']}"), 2 * 152064 * 5120
+    job = one_policy(folders["7B"], f"/models.judge.path={folders['32B-AWQ']}")
+    embeddings = 2 * 152064 * 5120
     assert [(32_763_876_352 - embeddings) / 2 + 2 * embeddings] == bytes_of(job, "judge engines", "weights")
 
 
 def test_aliases_and_urls_add_no_role(folders):
     for word in ("/models.judge.alias=policy", "/models.judge.url=http://127.0.0.1:1/v1"):
-        assert [it.role for it in estimate(one_policy(folders["7B"], word))] == ["policy learner", "policy engines"]
+        job = one_policy(folders["7B"], word)
+        assert [memory.role for memory in estimate(job)] == ["policy learner", "policy engines"]
 
 
 def test_scorers_and_the_reward_models_learner_are_roles(folders):
     job = with_reward_model(folders, "7B")
-    assert [it.role for it in estimate(job)][4:] == ["reward learner", "reward scorer", "encoder scorer"]
+    assert [memory.role for memory in estimate(job)][4:] == ["reward learner", "reward scorer", "encoder scorer"]
     assert bytes_of(job, "encoder scorer", "weights") == [4 * 66_362_880]  # DistilBERT, in fp32 even on a GPU.
 
 
 def test_roles_on_the_cpu_have_no_gpu_to_overflow(folders):
     job = one_policy(folders["32B"], profile="cpu")
-    assert [it.gpus for it in estimate(job)] == [0, 0]
+    assert [memory.gpus for memory in estimate(job)] == [0, 0]
     assert plan_for(job) is None
 
 

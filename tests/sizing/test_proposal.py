@@ -44,16 +44,20 @@ def can_broadcast(model):
     return BroadcastTransport.can_serve(model, is_on_learner_gpu=False)
 
 
+def vllm_roles(job):
+    return [role for role in roles_of(job) if role.is_vllm]
+
+
 def planned(job, gpus, gpu_memory_gb=80, **cluster):
     """The job under its plan, which must fit, keep what is pinned, and change nothing but sizes."""
     job = on(job, gpus, gpu_memory_gb, **cluster)
     changes = plan_for(job).changes
     planned_job = job.changed(changes)
-    assert all(it.keys() <= SIZES for it in changes["models"].values())
+    assert all(model_changes.keys() <= SIZES for model_changes in changes["models"].values())
     assert merge(changes["models"], job.pinned) == merge(job.pinned, changes["models"])
     assert total_gpus(run_resources(planned_job)) <= gpus
     assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(planned_job, gpu_memory_gb))
-    for role in (it for it in roles_of(planned_job) if it.is_vllm):
+    for role in vllm_roles(planned_job):
         layer = role.shape.widest_attention
         one_sequence = 2 * role.shape.layers * max(layer.key_heads // role.width, 1) * layer.head_dim * 2
         parts = estimate_of(role).parts
@@ -64,8 +68,11 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
 
 def loads(job, gpu_memory_gb):
     """The GB on each GPU that a role has to itself, and on the one that the others share."""
-    whole, shared = [], {}
-    for role in (it for it in roles_of(job) if it.gpus):
+    whole = []
+    shared = {}
+    for role in roles_of(job):
+        if not role.gpus:
+            continue
         is_filling = role.is_vllm and not role.model.engine_kwargs.get("kv_cache_memory_bytes")
         gb = filled_gb(role, gpu_memory_gb) if is_filling else estimate_of(role).gb
         if role.gpus == 1:
@@ -73,7 +80,9 @@ def loads(job, gpu_memory_gb):
         else:  # A reward model's learner and scorer take turns.
             place = str(role) if role.is_policy else role.name
             shared[place] = max(shared.get(place, 0), gb * role.processes)
-    return whole + [sum(shared.values())] * bool(shared)
+    if shared:
+        return [*whole, sum(shared.values())]
+    return whole
 
 
 def models_of(*arguments, **cluster):
@@ -96,16 +105,21 @@ def own(folders):
 
 
 def cases(own, case):
-    """A task with its own models, or a policy, on each hardware under the profile that it would choose."""
+    """Returns (job, GPUs, GB a GPU) for each hardware. `case` is a task with its own models, or a policy for gsm8k."""
     words = [f"task={case}"] if case in TASKS else ["task=gsm8k", f"models.policy.path={case}"]
-    return [(own(*words, f"profile={'gpu' if gpus < 8 else 'paper'}"), gpus, gb) for gpus, gb in HARDWARE]
+    jobs_on_hardware = []
+    for gpus, gb in HARDWARE:
+        profile = "gpu" if gpus < 8 else "paper"
+        jobs_on_hardware.append((own(*words, f"profile={profile}"), gpus, gb))
+    return jobs_on_hardware
 
 
 def test_the_shapes_are_the_published_models(folders):
     billions = {"Qwen/Qwen3-0.6B": 0.6, "Qwen/Qwen3-8B": 8.2, "Qwen/Qwen3-32B": 32.8}
     job = one_policy(folders["7B"])
     for name, size in billions.items():
-        assert round(roles_of(job.with_model("policy", path=str(folders[name])))[0].shape.parameters / 1e9, 1) == size
+        learner = roles_of(job.with_model("policy", path=str(folders[name])))[0]
+        assert round(learner.shape.parameters / 1e9, 1) == size
 
 
 @pytest.mark.parametrize("case", [*TASKS, *QWEN3_POLICIES])
@@ -125,22 +139,21 @@ def test_every_model_gets_a_plan_that_uses_its_gpus_or_a_refusal_that_names_a_se
             continue
         planned_job = planned(job, gpus, gb)
         assert total_gpus(run_resources(planned_job)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
-        engines = [role for role in roles_of(planned_job) if role.is_vllm]
+        engines = vllm_roles(planned_job)
         if gpus == 1:
             assert loads(planned_job, gb)[0] >= 0.84 * gb
         else:
             assert all(round(filled_gb(role, gb) / gb, 2) >= 0.85 for role in engines)
             assert all(role.model.sequences_at_once >= 128 for role in engines)
-            assert all(
-                can_broadcast(it) or it.lora.rank for it in map(planned_job.settings.models.get, job.task.policies)
-            )
+            policies = [planned_job.settings.models[name] for name in job.task.policies]
+            assert all(can_broadcast(policy) or policy.lora.rank for policy in policies)
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_each_gpu_profile_fits_a_gpu_that_is_sold_as_24_gb(own, task):
     job = own(f"task={task}", "profile=gpu")
     models = models_of(job, 1, 22.49, host_memory_gb=16)  # As nvidia-smi reports an L4.
-    assert not any(can_broadcast(models[it]) or models[it].learner.offload for it in job.task.policies)
+    assert not any(can_broadcast(models[name]) or models[name].learner.offload for name in job.task.policies)
 
 
 @pytest.mark.vllm
@@ -154,16 +167,19 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
     from raylrl.models.files import fetch
 
     monkeypatch.setattr(engine, "model_folder", lambda model: fetch(model.path, {}, weights=False))
+    too_large = {("Qwen/Qwen3-8B", 1, 24), ("Qwen/Qwen3-32B", 1, 24), ("Qwen/Qwen3-32B", 1, 80)}
     accepted = 0
     for job, gpus, gb in cases(own, case):
-        if case in QWEN3_POLICIES[1:] and (gpus, gb) in [(1, 24), *[(1, 80)] * case.endswith("32B")]:
+        if (case, gpus, gb) in too_large:
             continue
         planned_job = planned(job, gpus, gb)
-        for role in (it for it in roles_of(planned_job) if it.is_vllm):
-            settings, sizes = planned_job.with_model(role.name, dtype="bfloat16").settings, role.model.engine_kwargs
+        for role in vllm_roles(planned_job):
+            settings = planned_job.with_model(role.name, dtype="bfloat16").settings
+            sizes = role.model.engine_kwargs
             arguments = merge(vllm_arguments(VllmEngine(role.name, settings, role.is_policy)), sizes)
             config = AsyncEngineArgs(**arguments).create_engine_config()
-            scheduler, cache_config = config.scheduler_config, config.cache_config
+            scheduler = config.scheduler_config
+            cache_config = config.cache_config
             assert scheduler.max_num_seqs == sizes["max_num_seqs"]
             assert scheduler.max_num_batched_tokens == sizes["max_num_batched_tokens"]
             assert cache_config.gpu_memory_utilization == role.model.gpu_memory_utilization
@@ -174,7 +190,9 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
 
 
 def test_gpus_follow_the_work_so_a_large_judge_gets_most(own):
-    policy, judge = map(models_of(own("task=learn2ask", "profile=paper"), 8).get, ("policy", "judge"))
+    models = models_of(own("task=learn2ask", "profile=paper"), 8)
+    policy = models["policy"]
+    judge = models["judge"]
     # 61 GB of weights and eight contexts of 2 GB do not fit in 68, so a replica takes two GPUs.
     # The judge has the most work. Three workers are the fewest that hold the optimiser, which saves an offload.
     assert (policy.learner.workers, policy.replicas, judge.replicas, judge.tensor_parallel) == (3, 1, 2, 2)
@@ -223,7 +241,8 @@ def test_longer_sequences_are_tiled_then_split_and_only_then_offloaded(folders):
         learner = models_of(one_policy(folders["Qwen/Qwen3-4B-Instruct-2507"], *words), 4, 24)["policy"].learner
         return learner.tiled_mlp, learner.sequence_parallel, learner.offload_activations
 
-    found = list(dict.fromkeys(map(savings, range(8192, 131072, 8192))))
+    savings_by_length = [savings(tokens) for tokens in range(8192, 131072, 8192)]
+    found = list(dict.fromkeys(savings_by_length))  # This drops repeats, and keeps the order.
     assert found == [(False, 1, False), (True, 1, False), (True, 2, False), (True, 2, True)]
 
 
@@ -284,7 +303,8 @@ def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word
     planned_job = planned(job, gpus)
     models = planned_job.settings.model_dump(mode="json")["models"]
     assert merge(models, job.asked["models"]) == models
-    for sizes in (it.model.engine_kwargs for it in roles_of(planned_job) if it.is_vllm):
+    for role in vllm_roles(planned_job):
+        sizes = role.model.engine_kwargs
         assert sizes["max_num_seqs"] <= sizes["max_num_batched_tokens"]
     assert total_gpus(run_resources(planned_job)) > gpus - 1 or word == "replicas=[2,8]"
 
@@ -292,7 +312,7 @@ def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word
 @pytest.mark.parametrize("role", ["reward", "reward.learner"])
 def test_a_reward_models_pinned_fraction_is_kept_free_while_it_learns_and_while_it_serves(folders, role):
     resources = run_resources(planned(with_reward_model(folders, "1.5B", f"models.{role}.gpus=0.5", profile="gpu"), 1))
-    assert 0.99 < total_gpus(resources) == total_gpus(it.alternative or it for it in resources) <= 1
+    assert 0.99 < total_gpus(resources) == total_gpus(need.alternative or need for need in resources) <= 1
 
 
 def test_pinned_fractions_that_exceed_the_gpus_are_named(folders):
@@ -309,10 +329,11 @@ def test_a_users_task_pins_sizes_and_its_policies_and_later_models_all_get_room(
     code = "    policies = ('a', 'b', 'c')\n    frozen_models = lambda self: []\n"
     code += "    defaults = classmethod(lambda cls, profile: {'models': {'b': {'learner': {'zero': 1}}}})\n"
     (tmp_path / "three.py").write_text(PLAIN_TASK.read_text() + code)
-    paths = (f"models.{it}.path={folders['1.5B']}" for it in ("a", "b", "c", "judge"))
+    paths = [f"models.{name}.path={folders['1.5B']}" for name in ("a", "b", "c", "judge")]
     models = models_of(job_of("profile=gpu", *paths, task=tmp_path / "three.py"), 1)
-    assert [models[it].learner.zero for it in "abc"] == [0, 1, 0]
-    assert 0.99 < sum(models[it].gpus + models[it].learner.gpus for it in "abc") + models["judge"].gpus <= 1
+    policies = [models["a"], models["b"], models["c"]]
+    assert [policy.learner.zero for policy in policies] == [0, 1, 0]
+    assert 0.99 < sum(policy.gpus + policy.learner.gpus for policy in policies) + models["judge"].gpus <= 1
 
 
 def test_fractions_and_caches_that_are_all_pinned_stay_and_must_fit_together(folders):

@@ -28,24 +28,32 @@ def plan_of(folders):
 
 @pytest.fixture
 def part_s(plan_of):
-    return lambda part, *arguments, **options: plan_of(*arguments, **options).step.parts[part]
+    def seconds_of(part, *arguments, **options):
+        return plan_of(*arguments, **options).step.parts[part]
+
+    return seconds_of
 
 
 def physical_floor_s(plan, config, gb):
     """At the GPU's peaks, with no attention, head, traffic, sync or latency, and only one token's experts read."""
     learner, engines = plan.roles
-    settings, model = learner.settings, engines.model
+    settings = learner.settings
+    model = engines.model
     flops_per_s, bytes_per_s = PEAKS[gb]
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    heads, key_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    hidden = config["hidden_size"]
+    layers = config["num_hidden_layers"]
+    heads = config["num_attention_heads"]
+    key_heads = config["num_key_value_heads"]
     head_dim = config.get("head_dim", hidden // heads)
-    inner = config.get("moe_intermediate_size", 0) * config.get("num_experts_per_tok", 0) or config["intermediate_size"]
+    active_expert_width = config.get("moe_intermediate_size", 0) * config.get("num_experts_per_tok", 0)
+    inner = active_expert_width or config["intermediate_size"]
     active = layers * hidden * (2 * (heads + key_heads) * head_dim + 3 * inner)
 
     longest = model.sampling.max_tokens
     sampled = settings.batch.prompts * settings.batch.group_size * longest / 4
     learned = settings.batch.prompts * PROMPT_TOKENS + sampled
-    learning_s = (4 if model.lora.rank else 6) * active * learned / (learner.processes * flops_per_s)
+    flops_per_weight = 4 if model.lora.rank else 6
+    learning_s = flops_per_weight * active * learned / (learner.processes * flops_per_s)
 
     rounds = max(sampled / (engines.processes * model.sequences_at_once), longest / (settings.staleness + 1))
     weights_read = rounds * 2 * active / engines.width
@@ -65,8 +73,9 @@ def test_not_even_the_low_end_is_below_the_physical_floor_of_its_plan(plan_of, m
         ("sampling.max_tokens=4096", "/staleness=4", "engine_kwargs.max_num_seqs=4"),
         LONG_REPLIES,
     ]
+    hardware = [(1, 24), (1, 80), (8, 40), (8, 80), (64, 80)]  # GPUs, and the GB of each.
     checked = 0
-    for words, (gpus, gb), colocate in product(jobs, [(1, 24), (1, 80), (8, 40), (8, 80), (64, 80)], [False, True]):
+    for words, (gpus, gb), colocate in product(jobs, hardware, [False, True]):
         try:
             plan = plan_of(model, *words, gpus=gpus, gb=gb, colocate=colocate)
         except UsageError:  # It does not fit.
@@ -119,7 +128,8 @@ def test_the_learner_pays_for_each_further_pass_over_the_batch(part_s):
 
 def test_the_learners_traffic_is_slower_between_nodes(part_s):
     words = "learner={workers: 8, zero: 3, gradient_checkpointing: true, micro_batch_tokens: 8192}", "replicas=8"
-    within_s, between_s = (part_s("policy learner", "7B", *words, gpus=16, gpus_per_node=each) for each in (8, 1))
+    within_s = part_s("policy learner", "7B", *words, gpus=16, gpus_per_node=8)
+    between_s = part_s("policy learner", "7B", *words, gpus=16, gpus_per_node=1)
     assert between_s > 1.5 * within_s
 
 
@@ -145,7 +155,8 @@ def test_a_sync_takes_longer_the_further_its_weights_go(part_s):
 
     by_ipc_s = sync_s(gpus=1)
     assert by_ipc_s == sync_s(gpus=1, colocate=True)
-    within_node_s, between_nodes_s = sync_s(gpus=2), sync_s(gpus=2, gpus_per_node=1)
+    within_node_s = sync_s(gpus=2)
+    between_nodes_s = sync_s(gpus=2, gpus_per_node=1)
     through_store_s = sync_s("gpus=0.5", "replicas=2", "learner.gpus=1", gpus=2)
     assert sync_s("lora.rank=16", gpus=2) < by_ipc_s < within_node_s < between_nodes_s < through_store_s
     assert sync_s("/sync.every=4", gpus=2) == pytest.approx(within_node_s / 4)
