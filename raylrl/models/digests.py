@@ -62,7 +62,7 @@ TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_
 ADAPTER_WEIGHT_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
 # These keys say where a file was saved, and by which release. They change nothing that a model computes.
 PROVENANCE_KEYS = ("transformers_version", "peft_version", "_name_or_path", "name_or_path", "base_model_name_or_path")
-MIN_BYTES_TO_CACHE_DIGEST = 2**26  # The digest of a file of this size or more is cached.
+REMEMBERED_BYTES = 2**26  # The digest of a file of this size or more is cached.
 SHA256_IN_HEX = re.compile(r"[0-9a-f]{64}")
 
 
@@ -169,7 +169,7 @@ def file_digest(file: Path) -> str:
     """Returns the file's SHA-256. A large file's SHA-256 is cached on disk until something writes to the file."""
     real_file = file.resolve()
     status = file.stat()
-    if status.st_size < MIN_BYTES_TO_CACHE_DIGEST:
+    if status.st_size < REMEMBERED_BYTES:
         return str(fingerprint(str(file)))
     if real_file.parent.name == "blobs" and SHA256_IN_HEX.fullmatch(real_file.name):
         return real_file.name  # The hub's cache names a large file by its SHA-256.

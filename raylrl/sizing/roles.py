@@ -169,7 +169,7 @@ def total_role_gpus(roles: Iterable[SizedRole]) -> float:
 
 
 def _without_pinned(sizes: Tree, pinned: Tree) -> Tree:
-    """Returns the entries of `sizes` that `pinned` does not have, at any depth."""
+    """Returns the entries of `sizes` that are not pinned, at any depth."""
     free_values = {}
     free_sections = {}
     for key, size in sizes.items():

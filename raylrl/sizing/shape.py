@@ -156,7 +156,11 @@ def _embedding_modules(model: Any) -> list[Any]:
 
 def _count_expert_parameters(model: Any, architecture: Architecture) -> int:
     """Returns the number of parameters in all of the model's routed experts."""
-    return sum(tensor.numel() for name, tensor in model.named_parameters() if is_within(name, architecture.experts))
+    count = 0
+    for name, tensor in model.named_parameters():
+        if is_within(name, architecture.experts):
+            count += tensor.numel()
+    return count
 
 
 def _trained_input_width(module: Any) -> int:
@@ -179,7 +183,8 @@ def _feed_forward_width(config: Any, architecture: Architecture) -> int:
     expert_width = first_of(config, "moe_intermediate_size") or dense_width
     # Every token also passes through any shared experts. A config states either their total width or their number.
     shared_expert_count = first_of(config, "n_shared_experts") or 0
-    shared_width = first_of(config, "shared_expert_intermediate_size") or expert_width * shared_expert_count
+    stated_shared_width = first_of(config, "shared_expert_intermediate_size")
+    shared_width = stated_shared_width or expert_width * shared_expert_count
     return expert_width * architecture.experts_per_token + shared_width
 
 
