@@ -1,1 +1,1 @@
-"""The services that run in Ray actors: engines that sample, scorers, the sandbox, and the clients of remote models."""
+"""The services that run in Ray actors: inference engines, scoring models, the code sandbox, and API clients."""

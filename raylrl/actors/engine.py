@@ -1,7 +1,11 @@
-"""The base class of the engines. An engine samples from a model, taking token ids and giving token ids.
+"""The base class of the inference engines. An engine samples from a model, taking token ids and giving token ids.
 
-An engine of a trained model also takes new weights from its learner, in a weight sync. It serves no request until it
-has verified that those weights are the learner's. It inherits from `Sleeping` how to give up its GPU for another role.
+The engine of a trained model also takes new weights from the model's trainer, which is called its *learner*. That is a
+*weight sync*, and a *transport* is one way of carrying the weights, such as NCCL or Ray's object store. After a sync,
+the engine serves no request until it has verified that its weights are the learner's.
+
+In a colocated run, the engine and the learner take turns on the same GPUs. The engine *sleeps* outside its turn, with
+its weights in host memory. The base class provides that, and the event `_awake`.
 """
 
 import asyncio
@@ -30,7 +34,9 @@ from raylrl.sync.transport import NamedTensors
 
 T = TypeVar("T")
 POLL_S = 0.02
-UNKNOWN_TOKEN_LOGPROB = -30.0  # It is finite, as it goes into advantages, and far below that of any token in use.
+# The log-prob given to a token that is outside the model's vocabulary. It is far below the log-prob of any token in
+# use, but finite, because advantages are computed from it.
+UNKNOWN_TOKEN_LOGPROB = -30.0
 
 
 class Engine(Sleeping):
@@ -42,7 +48,7 @@ class Engine(Sleeping):
     - its name in the setting `engine` and in `SEQUENCES_AT_ONCE` of `raylrl.config.hosted_model`. Then
       regenerate docs/settings.md.
 
-    The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`.
+    When raylrl plans GPU memory, it treats a new engine like the transformers engine, and refuses `tensor_parallel`.
     A weight sync calls `begin_sync`, `receive` and `verify`, and a transport may call `run_transport` before `receive`.
     """
 
@@ -53,25 +59,29 @@ class Engine(Sleeping):
         self.is_trained = is_trained
         self.is_deterministic = settings.deterministic
         self.takes_turns = settings.takes_turns(name)
-        """Whether the engine shares its GPUs with other roles, and sleeps during their turns."""
+        """Whether the engine is colocated with a learner, and so sleeps while the learner has the GPUs."""
         self.device = "cuda" if self.settings.gpus else "cpu"
         self.dtype = compute_dtype(self.settings.dtype, self.device)
         self.folder = model_folder(self.settings)
+        """The local folder with the model's files."""
         self.chat = Chat(name, self.settings)
         """The model's tokenizer, stop tokens and context length."""
-        self.threads = thread_count(settings, name, peers=self.settings.min_replicas * self.settings.tensor_parallel)
+        process_count = self.settings.min_replicas * self.settings.tensor_parallel
+        self.threads = thread_count(settings, name, process_count)
+        """How many CPU threads the engine computes with."""
         self.version = 0
-        """How many RL steps the present weights have had."""
+        """The version of the present weights, which is the number of RL steps that they have been trained for."""
         self.lora_config: Any = None
         """Under LoRA, the PEFT config of the adapter that `_load` gets."""
         self.tied_names: dict[str, str] = {}
-        """For a tensor that has two names, such as a tied head, maps the second name to the one that is sent."""
+        """For a tensor that has two names, such as a tied head, maps its other name to the name in a sync."""
         self.transports = LocalTransports()
+        """This process's instance of each transport."""
         self._expected: Shapes = {}  # The shape of each tensor that a sync must bring, by name.
-        self._serving = asyncio.Event()  # It is clear from the start of a sync until the weights are verified.
+        self._serving = asyncio.Event()  # Cleared from the start of a sync until the weights are verified.
         self._requests_running = 0
         if is_trained:
-            self._learn_what_to_expect()
+            self._find_trained_tensors()
         else:
             self._serving.set()
 
@@ -85,9 +95,10 @@ class Engine(Sleeping):
         """The kinds of layer that the model has, which are found without loading its weights."""
         return Architecture.of(empty_model(self.folder))
 
-    def _learn_what_to_expect(self) -> None:
-        """Works out the trained tensors' names and shapes from the model's config, as a check on the learner's list."""
-        model = empty_model(self.folder)
+    def _find_trained_tensors(self) -> None:
+        """Works out the trained tensors' names and shapes from the config, so that each sync can be checked."""
+        model = empty_model(self.folder)  # It has the model's structure, and no weights.
+        # This freezes what is not trained, and adds any LoRA adapter.
         self.lora_config = choose_trained(model, self.settings)
         self._expected = trained_shapes(model)
         self.tied_names = tied_names(model)
@@ -96,7 +107,7 @@ class Engine(Sleeping):
 
     async def generate(self, request: Request) -> list[Completion]:
         """Returns `request.n` completions. It waits until the engine is awake and has verified weights."""
-        completions = await self._when_serving(partial(self._generate, request))
+        completions = await self._run_when_serving(partial(self._generate, request))
         if not request.stop:
             return completions
         stop_strings = StopStrings(request.stop, self.chat.decode)
@@ -105,20 +116,22 @@ class Engine(Sleeping):
     async def read(self, ids: list[int]) -> list[float]:
         """Returns the log-prob of each token of `ids` after the first. It waits as `generate` does.
 
-        The ids may have been sampled by another model with the same tokenizer and more spare rows in its embedding. A
-        token from such a row spells no text, so this model reads on without it, and gives it a very low log-prob.
+        The ids may have been sampled by another model with the same tokenizer, whose embedding is padded to a larger
+        size. An id from that padding stands for no text. So it is left out of this model's input, and gets
+        `UNKNOWN_TOKEN_LOGPROB`.
         """
         vocabulary_size = self.config.get_text_config().vocab_size
         known_ids = [token for token in ids if token < vocabulary_size]
-        known_logprobs = iter(await self._when_serving(partial(self.logprobs, known_ids)))
+        known_logprobs = iter(await self._run_when_serving(partial(self.logprobs, known_ids)))
         logprobs = []
         for token in ids[1:]:
             logprobs.append(next(known_logprobs) if token < vocabulary_size else UNKNOWN_TOKEN_LOGPROB)
         return logprobs
 
-    async def _when_serving(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def _run_when_serving(self, work: Callable[[], Awaitable[T]]) -> T:
         """Returns the result of `work`, which is begun once the engine is both awake and verified."""
-        while not (self._serving.is_set() and self._awake.is_set()):  # One may be lost during the wait for the other.
+        # This is a loop because either event may be cleared again during the wait for the other.
+        while not (self._serving.is_set() and self._awake.is_set()):
             await self._serving.wait()
             await self._awake.wait()
         self._requests_running += 1
@@ -130,21 +143,24 @@ class Engine(Sleeping):
     async def sleep(self) -> None:
         """Frees the GPU. In a deterministic run, the requests that are running first finish."""
         self._awake.clear()
+        # An interrupted reply is prefilled again on waking, which rounds differently from decoding token by token.
         while self.is_deterministic and self._requests_running and self._serving.is_set():
-            await asyncio.sleep(POLL_S)  # A reply that was interrupted would round differently as it went on.
+            await asyncio.sleep(POLL_S)
         await super().sleep()
 
     async def health(self) -> Health:
         """Returns how full the engine is. It raises or hangs if the engine is broken."""
-        if self._serving.is_set():  # During a sync the engine may be waiting for another, and the sync has a deadline.
+        # There is no ping during a sync. The engine may then be blocked on another process, and the sync has a timeout.
+        if self._serving.is_set():
             await self._ping()
         is_working = self._requests_running and self._awake.is_set()
         return Health(load=self._reported_load() if is_working else 0.0)
 
     def _reported_load(self) -> float:
-        """Returns how many engines like this one its present work would fill, or 0 to be judged by its slots alone.
+        """Returns how many engines like this one the present work would fill, for the autoscaler.
 
-        An engine overrides this if it may queue requests while it has free slots, as vLLM does when its cache is full.
+        With 0, the autoscaler goes only by the number of requests in flight. An engine overrides this if requests can
+        queue inside it for another reason, as they do in vLLM when its KV cache is full.
         """
         return 0.0
 
@@ -157,26 +173,27 @@ class Engine(Sleeping):
 
     async def receive(self, version: int, delivery: Delivery) -> None:
         """Loads new weights from the transport that `delivery` names. Requests in flight keep their caches."""
-        self._check_turn("load weights", only_weights=True)
-        tensors = await self.transports.fetch(delivery)
+        self._check_awake("load weights", only_weights=True)
+        tensors = await self.transports.fetch(delivery)  # None means that each process must receive them by itself.
         await self._load(version, delivery if tensors is None else tensors)
         self.version = version
 
     async def verify(self, expected: WeightProbe, max_gap: float | None) -> float:
         """Compares the engine's checksums and log-probs with the learner's, and serves again if they agree.
 
-        Returns the mean gap between the log-probs. It raises `SyncError` if a tensor is stale, or if that gap exceeds
-        `max_gap`, which by default depends on the dtype.
+        `expected` holds the learner's checksums, and its log-probs for a fixed text. Returns the mean gap between the
+        two sets of log-probs. Raises `SyncError` if a tensor still has old values, or if the gap exceeds `max_gap`,
+        whose default depends on the dtype.
         """
-        self._check_turn("verify its weights")
+        self._check_awake("verify its weights")
         stale_names = await self._stale_tensors(expected)
         if stale_names:
             raise SyncError(f"it does not hold the learner's {some_of(stale_names)}")
 
         logprob_pairs = zip(await self.logprobs(expected.ids), expected.logprobs, strict=True)
-        gap = fmean(abs(of_engine - of_learner) for of_engine, of_learner in logprob_pairs)
+        gap = fmean(abs(engine_logprob - learner_logprob) for engine_logprob, learner_logprob in logprob_pairs)
         max_gap = max_gap or MAX_MEAN_GAP[str(self.dtype).removeprefix("torch.")]
-        if not gap <= max_gap:  # Written so, a gap of NaN fails too.
+        if not gap <= max_gap:  # Unlike `gap > max_gap`, this also catches a gap of NaN.
             raise SyncError(
                 f"its log-probs differ from the learner's by {gap:.3g} on average, and sync.max_gap is {max_gap:g}"
             )
@@ -191,7 +208,7 @@ class Engine(Sleeping):
 
     @abstractmethod
     async def run_transport(self, call: TransportCall) -> list[Any]:
-        """Runs `LocalTransports.run(call, ...)` in each process that holds weights, and returns the results by rank.
+        """Runs `LocalTransports.run(call, ...)` in each process that holds weights, and returns the results in order.
 
         The call may block, so it must not run on the event loop.
         """
@@ -221,8 +238,9 @@ class Engine(Sleeping):
           array that the engine puts in `tokens.arrays` reaches the loss under its name;
         - `finish_reason`: "stop" if it ends with one of `self.chat.stop_ids` or `request.stop`, whose tokens it
           keeps, and else "length";
-        - `tokens.versions` and `tokens.version_starts`: each value that `self.version` had, and its first token;
-        - `cached_tokens`: how many of the prompt's tokens were not computed for it.
+        - `tokens.versions` and `tokens.version_starts`: each value that `self.version` had during the sampling, and
+          the index of the first token that was sampled under it;
+        - `cached_tokens`: how many of the prompt's tokens came from a cache, and were not computed for this completion.
         """
 
     @abstractmethod

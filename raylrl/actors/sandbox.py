@@ -2,7 +2,9 @@
 
 The service starts one parent process (`raylrl.sandbox.parent`), which imports the large libraries once and then forks
 for each program. For each program the service makes a pair of sockets, and passes one end to the parent over a control
-socket. The program goes out on the other end, and its result comes back on it.
+socket. The service writes the program to the end that it keeps, and reads the result from there.
+
+A *confined* program can reach neither the user's files nor the network.
 """
 
 import asyncio
@@ -21,23 +23,26 @@ from raylrl.models.files import cache_folder
 from raylrl.records import Execution
 from raylrl.sandbox.protocol import SANDBOX_MODULES, Answer, Program
 
-Source = tuple[str, dict[str, bytes]]
+ProgramSource = tuple[str, dict[str, bytes]]
 """A program's code, and the contents of the files that it finds in its folder, by name."""
 
-SPARE_S = 120  # The time allowed beyond a program's own limit: for the parent's imports, staging and clean-up.
-# The parent's program. Its arguments are the control socket's descriptor, sandbox.unconfined, and our import path.
+# The time allowed beyond a program's own timeout: for the parent's imports, writing the input files, and cleaning up.
+EXTRA_TIME_S = 120
+# The code that the parent runs with `python -c`. Its arguments are the control socket's descriptor, the setting
+# sandbox.unconfined, and then the entries of this process's `sys.path`, which replace the parent's own.
 LAUNCH = (
     "import sys; descriptor, unconfined, *sys.path[:] = sys.argv[1:]; from raylrl.sandbox.parent import serve; "
     "serve(int(descriptor), unconfined=unconfined == 'True')"
 )
-TRIAL = "import matplotlib.pyplot as plt; plt.plot([0, 1])"
-NO_ANSWER = "its process gave no answer"
-# The parent gets only these variables and those of the next list, so that no program can read a credential of ours.
+TRIAL_PROGRAM = "import matplotlib.pyplot as plt; plt.plot([0, 1])"
+NO_ANSWER_CAUSE = "its process gave no answer"
+# The parent gets only these variables and `INHERITED_VARIABLES`, so that no program can read the user's credentials.
 ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "MPLBACKEND": "Agg",
     "PYTHONHASHSEED": "0",
-    # The parent must have no threads when it forks, and reserved address space counts against a program's memory.
+    # These keep libraries from starting threads, which are unsafe in a process that forks, and from reserving address
+    # space, which counts against a program's memory limit.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",
@@ -48,6 +53,8 @@ INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "TMPDIR")
 
 
 class SandboxService:
+    """Runs up to `sandbox.concurrency` programs at once."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings.sandbox
         self._slots = asyncio.Semaphore(self._settings.concurrency)
@@ -58,9 +65,9 @@ class SandboxService:
         It raises if this machine cannot confine a program, or if the trial fails. Otherwise every reply's program would
         fail too, and the policy would be blamed for a fault of ours.
         """
-        require_extra("sandbox", SANDBOX_MODULES, "The sandbox")
+        require_extra("sandbox", SANDBOX_MODULES, needed_by="The sandbox")
         self._launch_parent()
-        answer = await self._ask(TRIAL, {}, timeout_s=SPARE_S)
+        answer = await self._send_program(TRIAL_PROGRAM, files={}, timeout_s=EXTRA_TIME_S)
         if isinstance(answer, Execution) and answer.figures:
             return
 
@@ -70,7 +77,7 @@ class SandboxService:
                 f"The sandbox cannot draw a trial chart, which ended with status {answer.status}. "
                 f"Check the sandbox.* limits.\n{answer.stderr}"
             )
-        cause = answer or NO_ANSWER
+        cause = answer or NO_ANSWER_CAUSE
         if self._settings.unconfined:
             raise RunError(f"The sandbox cannot run a program: {cause}.")
         raise UsageError(
@@ -83,93 +90,97 @@ class SandboxService:
         (execution,) = await self.run_together([(code, files)])
         return execution
 
-    async def run_together(self, programs: list[Source]) -> list[Execution]:
+    async def run_together(self, programs: list[ProgramSource]) -> list[Execution]:
         """Runs one program, or two that are linked by a socket, and returns the result of each.
 
-        Two linked programs share one slot, since each might otherwise hold a slot while it waits for the other's.
+        Two linked programs count as one against `sandbox.concurrency`. Otherwise programs could take up all the slots
+        while their partners wait for one, and none could finish.
         """
         async with self._slots:
             parent = self._parent
-            answers = await self._ask_together(programs)
+            answers = await self._send_programs(programs)
             if None in answers:  # The parent has died or hung, so the programs get one more try with a new one.
                 if parent is self._parent:  # Otherwise another call has replaced it already.
                     parent.kill()
                     self.close()
                     self._launch_parent()
-                answers = await self._ask_together(programs)
+                answers = await self._send_programs(programs)
 
         executions = []
         for answer in answers:
             if not isinstance(answer, Execution):
-                raise SandboxFailure(f"the sandbox could not run the program: {answer or NO_ANSWER}")
+                raise SandboxFailure(f"the sandbox could not run the program: {answer or NO_ANSWER_CAUSE}")
             executions.append(answer)
         return executions
 
     def close(self) -> None:
-        """Ends the parent, which exits when the control socket closes. So it also exits if this process dies."""
+        """Ends the parent, which exits when the control socket closes, as it also does if this process dies."""
         self._control.close()
         self._parent.wait()
 
     def _launch_parent(self) -> None:
-        self._control, parents_end = socket.socketpair()
+        self._control, end_for_parent = socket.socketpair()
         environment = dict(ENVIRONMENT)
         for name in INHERITED_VARIABLES:
             if name in os.environ:
                 environment[name] = os.environ[name]
         environment["MPLCONFIGDIR"] = str(cache_folder("matplotlib"))
-        import_path = [os.path.abspath(folder) for folder in sys.path]  # noqa: PTH100 (Links stay as they are.)
-        arguments = [str(parents_end.fileno()), str(self._settings.unconfined), *import_path]
-        with parents_end:
+        # Unlike `Path.resolve`, `abspath` does not follow symbolic links.
+        import_path = [os.path.abspath(folder) for folder in sys.path]  # noqa: PTH100
+        arguments = [str(end_for_parent.fileno()), str(self._settings.unconfined), *import_path]
+        with end_for_parent:
             self._parent = subprocess.Popen(
-                [sys.executable, "-B", "-c", LAUNCH, *arguments],
+                [sys.executable, "-B", "-c", LAUNCH, *arguments],  # With -B, Python writes no .pyc files.
                 env=environment,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
-                pass_fds=[parents_end.fileno()],
-                start_new_session=True,  # Ctrl-C is for the driver, which then ends its actors in order.
+                pass_fds=[end_for_parent.fileno()],
+                start_new_session=True,  # Ctrl-C must reach only the driver, which then ends its actors in order.
             )
 
-    async def _ask_together(self, programs: list[Source]) -> list[Answer | None]:
-        """Does `_ask` for one program, or for two at once, each with one end of a pair of sockets."""
+    async def _send_programs(self, programs: list[ProgramSource]) -> list[Answer | None]:
+        """Has the parent run one program, or two at once that each get one end of a pair of sockets."""
         timeout_s = self._settings.timeout_s
         if len(programs) == 1:
             code, files = programs[0]
-            return [await self._ask(code, files, timeout_s)]
+            return [await self._send_program(code, files, timeout_s)]
 
         first_code, first_files = programs[0]
         second_code, second_files = programs[1]
         first_end, second_end = socket.socketpair()
         with first_end, second_end:
-            first_answer = self._ask(first_code, first_files, timeout_s, link=first_end)
-            second_answer = self._ask(second_code, second_files, timeout_s, link=second_end)
+            first_answer = self._send_program(first_code, first_files, timeout_s, link=first_end)
+            second_answer = self._send_program(second_code, second_files, timeout_s, link=second_end)
             return list(await asyncio.gather(first_answer, second_answer))
 
-    async def _ask(
+    async def _send_program(
         self, code: str, files: dict[str, bytes], timeout_s: float, link: socket.socket | None = None
     ) -> Answer | None:
         """Has the parent run a program. Returns its `Execution`, a text on why it could not run, or None.
 
         None means that the parent has died or hung. `link` is the program's socket to another program. Our copy of it
-        is closed once it has been passed on, so that the other program sees the socket close when this one ends.
+        is closed once it has been passed on, so that the other program sees the socket close when this program ends.
         """
         parent = self._parent
-        limits = self._settings.model_dump(exclude={*Pooled.model_fields, "concurrency", "timeout_s"})
-        our_end, parents_end = socket.socketpair()
+        # The settings that place and replicate this service do not concern the program. The timeout is an argument.
+        service_settings = {*Pooled.model_fields, "concurrency"}
+        limits = self._settings.model_dump(exclude={*service_settings, "timeout_s"})
+        our_end, end_for_parent = socket.socketpair()
         reader, writer = await asyncio.open_connection(sock=our_end)
         try:
-            with parents_end, link or nullcontext():
-                descriptors = [parents_end.fileno()]
+            with end_for_parent, link or nullcontext():
+                descriptors = [end_for_parent.fileno()]
                 if link:
                     descriptors.append(link.fileno())
                 socket.send_fds(self._control, [b"."], descriptors)  # Descriptors travel only with at least one byte.
             writer.write(pickle.dumps(Program(code, files, timeout_s, **limits)))
-            async with asyncio.timeout(timeout_s + SPARE_S):
+            async with asyncio.timeout(timeout_s + EXTRA_TIME_S):
                 answer: Answer = pickle.loads(await reader.read())
             return answer
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             has_parent_exited = parent.poll() is not None
             if has_parent_exited or isinstance(error, TimeoutError | BrokenPipeError):
                 return None
-            return f"{NO_ANSWER} ({type(error).__name__})"
+            return f"{NO_ANSWER_CAUSE} ({type(error).__name__})"
         finally:
             writer.close()

@@ -1,7 +1,9 @@
-"""The service that hosts a scorer: a model that reads texts and returns numbers, and samples nothing.
+"""The service that runs a scorer: a model that reads texts and returns numbers, and samples nothing.
 
 Any encoder gives the similarity of texts and BERTScore. A reward model, which is a classifier with one output, also
 gives its score of a text or of a conversation.
+
+A scorer that shares its GPU with training *sleeps* while training runs, with its weights in host memory.
 """
 
 from collections.abc import Callable, Iterator
@@ -39,7 +41,7 @@ class TokenVectors(NamedTuple):
     vectors: Tensor
     """[tokens, width], each of length 1."""
     is_word: Tensor
-    """[tokens]: false for the markers CLS and SEP."""
+    """[tokens]: false for special tokens, such as CLS and SEP."""
 
 
 class ScorerService(Sleeping):
@@ -48,30 +50,31 @@ class ScorerService(Sleeping):
         self._name = name
         self._settings = settings.models[name]
         self._device = torch.device("cuda" if self._settings.gpus else "cpu")
-        self._threads = thread_count(settings, name, peers=self._settings.min_replicas)
+        self._torch_threads = thread_count(settings, name, process_count=self._settings.min_replicas)
 
     async def start(self) -> None:
         """Loads the model, downloading it first if need be."""
         folder = fetch(str(self._settings.path), self._settings.revisions)
         prepare_allocator(self._device, self._settings.max_gpu_memory_gb)
-        self._tokens = Tokens(folder, self._settings.max_model_len)
-        # Scores that differ in the third digit still rank replies, so only an explicit dtype lowers the precision.
+        # This holds the tokenizer, and encodes, truncates and pads texts for the model.
+        self._tokenization = Tokens(folder, self._settings.max_model_len)
+        # The default is fp32 even on a GPU, as a difference in a score's third digit can decide how replies rank.
         if self._settings.dtype == "auto":
             dtype = torch.float32
         else:
             dtype = compute_dtype(self._settings.dtype, self._device.type)
         self._classifier = None
         if is_reward_model(self._settings):
-            self._classifier = load_classifier(folder, dtype, self._tokens.pad_id).to(self._device)
+            self._classifier = load_classifier(folder, dtype, self._tokenization.pad_id).to(self._device)
             self._encoder = self._classifier.base_model
         else:
             self._encoder = AutoModel.from_pretrained(folder, dtype=dtype).to(self._device)
-        self._thread = ModelThread(self._encoder, self._threads)
+        self._thread = ModelThread(self._encoder, self._torch_threads)
         self._offload = Offload(self._device)
 
     async def health(self) -> None:
         """Returns once the model's thread has shown that it is not hung."""
-        await self._thread.respond()
+        await self._thread.check_alive()
 
     async def similarity(self, texts: list[str], references: list[str]) -> list[list[float]]:
         """Returns the cosine between the embedding of each text and that of each reference: [texts][references]."""
@@ -84,7 +87,7 @@ class ScorerService(Sleeping):
         """Returns the reward model's score of each text or conversation."""
         if self._classifier is None:
             raise UsageError(f"models.{self._name}.path is no reward model: it needs a classifier with one output")
-        return await self._run_when_awake(self._scores, texts)
+        return await self._run_when_awake(self._compute_scores, texts)
 
     async def bertscore(self, texts: list[str], references: list[str], layer: int) -> list[BertScore]:
         """Returns each text's BERTScore against the reference at the same index, from that layer's hidden states."""
@@ -92,72 +95,74 @@ class ScorerService(Sleeping):
         if not 0 <= layer <= depth:
             raise UsageError(f"BERTScore asks for layer {layer}, and models.{self._name}.path has {depth}")
         distinct_texts = list(dict.fromkeys(texts + references))
-        vectors_of = await self._run_when_awake(self._token_vectors, distinct_texts, layer)
+        vectors_by_text = await self._run_when_awake(self._token_vectors, distinct_texts, layer)
         scores = []
         for text, reference in zip(texts, references, strict=True):
-            scores.append(_greedy_match(vectors_of[text], vectors_of[reference]))
+            scores.append(_greedy_match(vectors_by_text[text], vectors_by_text[reference]))
         return scores
 
     async def _run_when_awake(self, work: Callable[..., T], *arguments: Any) -> T:
-        await self._until_awake()
+        await self._wait_until_awake()
         return await self._thread.run(work, *arguments)
 
-    # Sleeping, while another role has the GPU
+    # Sleeping, while training has the GPU
 
-    async def _release(self) -> None:
-        await self._thread.run(self._move_out)  # The thread first answers the calls that it already has.
+    async def _release_device(self) -> None:
+        await self._thread.run(self._move_weights_to_host)  # The thread first answers the calls that it already has.
 
-    def _move_out(self) -> None:
+    def _move_weights_to_host(self) -> None:
         model = self._classifier or self._encoder
-        copy_mapped_weights(model)
+        copy_mapped_weights(model)  # A weight that is still memory-mapped from its file could not be offloaded.
         self._offload.move_out(tensors_of(model))
         release_freed_memory()
 
     async def _restore_weights(self) -> None:
         await self._thread.run(self._offload.move_back)
 
-    async def _resume(self) -> None:
+    async def _restore_cache_and_resume(self) -> None:
         """Does nothing, as a scorer has no cache."""
 
     # The work on the model's thread
 
-    def _batches(self, sequences: list[list[int]]) -> list[dict[str, Tensor]]:
+    def _padded_batches(self, sequences: list[list[int]]) -> list[dict[str, Tensor]]:
         """Returns the model's padded inputs for each forward pass over `sequences`."""
         batches = []
         for start in range(0, len(sequences), TEXTS_PER_PASS):
-            batches.append(self._tokens.padded(sequences[start : start + TEXTS_PER_PASS], self._device))
+            batches.append(self._tokenization.padded(sequences[start : start + TEXTS_PER_PASS], self._device))
         return batches
 
-    def _scores(self, texts: list[str | list[Message]]) -> list[float]:
+    def _compute_scores(self, texts: list[str | list[Message]]) -> list[float]:
         plain_texts = [text for text in texts if isinstance(text, str)]
-        self._tokens.check_told_apart([plain_texts])  # It raises if cutting to the context makes texts the same.
+        # This raises if truncating the texts to the model's context would make them all the same.
+        self._tokenization.check_told_apart([plain_texts])
         sequences = []
         for text in texts:
             if isinstance(text, str):
-                sequences += self._tokens.encode([text])
+                sequences += self._tokenization.encode([text])
             else:
                 sequences.append(self._encode_conversation(text))
-        scores = [scores_of(self._classifier, inputs) for inputs in self._batches(sequences)]
+        scores = [scores_of(self._classifier, inputs) for inputs in self._padded_batches(sequences)]
         return torch.cat(scores).tolist()
 
     def _encode_conversation(self, messages: list[Message]) -> list[int]:
         """Returns the conversation's token ids. It is never cut, as the reply that is to be scored comes last."""
-        template = self._settings.chat_template or self._tokens.tokenizer.chat_template
-        if template and template != "none":
-            ids = self._chat.encode_conversation(messages)
+        template = self._settings.chat_template or self._tokenization.tokenizer.chat_template
+        if template and template != "none":  # The setting chat_template=none turns the tokenizer's template off.
+            ids = self._chat_formatter.encode_conversation(messages)
         else:  # The model was trained on plain text, so any tool calls are written out as text too.
             turns = spelled_out(messages) if uses_tools(messages) else messages
             text = "\n\n".join(turn["content"] for turn in turns)
-            (ids,) = self._tokens.encode([text], cut=False)
-        if len(ids) > self._tokens.max_length:
+            (ids,) = self._tokenization.encode([text], cut=False)
+        if len(ids) > self._tokenization.max_length:
             raise PromptTooLong(
                 f"the conversation is too long: its {len(ids)} tokens exceed the context of "
-                f"{self._tokens.max_length} (models.{self._name}.max_model_len)"
+                f"{self._tokenization.max_length} (models.{self._name}.max_model_len)"
             )
         return ids
 
     @cached_property
-    def _chat(self) -> Chat:
+    def _chat_formatter(self) -> Chat:
+        """Renders conversations with the model's chat template."""
         return Chat(self._name, self._settings)
 
     def _embed(self, texts: list[str]) -> Tensor:
@@ -165,33 +170,34 @@ class ScorerService(Sleeping):
 
         A text that is longer than the model's context is read in several windows, and never cut.
         """
-        windows = self._tokens.tokenizer(
-            texts, max_length=self._tokens.max_length, truncation=True, return_overflowing_tokens=True
+        windows = self._tokenization.tokenizer(
+            texts, max_length=self._tokenization.max_length, truncation=True, return_overflowing_tokens=True
         )
         sums_by_batch = []
-        for inputs in self._batches(windows["input_ids"]):
+        for inputs in self._padded_batches(windows["input_ids"]):
             hidden = self._encoder(**inputs).last_hidden_state.float()  # [windows, tokens, width]
-            sums_by_batch.append((hidden * inputs["attention_mask"][..., None]).sum(1))
+            sums_by_batch.append((hidden * inputs["attention_mask"][..., None]).sum(dim=1))
             del hidden  # It would otherwise take up the GPU's memory during the next batch's forward pass.
         window_sums = torch.cat(sums_by_batch)  # [windows, width]
-        text_of_window = torch.tensor(windows["overflow_to_sample_mapping"], device=self._device)
-        text_sums = window_sums.new_zeros(len(texts), window_sums.shape[1]).index_add_(0, text_of_window, window_sums)
+        text_index_by_window = torch.tensor(windows["overflow_to_sample_mapping"], device=self._device)
+        text_sums = window_sums.new_zeros(len(texts), window_sums.shape[1])
+        text_sums.index_add_(dim=0, index=text_index_by_window, source=window_sums)
         return normalize(text_sums, dim=-1)  # A sum and a mean are the same once they are scaled to length 1.
 
     def _token_vectors(self, texts: list[str], layer: int) -> dict[str, TokenVectors]:
         """Returns the vectors of each text's tokens at that layer, by text."""
-        tokenizer = self._tokens.tokenizer
-        marker_ids = (tokenizer.cls_token_id, tokenizer.sep_token_id, self._tokens.pad_id)
-        sequences = self._tokens.encode([text.strip() for text in texts])
-        vectors_of = {}
+        tokenizer = self._tokenization.tokenizer
+        special_ids = (tokenizer.cls_token_id, tokenizer.sep_token_id, self._tokenization.pad_id)
+        sequences = self._tokenization.encode([text.strip() for text in texts])
+        vectors_by_text = {}
         for text, ids, padded_vectors in zip(texts, sequences, self._unit_vectors(sequences, layer), strict=True):
-            is_word = torch.tensor([token not in marker_ids for token in ids])
-            vectors_of[text] = TokenVectors(padded_vectors[: len(ids)], is_word)
-        return vectors_of
+            is_word = torch.tensor([token not in special_ids for token in ids])
+            vectors_by_text[text] = TokenVectors(padded_vectors[: len(ids)], is_word)
+        return vectors_by_text
 
     def _unit_vectors(self, sequences: list[list[int]], layer: int) -> Iterator[Tensor]:
         """Yields for each sequence its hidden states at that layer, scaled to length 1: [padded tokens, width]."""
-        for inputs in self._batches(sequences):
+        for inputs in self._padded_batches(sequences):
             hidden = self._encoder(**inputs, output_hidden_states=True).hidden_states[layer]
             yield from normalize(hidden.float(), dim=-1).cpu()
 
@@ -199,12 +205,12 @@ class ScorerService(Sleeping):
 def _greedy_match(text: TokenVectors, reference: TokenVectors) -> BertScore:
     """Returns BERTScore, for which each token is matched with the most similar token of the other text.
 
-    A marker such as CLS can be another token's best match, but is not itself averaged over.
+    A special token such as CLS can be another token's best match, but is not itself averaged over.
     """
     if not text.is_word.any() or not reference.is_word.any():
-        return BertScore(0.0, 0.0, 0.0)
+        return BertScore(precision=0.0, recall=0.0, f1=0.0)  # An empty text has no tokens to average over.
     cosines = text.vectors @ reference.vectors.T  # [text's tokens, reference's tokens]
-    precision = cosines.amax(1)[text.is_word].mean().item()
-    recall = cosines.amax(0)[reference.is_word].mean().item()
+    precision = cosines.amax(dim=1)[text.is_word].mean().item()
+    recall = cosines.amax(dim=0)[reference.is_word].mean().item()
     f1 = 2 * precision * recall / (precision + recall) if precision + recall else 0.0
     return BertScore(precision, recall, f1)

@@ -1,4 +1,8 @@
-"""Finds where a completion ends for a stop string: with the token that completes the first such string."""
+"""Ends a sampled completion at a stop string, such as "</answer>".
+
+Stop strings are text, and a completion is token ids, so the ids are decoded to look for them. The completion keeps its
+tokens up to and including the token that completes the first stop string.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -6,36 +10,50 @@ from dataclasses import dataclass, replace
 
 from raylrl.records import Completion
 
-CONTEXT_TOKENS = 4  # A token's text may depend on the tokens before it, as a character has up to this many bytes.
+MAX_BYTES_PER_CHARACTER = 4  # In UTF-8.
 
 
 @dataclass(frozen=True)
 class StopStrings:
+    """One request's stop strings, with the means to find them in token ids."""
+
     strings: Sequence[str]
     decode: Callable[[list[int]], str]
     """Turns token ids into text."""
 
     def are_reached(self, ids: list[int]) -> bool:
-        """Returns whether the last tokens of `ids` complete a stop string. Ask after each token that is sampled.
+        """Returns whether the last tokens of `ids`, the completion so far, contain a stop string.
 
-        To be quick, it decodes only the last few tokens, and the whole sequence only to confirm a find.
+        Call this after every sampled token. To be quick, it looks only at the end of the completion.
         """
-        longest_in_bytes = max(len(string.encode()) for string in self.strings)  # At worst, each byte is a token.
-        last_ids = ids[-(longest_in_bytes + CONTEXT_TOKENS) :]
-        return self._occur_in(last_ids) and self._occur_in(ids)
+        # Each token has at least one byte, so a stop string spans at most as many tokens as it has bytes.
+        max_string_tokens = max(len(string.encode()) for string in self.strings)
+        # A character's bytes can be split over several tokens. The margin lets a character that begins before the stop
+        # string's first token be decoded whole.
+        tail_ids = ids[-(max_string_tokens + MAX_BYTES_PER_CHARACTER) :]
+        if not self._text_has_stop_string(tail_ids):
+            return False
+        # The tail may begin in the middle of a character, and so decode to text that the completion does not have.
+        return self._text_has_stop_string(ids)
 
     def cut(self, completion: Completion) -> Completion:
         """Returns the completion without any tokens that follow a stop string.
 
-        An engine may have sampled on past the string, as vLLM does until a reply has `min_tokens`.
+        The inference engine may have sampled past the string. For example, vLLM ignores stop strings until a
+        completion has `min_tokens` tokens.
         """
         ids = completion.token_ids
-        if not self._occur_in(ids):
+        if not self._text_has_stop_string(ids):
             return completion
-        # This is a binary search for the fewest tokens that contain a stop string.
-        kept_count = bisect_left(range(len(ids)), True, key=lambda count: self._occur_in(ids[:count]))
-        return replace(completion, finish_reason="stop", tokens=completion.tokens.first(kept_count))
 
-    def _occur_in(self, ids: list[int]) -> bool:
+        def prefix_has_stop_string(length: int) -> bool:
+            return self._text_has_stop_string(ids[:length])
+
+        # As the length grows, the test gives False, ..., False, True, ..., True. A binary search finds the first True.
+        kept_length = bisect_left(range(len(ids)), True, key=prefix_has_stop_string)
+        kept_tokens = completion.tokens.first(kept_length)  # This cuts the ids together with their log-probs.
+        return replace(completion, finish_reason="stop", tokens=kept_tokens)
+
+    def _text_has_stop_string(self, ids: list[int]) -> bool:
         text = self.decode(ids)
         return any(string in text for string in self.strings)

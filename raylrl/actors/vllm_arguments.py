@@ -1,6 +1,9 @@
 """How vLLM is configured for one engine: its environment variables, and the arguments of its `AsyncEngineArgs`.
 
 The user's own variables take precedence over these, and `models.NAME.engine_kwargs` is merged over these arguments.
+
+An engine that `takes_turns` is colocated with training, and uses vLLM's sleep mode while training has the GPUs. An
+engine that `is_deterministic` must give the same samples whatever else is in its batch or its cache.
 """
 
 import os
@@ -14,25 +17,29 @@ from raylrl.models.merge import int4_folder
 from raylrl.models.offload import EXACT_PINNED_SIZES
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's choices for max_lora_rank.
-ADAPTERS_AT_ONCE = 2  # So that replies in flight under the last adapter do not hold up those under the new one.
-MAX_ADAPTERS = 1024  # So that vLLM never evicts an adapter and looks for its folder again. We remove the unused ones.
-NO_DEADLINE_S = 7 * 86_400
-AMPERE_OR_ADA = 8  # The major number of their CUDA compute capability.
+# Under LoRA, each weight update gives vLLM a new adapter. With two in a batch, the replies that began under the old
+# adapter do not hold up those under the new one.
+ADAPTERS_AT_ONCE = 2
+# This is so high that vLLM never evicts an adapter, which it would then try to reload from a folder that has been
+# deleted. `VllmEngine` itself removes the adapters that no request uses.
+MAX_ADAPTERS = 1024
+NO_DEADLINE_S = 7 * 86_400  # A week, which in effect turns a timeout off.
+AMPERE_OR_ADA = 8  # The major number of the CUDA compute capability of these GPUs, such as the A100 and the L40.
 
 
 def set_vllm_environment(engine: Engine) -> None:
     """Sets the environment variables that vLLM reads. Call it before vLLM is imported."""
     # vLLM forks by default, which neither Ray's threads nor CUDA survive.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(NO_DEADLINE_S))  # timeouts.start_s takes its place.
+    os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(NO_DEADLINE_S))  # timeouts.start_s applies instead.
     if engine.device == "cuda":
         if engine.is_deterministic:
             os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
         if engine.takes_turns:  # The weights sleep in pinned host memory, whose sizes torch would otherwise round up.
             os.environ.setdefault("PYTORCH_ALLOC_CONF", EXACT_PINNED_SIZES)
     else:
-        os.environ["OMP_NUM_THREADS"] = str(engine.threads)  # This one is always ours, as we share out the cores.
-        # So vLLM need not bind its threads to cores, nor start a further process to do that.
+        os.environ["OMP_NUM_THREADS"] = str(engine.threads)  # raylrl divides the cores, so this overrides the user's.
+        # With the thread count set, vLLM need not bind its threads to cores, nor start a further process to do that.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
@@ -40,6 +47,7 @@ def set_vllm_environment(engine: Engine) -> None:
 def vllm_arguments(engine: Engine) -> dict[str, Any]:
     """Returns the keyword arguments of `AsyncEngineArgs` for the engine's model, device and settings."""
     settings = engine.settings
+    # Under int4, vLLM loads a quantized copy of the model's files.
     model_folder = int4_folder(settings) if settings.quantization == "int4" else engine.folder
     arguments: dict[str, Any] = {
         "model": str(model_folder),
@@ -57,7 +65,7 @@ def vllm_arguments(engine: Engine) -> dict[str, Any]:
     if is_multimodal:
         arguments["language_model_only"] = True  # vLLM then loads no vision tower.
     if settings.tensor_parallel > 1:
-        arguments["distributed_executor_backend"] = "mp"  # The engine's actor already holds the GPUs.
+        arguments["distributed_executor_backend"] = "mp"  # Not "ray", as the engine's actor already holds the GPUs.
 
     if engine.device == "cuda":
         arguments["gpu_memory_utilization"] = settings.gpu_memory_utilization
@@ -76,7 +84,8 @@ def _cpu_arguments(engine: Engine) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "enforce_eager": True,
         "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES,
-        # After a part of a seeded request's prompt, vLLM rewinds its generator, and a CPU's cannot be rewound.
+        # After prefilling only a chunk of a seeded request's prompt, vLLM rewinds the request's random number
+        # generator. torch's CPU generator cannot be rewound.
         "enable_chunked_prefill": False,
     }
     if engine.architecture.recurrent_layers:  # vLLM caches their state only between the chunks of a prefill.
@@ -95,8 +104,9 @@ def _lora_arguments(engine: Engine) -> dict[str, Any]:
         "max_loras": ADAPTERS_AT_ONCE,
         "max_cpu_loras": MAX_ADAPTERS,
     }
-    # vLLM makes room for an adapter on every layer that could have one, which takes gigabytes for a mixture's experts.
-    # Other models get no such list, as vLLM renames some of their layers and would not find those among our targets.
+    # By default vLLM reserves memory for an adapter on every layer that could have one. For a mixture of experts that
+    # takes gigabytes, so vLLM is told which modules are adapted. Other models get no such list, as vLLM renames some of
+    # their layers and would not find the new names in the list.
     if engine.architecture.experts:
         module_names = {path.rpartition(".")[2] for path in engine.lora_config.target_modules}
         arguments["lora_target_modules"] = sorted(module_names)
@@ -111,10 +121,11 @@ def _config_overrides(engine: Engine) -> dict[str, Any]:
     stated_length = getattr(text_config, "max_position_embeddings", None)
     if stated_length and engine.chat.max_length > stated_length:
         stretched = {"max_position_embeddings": engine.chat.max_length}
-        overrides = stretched if text_config is engine.config else {"text_config": stretched}
+        is_multimodal = text_config is not engine.config
+        overrides = {"text_config": stretched} if is_multimodal else stretched
 
-    # A trained model's head is computed in fp32, as the learner computes it. But on Ampere and Ada, vLLM has no fp32
-    # head whose rounding is independent of the batch, so a deterministic run does without.
+    # A trained model's head is computed in fp32, as it is in training. But on Ampere and Ada, vLLM has no fp32 head
+    # whose rounding is independent of the batch, so there a deterministic run keeps the model's own dtype.
     needs_batch_invariance = engine.is_deterministic and engine.device == "cuda"
     fp32_head_would_vary = needs_batch_invariance and torch.cuda.get_device_capability()[0] == AMPERE_OR_ADA
     if engine.is_trained and not fp32_head_would_vary:

@@ -1,7 +1,7 @@
 """Finds out why vLLM did not start.
 
 vLLM's core and its workers are processes of their own, which only log the cause of their failure. The exception that
-reaches the engine says no more than that they failed.
+reaches raylrl says no more than that they failed.
 """
 
 import json
@@ -18,15 +18,21 @@ EXCEPTION_LINE = re.compile(r"^[A-Za-z_][\w.]*(Error|Exception)\b.*", re.MULTILI
 class ErrorLog:
     """A temporary file to which all of vLLM's processes write their errors, as well as to Ray's logs.
 
-    Make it before vLLM is imported, which is when vLLM reads its logging settings.
+    Create this object before vLLM is imported, since vLLM reads its logging settings on import.
     """
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="raylrl-vllm-")
         self._file = Path(self._folder.name, "errors.log")
         self._file.touch()
-        to_file = {"class": "logging.FileHandler", "filename": str(self._file), "level": "ERROR", "formatter": "bare"}
-        to_ray = {"class": "logging.StreamHandler", "stream": "ext://sys.stdout", "formatter": "dated"}
+        file_handler = {
+            "class": "logging.FileHandler",
+            "filename": str(self._file),
+            "level": "ERROR",
+            "formatter": "bare",
+        }
+        # Ray copies an actor's standard output into its logs.
+        ray_handler = {"class": "logging.StreamHandler", "stream": "ext://sys.stdout", "formatter": "dated"}
         level = os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper()
         logging_config = {
             "version": 1,
@@ -35,7 +41,7 @@ class ErrorLog:
                 "bare": {"format": f"{RECORD_SEPARATOR}%(message)s"},
                 "dated": {"format": "%(processName)s %(levelname)s %(asctime)s %(name)s: %(message)s"},
             },
-            "handlers": {"file": to_file, "ray": to_ray},
+            "handlers": {"file": file_handler, "ray": ray_handler},
             "loggers": {"vllm": {"handlers": ["file", "ray"], "level": level, "propagate": False}},
         }
         config_file = Path(self._folder.name, "logging.json")
@@ -43,7 +49,10 @@ class ErrorLog:
         os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(config_file))
 
     def cause(self) -> str | None:
-        """Returns the exception of the first process that failed to start. The others failed only because it did."""
+        """Returns the exception of the first process that failed to start, or None if none is logged.
+
+        Any later failures are only consequences of the first.
+        """
         for record in self._file.read_text(errors="replace").split(RECORD_SEPARATOR):
             heading = record.partition("\n")[0]
             if "failed to start" not in heading:

@@ -1,1 +1,1 @@
-"""A remote model: one that is served at an OpenAI-compatible URL, such as a judge, and that raylrl only calls."""
+"""The client of a remote model, which is a model behind an OpenAI-compatible API, such as an LLM judge."""

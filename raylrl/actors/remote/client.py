@@ -27,14 +27,15 @@ MAX_MODELS_SHOWN = 10
 CONNECT_TIMEOUT_S = 10
 BYTES_PER_TOKEN = 4  # For an estimate of a prompt's tokens, as the server's tokenizer is unknown.
 SHORT_ANSWER_TOKENS = 16
-GREETING = ChatQuery([{"role": "user", "content": "Hello."}], 1, Sampling(max_tokens=SHORT_ANSWER_TOKENS))
+# A cheap query that any working server answers.
+TEST_QUERY = ChatQuery([{"role": "user", "content": "Hello."}], n=1, sampling=Sampling(max_tokens=SHORT_ANSWER_TOKENS))
 
-# These are for noticing that a server has cut a prompt. See `Client._was_cut`.
-SMALLEST_CONTEXT = 1000
-CONTEXT_STEP = 512  # People choose contexts that are multiples of this.
-CONTEXT_TOLERANCE = 4
-MAX_OVERESTIMATE = 1.5
-FILLER_TOKENS = 64
+# These are for noticing that a server has cut a prompt. See `Client._was_prompt_truncated`.
+SMALLEST_CONTEXT = 1000  # A prompt with fewer tokens is assumed to fit any server's context.
+CONTEXT_MULTIPLE = 512  # People choose context lengths that are multiples of this.
+CONTEXT_TOLERANCE = 4  # A count of tokens within this distance of such a multiple looks like a context length.
+MAX_OVERESTIMATE = 1.5  # The most by which our estimate of a prompt's tokens should exceed the server's count.
+FILLER_TOKENS = 64  # How many tokens are added to a prompt, to test whether the server's count grows.
 
 
 class Client:
@@ -50,23 +51,24 @@ class Client:
         self._name = name
         self._settings = settings
         self._api_key = api_key
-        self._where = f"{name} at {without_password(str(settings.url))}"
-        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._model_at_url = f"{name} at {without_password(str(settings.url))}"
+        self._concurrency_limit = asyncio.Semaphore(settings.concurrency)
         self._quota = Quota(settings.requests_per_minute, settings.tokens_per_minute)
         http_client = HttpClient(self._quota, settings.timeout_s)
         self._api = self._open_api(http_client, retries=settings.retries)
         self._api_without_retries = self._open_api(http_client, retries=0)
-        self._dialect = Dialect(settings)
+        self._dialect = Dialect(settings)  # It builds request bodies, and learns which fields the server refuses.
         self._fatal_error: RunError | None = None  # Once this is set, every later call raises it at once.
-        self._is_context_limit: dict[int, bool] = {}  # For each count of prompt tokens that `_was_cut` has tested.
+        # For each count of prompt tokens that has been tested, whether the server truncates prompts to that count.
+        self._is_context_limit: dict[int, bool] = {}
         self.retry_policy: RetryPolicy | None = None
         if waits_out_outages:
-            self.retry_policy = RetryPolicy(greeting=partial(self._complete, GREETING, 1))
+            self.retry_policy = RetryPolicy(test_call=partial(self._complete, TEST_QUERY, n=1))
 
     def _open_api(self, http_client: HttpClient, retries: int) -> openai.AsyncOpenAI:
         url = urlsplit(str(self._settings.url))
-        # The library reads $OPENAI_* as it is made, and would send what they name, such as an organisation and headers,
-        # to whichever server this is. So they are hidden from it meanwhile, unless the server is OpenAI's.
+        # The library's constructor reads the variables OPENAI_*, and would send their values, such as an organisation
+        # and headers, to any server. So the variables are unset during the call, unless the server is OpenAI's.
         hidden_variables = {}
         if not (url.hostname or "").endswith(".openai.com"):
             for variable in list(os.environ):
@@ -76,7 +78,7 @@ class Client:
             return openai.AsyncOpenAI(
                 base_url=url._replace(query="").geturl(),
                 default_query=dict(parse_qsl(url.query)),
-                api_key=self._api_key or "none",
+                api_key=self._api_key or "none",  # The library demands a key, even for a server that needs none.
                 timeout=openai.Timeout(self._settings.timeout_s, connect=CONNECT_TIMEOUT_S),
                 max_retries=retries,
                 http_client=http_client,
@@ -85,31 +87,32 @@ class Client:
             os.environ.update(hidden_variables)
 
     @property
-    def takes_n(self) -> bool:
-        """Whether the server can give several answers in one call, as far as is known yet."""
-        return "n" not in self._dialect.refused
+    def supports_n(self) -> bool:
+        """Whether the server can give several answers in one call. This is assumed until a call shows otherwise."""
+        return "n" not in self._dialect.refused_fields
 
     @property
-    def takes_patterns(self) -> bool:
-        """Whether the server can hold an answer to a regular expression."""
-        return self._dialect.takes_patterns
+    def supports_regex(self) -> bool:
+        """Whether the server can constrain an answer to match a regular expression."""
+        return self._dialect.supports_regex
 
     async def connect(self) -> None:
-        """Finds the model's name on the server. It raises if the server cannot be reached, before anything is paid."""
-        served_models = await self._served_models()
+        """Finds the model's name on the server. Raises if the server cannot be reached, so that the run fails early."""
+        served_models = await self._list_models()
         served_names = [model.id for model in served_models]
-        if self._settings.path:
+        if self._settings.path:  # For a remote model, the setting `path` is its name in the API.
             self.model = self._settings.path
         elif len(served_names) > 1:
             shown = ", ".join(served_names[:MAX_MODELS_SHOWN])
-            raise UsageError(f"{self._where} serves {shown}. Name one in models.{self._name}.path.")
+            raise UsageError(f"{self._model_at_url} serves {shown}. Name one in models.{self._name}.path.")
         else:
             self.model = served_names[0] if served_names else self._name
         self._dialect.is_vllm = any(getattr(model, "owned_by", None) == "vllm" for model in served_models)
 
     async def complete(self, query: ChatQuery, n: int) -> ChatResult:
         """Returns from one to `n` answers, as not every server gives several in one call."""
-        async with self._slots:  # Calls that wait out an outage keep their slots, and so hold back the rest.
+        # A call that waits out an outage stays within the limit, and so keeps further calls from piling up.
+        async with self._concurrency_limit:
             if self.retry_policy:
                 return await self.retry_policy.call(partial(self._complete, query, n))
             return await self._complete(query, n)
@@ -121,13 +124,14 @@ class Client:
             try:
                 return await self._request(body, query)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                will_differ = _cause(error) == "bad_request" and self._dialect.learn(body, str(error), error.param)
-                if not will_differ:
-                    raise self._explained(error) from None
+                is_bad_request = _failure_cause(error) == "bad_request"  # As opposed to "too_long", for example.
+                found_refused_field = is_bad_request and self._dialect.note_refusals(body, str(error), error.param)
+                if not found_refused_field:
+                    raise self._translate_error(error) from None
             except (openai.APIError, ValueError) as error:
-                raise self._explained(error) from None
+                raise self._translate_error(error) from None
 
-    async def _served_models(self) -> list[Any]:
+    async def _list_models(self) -> list[Any]:
         """Returns the models that the server lists, or none if it is there but does not list them.
 
         The first try has no retries, so that a server which answers with an error costs no time. Only a server that
@@ -139,11 +143,12 @@ class Client:
                 return [model for model in page.data if model.id]
             except openai.AuthenticationError as error:
                 if not self._settings.path:
-                    raise self._explained(error) from None
-                # Anthropic's listing wants the key in another header than its chat does, so a chat tests the key.
+                    raise self._translate_error(error) from None
+                # The key may still be valid: Anthropic's list of models wants it in another header than its chat API
+                # does. So a chat request tests the key. A bad key raises `RunError`, which is not suppressed.
                 self.model = self._settings.path
                 with suppress(ModelFailure):
-                    await self._complete(GREETING, 1)
+                    await self._complete(TEST_QUERY, n=1)
                 return []
             except openai.APIConnectionError as error:
                 if type(error.__cause__).__name__ == "ReadTimeout":  # The server is there, but busy.
@@ -151,7 +156,9 @@ class Client:
                 cause = str(error.__cause__ or "") or str(error)
             except Exception:  # The server answered, and not every server lists its models.
                 return []
-        raise RunError(f"Cannot reach {self._where}: {cause}. Start the server, or correct models.{self._name}.url.")
+        raise RunError(
+            f"Cannot reach {self._model_at_url}: {cause}. Start the server, or correct models.{self._name}.url."
+        )
 
     async def _request(self, body: dict[str, Any], query: ChatQuery) -> ChatResult:
         """Sends `body`, with the library's retries, and returns the answers. It raises the library's own errors."""
@@ -160,28 +167,31 @@ class Client:
         n = body.get("n", 1)
         estimated_prompt_tokens = sum(len(message["content"].encode()) for message in query.messages) / BYTES_PER_TOKEN
         # OpenAI counts all that a request may use against the limit, however little of it is used.
-        call = Call(tokens=estimated_prompt_tokens + n * query.sampling.max_tokens, is_verdict=query.key is not None)
-        current_call.set(call)
+        estimated_tokens = estimated_prompt_tokens + n * query.sampling.max_tokens
+        is_verdict = query.key is not None  # Only a query to a judge has a key, under which its verdict is cached.
+        call = Call(estimated_tokens=estimated_tokens, is_verdict=is_verdict)
+        current_call.set(call)  # The HTTP client beneath the library reads and updates this.
+        # The fields go in `extra_body`, which the library sends as it is, as some are not in OpenAI's API.
         response = await self._api.chat.completions.create(model=self.model, messages=body["messages"], extra_body=body)
 
-        completions = _completions(response)[:n]
+        completions = _read_completions(response)[:n]
         if len(completions) < n:  # The server has ignored the field.
-            self._dialect.refused.add("n")
-        prompt_tokens = _usage(response, "prompt_tokens")
-        completion_tokens = _usage(response, "completion_tokens")
-        tokens_beyond_estimate = max(prompt_tokens + completion_tokens - call.tokens, 0)
+            self._dialect.refused_fields.add("n")
+        prompt_tokens = _read_token_count(response, "prompt_tokens")
+        completion_tokens = _read_token_count(response, "completion_tokens")
+        tokens_beyond_estimate = max(prompt_tokens + completion_tokens - call.estimated_tokens, 0)
         self._quota.tokens.charge(tokens_beyond_estimate)
-        if await self._was_cut(body, prompt_tokens, estimated_prompt_tokens):
+        if await self._was_prompt_truncated(body, prompt_tokens, estimated_prompt_tokens):
             raise ModelFailure(
-                f"{self._where} read only {prompt_tokens} tokens of the prompt, and dropped the rest. "
+                f"{self._model_at_url} read only {prompt_tokens} tokens of the prompt, and dropped the rest. "
                 "Give it a longer context, as with OLLAMA_CONTEXT_LENGTH",
-                "too_long",
+                kind="too_long",
             )
-        notes = [f"{self._where} {note}." for note in self._dialect.notes()]
+        notes = [f"{self._model_at_url} {note}." for note in self._dialect.describe_refusals()]
         latency_s = time.monotonic() - call.sent_at
         return ChatResult(completions, prompt_tokens, completion_tokens, latency_s, notes=notes)
 
-    async def _was_cut(self, body: dict[str, Any], counted_tokens: int, estimated_tokens: float) -> bool:
+    async def _was_prompt_truncated(self, body: dict[str, Any], counted_tokens: int, estimated_tokens: float) -> bool:
         """Returns whether the server cut the prompt to fit its context, as Ollama does without saying so.
 
         The server's count of the prompt's tokens is suspect if it looks like a context length, or is far below our
@@ -189,7 +199,7 @@ class Client:
         """
         if counted_tokens < SMALLEST_CONTEXT:
             return False
-        nearest_usual_context = round(counted_tokens / CONTEXT_STEP) * CONTEXT_STEP
+        nearest_usual_context = round(counted_tokens / CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE
         looks_like_context = abs(counted_tokens - nearest_usual_context) <= CONTEXT_TOLERANCE
         is_far_below_estimate = estimated_tokens > MAX_OVERESTIMATE * counted_tokens
         if not looks_like_context and not is_far_below_estimate:
@@ -198,34 +208,36 @@ class Client:
         if counted_tokens not in self._is_context_limit:
             longer_body = _with_longer_prompt(body)
             try:
+                # The messages in `extra_body` replace the empty list.
                 response = await self._api.chat.completions.create(
                     model=self.model, messages=[], extra_body=longer_body
                 )
             except openai.APIError:  # A server that refuses a long prompt does not cut one.
                 return False
-            added_tokens = _usage(response, "prompt_tokens") - counted_tokens
+            added_tokens = _read_token_count(response, "prompt_tokens") - counted_tokens
             self._is_context_limit[counted_tokens] = added_tokens < FILLER_TOKENS / 2
         return self._is_context_limit[counted_tokens]
 
-    def _explained(self, error: Exception) -> Exception:
+    def _translate_error(self, error: Exception) -> Exception:
         """Returns our error for the library's: a `RunError` if no later call can succeed, or else a `ModelFailure`."""
         call = current_call.get()
-        text = call.flaw if call and call.flaw else str(error)
+        # If our HTTP client rejected a response, its reason says more than the status that the library saw.
+        text = call.rejection if call and call.rejection else str(error)
         if self._api_key:
             text = text.replace(self._api_key, "***")
         text = " ".join(text.split())[:MAX_ERROR_LENGTH]
 
         setting = f"models.{self._name}"
-        cause = _cause(error)
+        cause = _failure_cause(error)
         if cause == "no_credit":
             advice = "Add credit, or raise its spending limit."
-            self._fatal_error = RunError(f"{self._where} has no quota left: {text} {advice}")
+            self._fatal_error = RunError(f"{self._model_at_url} has no quota left: {text} {advice}")
         elif cause == "bad_key":
             advice = f"Set {setting}.api_key_env to the variable that holds a valid key."
-            self._fatal_error = RunError(f"{self._where} refuses the key: {text} {advice}")
+            self._fatal_error = RunError(f"{self._model_at_url} refuses the key: {text} {advice}")
         elif cause == "no_model":
             advice = f"Check {setting}.path, and that {setting}.url ends as the API's, in /v1."
-            self._fatal_error = RunError(f'{self._where} has no model "{self.model}": {text} {advice}')
+            self._fatal_error = RunError(f'{self._model_at_url} has no model "{self.model}": {text} {advice}')
         return self._fatal_error or ModelFailure(text, cause)
 
 
@@ -240,7 +252,7 @@ def _with_longer_prompt(body: dict[str, Any]) -> dict[str, Any]:
     return longer_body
 
 
-def _cause(error: Exception) -> str:
+def _failure_cause(error: Exception) -> str:
     """Returns the word for why a call failed, such as "bad_key" or "timeout"."""
     if isinstance(error, openai.APIStatusError):
         return cause_of(error.status_code, error.response.text)
@@ -251,15 +263,15 @@ def _cause(error: Exception) -> str:
     return "server"
 
 
-def _completions(response: Any) -> list[Completion]:
+def _read_completions(response: Any) -> list[Completion]:
     try:
-        return [_completion(choice) for choice in response.choices]
+        return [_read_completion(choice) for choice in response.choices]
     except (AttributeError, KeyError, TypeError):
         raise ValueError("the server's answer is not a chat completion") from None
 
 
-def _completion(choice: Any) -> Completion:
-    """Returns one of a response's choices as a `Completion`. `HttpClient` has turned down any that was broken off."""
+def _read_completion(choice: Any) -> Completion:
+    """Returns one of a response's choices as a `Completion`. `HttpClient` has already rejected broken ones."""
     if choice.message is None:  # A content filter may leave nothing of the answer.
         return Completion("refused", text="")
     if choice.message.refusal:
@@ -271,7 +283,7 @@ def _completion(choice: Any) -> Completion:
     return Completion(ending_of(choice.finish_reason) or "stop", text=text)
 
 
-def _usage(response: Any, field: str) -> int:
+def _read_token_count(response: Any, field: str) -> int:
     """Returns one of the response's counts of tokens, or 0 if the server does not give it."""
     count = getattr(response.usage, field, 0)
     return count if isinstance(count, int) else 0

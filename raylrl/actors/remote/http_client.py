@@ -25,16 +25,16 @@ class RateLimit:
     def __init__(self, per_minute: float | None) -> None:
         """With `per_minute` None, there is no limit."""
         self._seconds_per_unit = SECONDS_PER_MINUTE / per_minute if per_minute else 0.0
-        self._free_at = 0.0
+        self._next_allowed_at = 0.0
 
     @property
     def wait_s(self) -> float:
         """How long the next call must wait. It is zero or negative if the call may go at once."""
-        return self._free_at - time.monotonic()
+        return self._next_allowed_at - time.monotonic()
 
     def charge(self, amount: float) -> None:
         """Counts `amount` requests or tokens against the limit, which delays the next call."""
-        self._free_at = max(self._free_at, time.monotonic()) + amount * self._seconds_per_unit
+        self._next_allowed_at = max(self._next_allowed_at, time.monotonic()) + amount * self._seconds_per_unit
 
 
 class Quota:
@@ -43,12 +43,12 @@ class Quota:
     def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
         self.requests = RateLimit(requests_per_minute)
         self.tokens = RateLimit(tokens_per_minute)
-        self._queue = asyncio.Lock()
+        self._first_in_line = asyncio.Lock()
 
-    async def take(self, tokens: float) -> None:
+    async def wait_and_charge(self, tokens: float) -> None:
         """Waits until both limits allow a request, and charges for it. Callers go in the order in which they came."""
-        async with self._queue:
-            while self._wait_s > 0:  # Tokens may be charged during the sleep, for an answer that was longer.
+        async with self._first_in_line:
+            while self._wait_s > 0:  # During the sleep, a call that used more than its estimate may be charged.
                 await asyncio.sleep(self._wait_s)
             self.requests.charge(1)
             self.tokens.charge(tokens)
@@ -62,21 +62,24 @@ class Quota:
 class Call:
     """What the caller of the openai library and the `HttpClient` beneath it tell each other about one call."""
 
-    tokens: float
-    """The estimate that each try is charged against the quota."""
+    estimated_tokens: float
+    """How many tokens each try counts for, against the limit on tokens per minute."""
     is_verdict: bool
-    """Whether the answer is a judge's verdict, which must say that it ended normally."""
+    """Whether the answer is a judge's verdict, which is accepted only if the response has a `finish_reason`."""
     sent_at: float = 0.0
     """When the last try was sent, by `time.monotonic`."""
-    flaw: str | None = None
-    """Why the last try's answer was turned down, if the server had given it as a success."""
+    rejection: str | None = None
+    """Why the last try's response was rejected although its status was 200, or None if it was not."""
 
 
-# The library passes nothing of ours on to its HTTP client, so the call goes in a variable of the asyncio task.
+# The library has no way to pass our data on to its HTTP client. So the present call is kept in a context variable, of
+# which each asyncio task has its own value.
 current_call: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
 class HttpClient(openai.DefaultAsyncHttpxClient):
+    """The openai library's own HTTP client, with rate limits, a total timeout, and a check of each response."""
+
     def __init__(self, quota: Quota, timeout_s: float) -> None:
         super().__init__()
         self._quota = quota
@@ -86,9 +89,9 @@ class HttpClient(openai.DefaultAsyncHttpxClient):
         """Makes one try, and returns its response with the whole body read."""
         call = current_call.get()
         if call:
-            await self._quota.take(call.tokens)  # It is taken here so that the library's retries keep to it too.
+            await self._quota.wait_and_charge(call.estimated_tokens)  # This limits the library's retries too.
             call.sent_at = time.monotonic()
-            call.flaw = None
+            call.rejection = None
 
         try:
             # The library's own timeout bounds each read, so a server that trickles its answer would never exceed it.
@@ -99,9 +102,10 @@ class HttpClient(openai.DefaultAsyncHttpxClient):
             raise httpx2.ReadTimeout(f"no whole answer came within {self._timeout_s:g} s", request=request) from None
 
         if call and response.status_code == HTTPStatus.OK and request.method == "POST":
-            call.flaw = flaw_in(response.text, is_verdict=call.is_verdict)
-            if call.flaw:
+            call.rejection = flaw_in(response.text, is_verdict=call.is_verdict)
+            if call.rejection:
                 response.status_code = HTTPStatus.BAD_GATEWAY.value  # The library tries again after this status.
+        # Retrying helps neither an account without credit nor a prompt that is too long.
         if response.is_error and cause_of(response.status_code, response.text) in ("no_credit", "too_long"):
-            response.headers["x-should-retry"] = "false"  # Whatever the status says, waiting does not help.
+            response.headers["x-should-retry"] = "false"  # The library obeys this header, whatever the status.
         return response

@@ -1,7 +1,7 @@
-"""A remote model as a service, which one Ray actor hosts.
+"""The service, in one Ray actor, through which a run calls a model behind an OpenAI-compatible API.
 
-Every rollout worker's calls to the model pass through that actor, and so share its rate limits and its stored verdicts.
-A verdict is a judge's answer to a query that has a `key`, under which the answer is kept for reuse.
+Every rollout worker's calls to the model pass through that actor, and so share its rate limits and its cached verdicts.
+A *verdict* is a judge's answer. A query to a judge has a `key`, under which its verdict is cached for reuse.
 """
 
 import asyncio
@@ -23,19 +23,21 @@ class RemoteModel:
         self._name = name
         self._settings = settings.models[name]
         self._client = Client(name, self._settings, api_key, waits_out_outages=waits_out_outages)
-        verdict_file = VerdictFile(Path(settings.verdicts) / f"{name}.jsonl") if settings.verdicts else None
-        self._verdicts = VerdictCache(verdict_file)
+        verdict_folder = settings.verdicts
+        verdict_file = VerdictFile(Path(verdict_folder) / f"{name}.jsonl") if verdict_folder else None
+        self._verdict_cache = VerdictCache(verdict_file)
         self._tokens_used = 0
 
     async def start(self) -> None:
         """Connects to the server, and works out the judge's identity, which is part of each stored verdict's key."""
         await self._client.connect()
-        # A server may move, so its URL identifies the judge only if the served model has no name of its own.
+        # A server may move, so the model's name in the API identifies the judge better than its URL does. If the model
+        # has no such name, the client falls back to our name for it, such as "judge", and the URL must serve instead.
         has_own_name = self._client.model != self._name
         model_id = self._client.model if has_own_name else self._settings.url
-        self._identity = [model_id, self._settings.extra_body]
+        self._judge_identity = [model_id, self._settings.extra_body]
         if self._settings.chat_template_kwargs:
-            self._identity.append(self._settings.chat_template_kwargs)
+            self._judge_identity.append(self._settings.chat_template_kwargs)
 
     async def health(self) -> Health:
         """Reports an outage that calls are waiting out, if there is one."""
@@ -53,10 +55,12 @@ class RemoteModel:
         if query.key is None:
             return await self._request(query)
         # A call is paid for even if its callers are cancelled, so it goes on until its verdict is stored.
-        return await asyncio.shield(self._verdicts.answer(self._identity, query, self._request_verdicts))
+        return await asyncio.shield(self._verdict_cache.answer(self._judge_identity, query, self._request_verdicts))
 
     async def _request_verdicts(self, query: ChatQuery) -> ChatResult:
-        if self._client.takes_patterns:
+        if self._client.supports_regex:
+            # This first asks with no bound on the judge's reasoning, as a bounded pattern is slow to compile. It asks
+            # again, with a short bound, only for an answer that was cut off.
             return await complete_verdicts(query, self._request)
         return await self._request(query)
 
@@ -64,14 +68,14 @@ class RemoteModel:
         """Returns `query.n` answers from the server, in as few calls as the server allows."""
         is_greedy = not query.sampling.temperature
         if query.n > 1 and is_greedy:  # The answers would all be alike, and vLLM refuses such a request.
-            result = await self._complete(query, 1)
+            result = await self._complete(query, n=1)
             return replace(result, completions=result.completions * query.n)
 
         results = []
-        if self._client.takes_n:
+        if self._client.supports_n:
             results.append(await self._complete(query, query.n))
         missing_count = query.n - sum(len(result.completions) for result in results)
-        results += await gather_or_cancel(self._complete(query, 1) for _ in range(missing_count))
+        results += await gather_or_cancel(self._complete(query, n=1) for _ in range(missing_count))
 
         completions = []
         for result in results:
@@ -81,7 +85,7 @@ class RemoteModel:
             prompt_tokens=sum(result.prompt_tokens for result in results),
             completion_tokens=sum(result.completion_tokens for result in results),
             latency_s=max(result.latency_s for result in results),
-            notes=results[-1].notes,
+            notes=results[-1].notes,  # Each result lists all the fields that the server has refused so far.
         )
 
     async def _complete(self, query: ChatQuery, n: int) -> ChatResult:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-# The providers' values of `finish_reason` for each of our three endings. Any other means the answer was broken off.
-ENDINGS = {
+# For each of our three finish reasons, the providers' spellings of it. Any other means that the answer was broken off.
+SPELLINGS_BY_FINISH_REASON = {
     "stop": re.compile(r"stop|stop_sequence|end_turn|eos|eos_token|complete", re.IGNORECASE),
     "length": re.compile(r"length|model_length|max_tokens|model_context_window_exceeded", re.IGNORECASE),
     "refused": re.compile(
@@ -23,7 +23,7 @@ ENDINGS = {
 EXPLAINING_FIELDS = ("message", "msg", "error", "detail", "raw", "code", "error_code", "type", "reason")
 
 # The prompt does not fit the model's context.
-TOO_LONG = re.compile(
+TOO_LONG_WORDING = re.compile(
     r"context[_ ](length|window|limit)|(available|configured) context size|exceed_context_size|exceeds the context\b"
     r"|maximum (model|prompt|input|sequence) length|model token limit|string_above_max_length"
     r"|\b(prompt|input|messages?)( is| are)? too (long|large)"
@@ -33,31 +33,31 @@ TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 # The account has no credit left. A rate limit may speak of "quota" and "billing" too, so neither word is enough.
-NO_CREDIT = re.compile(
+NO_CREDIT_WORDING = re.compile(
     r"insufficient[_ ](quota|credits?|balance|funds)|credit[_ ]balance|credits are depleted|out of credits"
     r"|all available credits|spend(ing)?[_ ](limit|cap)|billing[_ ]hard[_ ]limit|API usage limits"
     r"|budget[_ ](has been )?exceeded|blocked_api_access|arrearage|account is in good standing",
     re.IGNORECASE,
 )
 # The API key is missing or wrong.
-BAD_KEY = re.compile(
+BAD_KEY_WORDING = re.compile(
     r"(invalid|incorrect|wrong|expired|missing|valid)[_ ](x-)?api[_ -]?key"
     r"|api[_ -]?key[_ ](is |has )?(not[_ ]valid|invalid|expired|missing|not found)"
     r"|authentication_error|(missing|invalid) authorization header",
     re.IGNORECASE,
 )
 # A content filter refused the prompt.
-FILTERED = re.compile(
+CONTENT_FILTER_WORDING = re.compile(
     r"content_filter|content_policy|invalid_prompt|moderation|flagged|data_inspection_failed|content exists risk",
     re.IGNORECASE,
 )
 # A limit on tokens per minute, whose message may otherwise read like that for a prompt that is too long.
-RATE_LIMITED = re.compile(r"rate[_ ]limit|per min", re.IGNORECASE)
+RATE_LIMIT_WORDING = re.compile(r"rate[_ ]limit|per min", re.IGNORECASE)
 
 
 def ending_of(finish_reason: object) -> str | None:
     """Returns "stop", "length" or "refused". None means that the server broke the answer off."""
-    for ending, spellings in ENDINGS.items():
+    for ending, spellings in SPELLINGS_BY_FINISH_REASON.items():
         if spellings.fullmatch(str(finish_reason)):
             return ending
     return None
@@ -66,10 +66,10 @@ def ending_of(finish_reason: object) -> str | None:
 def flaw_in(body: str, *, is_verdict: bool) -> str | None:
     """Returns why the body of a response with status 200 cannot be used, or None if it can.
 
-    A judge's verdict that was broken off may still parse, with a 1 where the judge was writing 10. So a server that
-    gives no `finish_reason` at all can answer a prompt, but cannot judge.
+    `is_verdict` says that the answer is a judge's. A judge's answer that was broken off may still parse, with a 1 where
+    the judge was writing 10. So a missing `finish_reason` is an error for a verdict, and counts as "stop" otherwise.
     """
-    answer = _parsed(body)
+    answer = _parse_if_json(body)
     choices = answer.get("choices") if isinstance(answer, dict) else None
     if not isinstance(choices, list) or not choices or not all(isinstance(choice, dict) for choice in choices):
         return f"the server's answer is not a chat completion: {body}"
@@ -91,9 +91,9 @@ def cause_of(status: int, body: str) -> str:
     After "no_credit", "bad_key" or "no_model", no later request can succeed. The other causes are the kinds of
     `ModelFailure`: "rate_limit", "too_long", "server", "refused" and "bad_request".
     """
-    explanation = "\n".join(_explanations(_parsed(body)))
-    is_filtered = FILTERED.search(explanation)
-    if status == HTTPStatus.PAYMENT_REQUIRED or NO_CREDIT.search(explanation):
+    explanation = "\n".join(_explanations(_parse_if_json(body)))
+    is_filtered = CONTENT_FILTER_WORDING.search(explanation)
+    if status == HTTPStatus.PAYMENT_REQUIRED or NO_CREDIT_WORDING.search(explanation):
         return "no_credit"
     if status == HTTPStatus.UNAUTHORIZED or (status == HTTPStatus.FORBIDDEN and not is_filtered):
         return "bad_key"
@@ -102,17 +102,17 @@ def cause_of(status: int, body: str) -> str:
     if status == HTTPStatus.TOO_MANY_REQUESTS:
         return "rate_limit"
     # This comes before the test for status 500, which some servers and gateways give to a prompt that is too long.
-    says_too_long = TOO_LONG.search(explanation) and not RATE_LIMITED.search(explanation)
+    says_too_long = TOO_LONG_WORDING.search(explanation) and not RATE_LIMIT_WORDING.search(explanation)
     if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE or says_too_long:
         return "too_long"
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return "server"
-    if BAD_KEY.search(explanation):
+    if BAD_KEY_WORDING.search(explanation):
         return "bad_key"
     return "refused" if is_filtered else "bad_request"
 
 
-def _parsed(body: str) -> Any:
+def _parse_if_json(body: str) -> Any:
     """Returns the JSON value in `body`, or `body` itself if it is not JSON."""
     try:
         return json.loads(body)

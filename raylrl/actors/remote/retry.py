@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from raylrl.errors import CAUSED_BY_OUTAGE, ModelFailure
 from raylrl.records import ChatResult
 
-Attempt = Callable[[], Awaitable[ChatResult]]
+ModelCall = Callable[[], Awaitable[ChatResult]]
 FIRST_PAUSE_S = 0.5
 LONGEST_PAUSE_S = 30
 
@@ -20,40 +20,42 @@ class RetryPolicy:
     After a failure, it repeats the last call that worked, as a probe. If the probe fails too, the server is down.
     """
 
-    def __init__(self, greeting: Attempt) -> None:
-        """`greeting` makes a call that any working server answers. It is the probe until another call has worked."""
-        self._known_good = greeting
-        self._probe: asyncio.Task[bool] | None = None
+    def __init__(self, test_call: ModelCall) -> None:
+        """`test_call` is a call that any working server answers. It is the probe until another call has worked."""
+        self._last_working_call = test_call
+        self._probe_task: asyncio.Task[bool] | None = None
         self.outage: str | None = None
         """While the server is down, the error that the probe last met."""
 
-    async def call(self, call: Attempt) -> ChatResult:
-        """Returns the result of `call`, making it again after each outage.
+    async def call(self, model_call: ModelCall) -> ChatResult:
+        """Returns the result of `model_call`, making it again after each outage.
 
-        There is no deadline here. The driver sets one, as only the driver can save the run before it ends.
+        There is no timeout here. The run's driver watches how long an outage lasts, as only the driver can save a
+        checkpoint before it gives up.
         """
         has_failed_while_up = False
         while True:
             try:
-                result = await call()
+                result = await model_call()
             except ModelFailure as error:
                 if error.kind not in CAUSED_BY_OUTAGE:
                     raise
                 was_down = await self._wait_out_any_outage()
                 if not was_down:
-                    # The first such failure is forgiven, as it could come from an outage that had just ended.
+                    # The server is up, so the request itself seems to be at fault. It still gets one more try, as an
+                    # outage may have ended between its failure and the probe.
                     if has_failed_while_up:
                         raise
                     has_failed_while_up = True
             else:
-                self._known_good = call
+                self._last_working_call = model_call
                 return result
 
     async def _wait_out_any_outage(self) -> bool:
         """Waits until the server is up, and returns whether it was down. All callers share one probe."""
-        if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._probe_until_up())
-        return await asyncio.shield(self._probe)
+        if self._probe_task is None or self._probe_task.done():
+            self._probe_task = asyncio.create_task(self._probe_until_up())
+        return await asyncio.shield(self._probe_task)  # Cancelling one caller must not cancel the others' probe.
 
     async def _probe_until_up(self) -> bool:
         """Probes with growing pauses until the server answers. Returns whether any probe failed."""
@@ -62,7 +64,7 @@ class RetryPolicy:
             while True:
                 outage = await self._probe_once()
                 if not outage:
-                    return self.outage is not None
+                    return self.outage is not None  # It is set if an earlier round of this loop failed.
                 self.outage = outage
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
@@ -72,7 +74,7 @@ class RetryPolicy:
     async def _probe_once(self) -> str | None:
         """Returns the error that shows the server to be down, or None if it is up."""
         try:
-            await self._known_good()
+            await self._last_working_call()
         except ModelFailure as error:
             if error.kind in CAUSED_BY_OUTAGE:
                 return str(error)

@@ -1,4 +1,4 @@
-"""The file in which a remote judge's verdicts are kept, so that a verdict is paid for once, even across runs.
+"""The file that caches a remote judge's verdicts (its answers), so that each is paid for once, even across runs.
 
 Each line is one JSON object: {"format": 1, "key": ..., "answers": [{"text": ..., "finish_reason": ...}, ...]}. The key
 identifies the judge and the question. Lines are only ever appended, and several runs may append at once.
@@ -22,7 +22,7 @@ class VerdictFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._offsets: dict[str, int] = {}
+        self._offset_by_key: dict[str, int] = {}
         try:
             self._read_offsets()
         except FileNotFoundError:
@@ -32,25 +32,27 @@ class VerdictFile:
 
     def get(self, key: str) -> list[Completion] | None:
         """Returns the answers that are stored under `key`, or None."""
-        if key not in self._offsets:
+        if key not in self._offset_by_key:
             return None
         with self._path.open("rb") as stream:
-            stream.seek(self._offsets[key])
+            stream.seek(self._offset_by_key[key])
             entry = json.loads(stream.readline())
         return [Completion(answer["finish_reason"], text=answer["text"]) for answer in entry["answers"]]
 
     def __setitem__(self, key: str, completions: list[Completion]) -> None:
-        """Appends the answers. If the disk is full they are not kept, which costs only their reuse."""
+        """Appends the answers. If the disk is full they are dropped, and the judge will be asked again."""
         answers = [{"text": completion.text, "finish_reason": completion.finish_reason} for completion in completions]
         line = json.dumps({"format": VERDICTS_FORMAT, "key": key, "answers": answers}).encode() + b"\n"
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             # Without a buffer the line goes in one write, which another run's write cannot split.
             with self._path.open("ab+", buffering=0) as stream:
-                content = b"\n" + line if _ends_within_a_line(stream) else line
+                content = line
+                if _ends_within_a_line(stream):
+                    content = b"\n" + line
                 bytes_written = stream.write(content)
-                if bytes_written == len(content):
-                    self._offsets[key] = stream.tell() - len(line)
+                if bytes_written == len(content):  # A full disk can cut a write short without an error.
+                    self._offset_by_key[key] = stream.tell() - len(line)
         except OSError as error:
             if error.errno not in DISK_FULL_ERRORS:
                 raise RunError(f"Cannot keep a verdict in {self._path}: {error.strerror}.") from None
@@ -61,7 +63,7 @@ class VerdictFile:
             for line in stream:
                 key = self._key_of(line)
                 if key is not None:
-                    self._offsets[key] = offset
+                    self._offset_by_key[key] = offset
                 offset += len(line)
 
     def _key_of(self, line: bytes) -> str | None:

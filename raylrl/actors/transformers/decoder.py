@@ -1,7 +1,8 @@
 """Samples from a transformers model, one token at a time, for a batch that sequences join and leave as they go.
 
 A *stream* is one sequence that is being sampled, and a *group* is the streams of one request, which share a prompt.
-The model is run by a cache, `SharedCache` or `PlainCache`, which has one row for each running stream, in order.
+The model is run by a cache, `SharedCache` or `PlainCache`, which holds the attention keys and values, and has one row
+for each running stream, in order.
 """
 
 import random
@@ -33,7 +34,7 @@ class Stream:
     random: random.Random
     """The stream's own random numbers, which make its draws independent of what else is in the batch."""
     matcher: Matcher | None = None
-    """Holds the stream to the request's regular expression, if there is one."""
+    """The logits processor that constrains the stream to the request's regular expression, if there is one."""
     stop_strings: StopStrings | None = None
     completion: Completion = field(default_factory=lambda: Completion(finish_reason=""))
     """What has been sampled so far. Its `finish_reason` is empty until the stream ends."""
@@ -67,38 +68,38 @@ class Decoder:
         new_cache: Callable[[Any], SharedCache | PlainCache],
         prefixes: PrefixCache,
     ) -> None:
-        """`new_cache` makes an empty cache for the model. `prefixes` is where such caches keep finished sequences."""
+        """`new_cache` makes an empty cache for the model. `prefixes` keeps finished sequences for later requests."""
         self.model = model
         self.stop_ids = stop_ids
         self.version = 0
-        """The version of the model's weights, which is recorded with each sampled token."""
+        """How many RL steps the model's weights have had. It is recorded with each sampled token."""
         self.running: list[Stream] = []
         self._new_cache = new_cache
         self._cache = new_cache(model)
         self._prefixes = prefixes
-        self._stale_streams: set[Stream] = set()  # Some of their keys and values come from older weights.
+        self._stale_streams: set[Stream] = set()  # The streams that were running when the weights last changed.
 
     @torch.inference_mode()
     def admit(self, groups: Sequence[Sequence[Stream]]) -> None:
         """Prefills each group's prompt once, samples first tokens, and adds the unfinished streams to the batch.
 
-        A stream that has tokens already goes on from those, and must be a group of its own.
+        A stream that was interrupted continues from the tokens that it has, and must be passed as a group of its own.
         """
         new_rows: list[Any] = []  # For each group, its prefilled prompt and its number of unfinished streams.
         # In sorted order, prompts with a common start follow one another, and so find it in the prefix cache.
         for group in sorted(groups, key=lambda group: group[0].ids):
             first_stream = group[0]
-            logits, prompt = self._cache.prefill(first_stream.ids)
+            logits, prefilled_prompt = self._cache.prefill(first_stream.ids)
             is_resumed = bool(first_stream.completion.token_ids)
             if not is_resumed:
-                first_stream.completion.cached_tokens = prompt.cached_tokens
-                for stream in group[1:]:  # Nothing of the prompt is computed for these.
+                first_stream.completion.cached_tokens = prefilled_prompt.cached_tokens
+                for stream in group[1:]:  # They reuse the first stream's prefill, so all of it counts as cached.
                     stream.completion.cached_tokens = len(stream.ids)
             self._sample(group, logits.expand(len(group), -1))
             unfinished = [stream for stream in group if not stream.is_finished]
             if unfinished:
                 self.running += unfinished
-                new_rows.append((prompt, len(unfinished)))
+                new_rows.append((prefilled_prompt, len(unfinished)))
         self._cache.add(new_rows)
 
     @torch.inference_mode()
@@ -113,7 +114,8 @@ class Decoder:
 
         for row, stream in enumerate(self.running):
             if stream.is_finished and stream not in self._stale_streams:
-                self._cache.keep(row, stream.ids[:-1])  # A later turn of the dialogue may go on from here.
+                # A later turn of the dialogue may continue from here. The last token has not been through the model.
+                self._cache.save_as_prefix(row, stream.ids[:-1])
         if all(stream.is_finished for stream in self.running):
             self.clear()
         for row in reversed(range(len(self.running))):
@@ -129,13 +131,18 @@ class Decoder:
         self._stale_streams = set()
 
     def forget_prefixes(self) -> None:
-        """Makes sure that no later request uses what has been computed so far. The running streams keep their own."""
+        """Keeps later requests from reusing any keys and values that have been computed so far.
+
+        The running streams continue with their own keys and values, which will not go into the prefix cache.
+        """
         self._prefixes.clear()
         self._stale_streams = set(self.running)
 
     def _sample(self, streams: Sequence[Stream], logits: Tensor) -> None:
         """Draws one token for each stream, and appends it to the stream. logits: [streams, vocabulary]."""
         logprobs = self._distribution(streams, logits).log_softmax(-1)
+        # Each stream draws a uniform number from its own generator, and takes the token at which the cumulative
+        # probability first exceeds that number.
         cumulative = logprobs.exp().cumsum(-1)
         total = cumulative[:, -1:]  # [streams, 1]. It is 1, but for rounding.
         if not total.isfinite().all():
@@ -158,9 +165,10 @@ class Decoder:
     def _distribution(self, streams: Sequence[Stream], logits: Tensor) -> Tensor:
         """Returns the logits to draw from, after each stream's sampling settings. Both are [streams, vocabulary]."""
         device = logits.device
-        # A greedy stream is given the temperature 1 here, and `_only_the_best` then leaves it one token.
+        # A greedy stream gets the temperature 1 here, to avoid dividing by 0. `_keep_only_best_token` handles it below.
         temperatures = [stream.request.sampling.temperature or 1.0 for stream in streams]
         cannot_stop = [len(stream.completion.token_ids) < stream.request.sampling.min_tokens for stream in streams]
+        # This divides by the temperatures, and bans the stop tokens in the rows that cannot stop yet.
         logits = sampling_logits(
             logits, torch.tensor(temperatures, device=device), torch.tensor(cannot_stop, device=device), self.stop_ids
         )
@@ -184,7 +192,7 @@ def _logits_processors(stream: Stream) -> list[LogitsProcessor]:
     if sampling.repetition_penalty != 1:
         processors.append(RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
     if sampling.temperature == 0:
-        processors.append(_only_the_best)
+        processors.append(_keep_only_best_token)
         return processors
     if sampling.top_k:
         processors.append(TopKLogitsWarper(sampling.top_k))
@@ -193,7 +201,7 @@ def _logits_processors(stream: Stream) -> list[LogitsProcessor]:
     return processors
 
 
-def _only_the_best(ids: Tensor, logits: Tensor) -> Tensor:
+def _keep_only_best_token(ids: Tensor, logits: Tensor) -> Tensor:
     """Returns logits in which the most likely token is certain, for greedy sampling."""
     best_tokens = logits.argmax(-1, keepdim=True)
     return torch.full_like(logits, -torch.inf).scatter_(1, best_tokens, 0.0)

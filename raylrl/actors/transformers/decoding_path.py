@@ -5,7 +5,7 @@
 3. With no cache, each whole sequence is computed again for every token.
 
 A model gets the fastest way in which its *miniature*, a small copy with random weights, gives the same log-probs as in
-a plain forward pass.
+a plain forward pass. A *stream* is one sequence that is being sampled, and a *group* is the streams of one prompt.
 """
 
 import copy
@@ -31,41 +31,47 @@ from raylrl.records import Request
 
 @dataclass(frozen=True)
 class DecodingPath:
-    """One of the three ways to decode, given by the reasons against the faster ones."""
+    """One of the three ways to decode. It is the fastest way against which the fields below give no reason."""
 
-    no_shared_cache: str | None = None
+    why_no_shared_cache: str | None = None
     """Why the model cannot use `SharedCache`, or None if it can."""
-    no_own_cache: str | None = None
+    why_no_own_cache: str | None = None
     """Why the model cannot use its own cache either, or None if it can."""
 
     @staticmethod
     def of(model: Any, max_length: int | None) -> "DecodingPath":
         """Returns the fastest way that decodes `model` correctly, for sequences of up to `max_length` tokens."""
-        no_shared_cache = Architecture.of(model).sharing_obstacle(max_length)
-        if not no_shared_cache:
-            no_shared_cache = miniature_fault(model.config, _error_with_shared_cache)
-        if not no_shared_cache:
+        # Each of these checks returns a reason in words, or None if it finds nothing wrong. The first goes by the
+        # model's config. The others measure the gap in log-probs on the miniature.
+        why_no_shared_cache = Architecture.of(model).sharing_obstacle(max_length)
+        if not why_no_shared_cache:
+            why_no_shared_cache = miniature_fault(model.config, _gap_with_shared_cache)
+        if not why_no_shared_cache:
             return DecodingPath()
-        if miniature_fault(model.config, _error_without_cache):
-            # The miniature fails even with no cache, so it shows nothing, and the model's own cache is taken on trust.
-            return DecodingPath(no_shared_cache)
-        return DecodingPath(no_shared_cache, no_own_cache=miniature_fault(model.config, _error_with_own_cache))
+        if miniature_fault(model.config, _gap_without_cache):
+            # The miniature fails even with no cache, so it is no fair test, and the model's own cache is trusted.
+            return DecodingPath(why_no_shared_cache)
+        return DecodingPath(why_no_shared_cache, why_no_own_cache=miniature_fault(model.config, _gap_with_own_cache))
 
     def __str__(self) -> str:
         """Returns what the engine does on this path, as a sentence without its subject."""
-        if self.no_own_cache:
-            return f"computes each sequence again for every token, as with a cache {self.no_own_cache}"
-        if self.no_shared_cache:
-            return f"decodes one group at a time, which is slower: {self.no_shared_cache}"
+        if self.why_no_own_cache:
+            return f"computes each sequence again for every token, as with a cache {self.why_no_own_cache}"
+        if self.why_no_shared_cache:
+            return f"decodes one group at a time, which is slower: {self.why_no_shared_cache}"
         return "decodes all groups in one batch, and stores each prompt once"
 
     def prepare(
         self, model: Any, stop_ids: list[int], prefixes: PrefixCache
     ) -> tuple[Decoder, dict[str, PackedLinear]]:
-        """Changes `model` in place for this way of decoding. Returns its decoder, and any replaced linear layers."""
+        """Changes `model` in place for this way of decoding.
+
+        Returns the model's decoder, and any linear layers that were replaced with faster ones for a CPU, by the names
+        of their weights.
+        """
         use_fp32_head(model)
-        if self.no_shared_cache:
-            new_plain_cache = partial(PlainCache, keeps_state=not self.no_own_cache)
+        if self.why_no_shared_cache:
+            new_plain_cache = partial(PlainCache, use_cache=not self.why_no_own_cache)
             return Decoder(model, stop_ids, new_plain_cache, prefixes), {}
         model.set_attn_implementation(SHARED_ATTENTION)
         decoder = Decoder(model, stop_ids, partial(SharedCache, prefixes=prefixes), prefixes)
@@ -77,6 +83,7 @@ def decoding_error(path: DecodingPath, model: Any) -> float:
     """Returns the largest gap between the log-probs that `path` samples with and those of a plain forward pass.
 
     The trial has two groups whose prompts start alike, with samples of different lengths, and then a second turn.
+    The token ids are arbitrary.
     """
     decoder, _ = path.prepare(copy.deepcopy(model), stop_ids=[], prefixes=PrefixCache(max_tokens=100))
     first_group = [_trial_stream(range(3, 20), max_tokens=3), _trial_stream(range(3, 20), max_tokens=5)]
@@ -88,15 +95,16 @@ def decoding_error(path: DecodingPath, model: Any) -> float:
     expected_logprobs = []
     sampled_logprobs: list[float] = []
     for stream in first_group + second_group + second_turn:
-        after_first_token = plain_logprobs(model, torch.tensor(stream.ids))
-        expected_logprobs.append(after_first_token[len(stream.request.prompt_ids) - 1 :])
+        sequence_logprobs = plain_logprobs(model, torch.tensor(stream.ids))
+        first_sampled_index = len(stream.request.prompt_ids) - 1  # The sequence's first token has no log-prob.
+        expected_logprobs.append(sequence_logprobs[first_sampled_index:])
         sampled_logprobs += stream.completion.logprobs
     return (torch.cat(expected_logprobs) - torch.tensor(sampled_logprobs)).abs().max().item()
 
 
 def _trial_stream(prompt_ids: Iterable[int], max_tokens: int) -> Stream:
-    request = Request(list(prompt_ids), 1, Sampling(max_tokens=max_tokens), seed=0)
-    return Stream(request, random.Random(max_tokens))  # Streams of different lengths thus draw different tokens.
+    request = Request(list(prompt_ids), n=1, sampling=Sampling(max_tokens=max_tokens), seed=0)
+    return Stream(request, random.Random(max_tokens))  # Seeded so, the samples of one prompt differ.
 
 
 def _decode_to_the_end(decoder: Decoder, groups: list[list[Stream]]) -> None:
@@ -105,8 +113,11 @@ def _decode_to_the_end(decoder: Decoder, groups: list[list[Stream]]) -> None:
         decoder.step()
 
 
-# These are made once, as `miniature_fault` remembers its answer for each function. Any reason selects a slower way.
-_ON_TRIAL = "another is tried"
-_error_with_shared_cache = partial(decoding_error, DecodingPath())
-_error_with_own_cache = partial(decoding_error, DecodingPath(no_shared_cache=_ON_TRIAL))
-_error_without_cache = partial(decoding_error, DecodingPath(no_shared_cache=_ON_TRIAL, no_own_cache=_ON_TRIAL))
+# A function for each of the three ways, which takes a model and returns its largest gap in log-probs. They are created
+# once, as `miniature_fault` caches its result by function. The placeholder only serves to select a slower way.
+_PLACEHOLDER_REASON = "another is tried"
+_gap_with_shared_cache = partial(decoding_error, DecodingPath())
+_gap_with_own_cache = partial(decoding_error, DecodingPath(why_no_shared_cache=_PLACEHOLDER_REASON))
+_gap_without_cache = partial(
+    decoding_error, DecodingPath(why_no_shared_cache=_PLACEHOLDER_REASON, why_no_own_cache=_PLACEHOLDER_REASON)
+)

@@ -3,6 +3,9 @@
 Requests wait in a queue, and one asyncio task feeds them to the `Decoder`, which adds a token to every running sample
 in each step. A *stream* is one sample, and a *group* is the streams of one request. `raylrl.actors.engine.Engine` says
 what each of the inherited methods must do.
+
+In a *sync*, the model's trainer sends new weights through a *transport*, such as NCCL. The inherited event `_serving`
+is cleared until those weights are verified. An engine that shares its GPU with training *sleeps* while training runs.
 """
 
 import asyncio
@@ -35,7 +38,9 @@ from raylrl.sync.messages import Delivery, TransportCall
 from raylrl.sync.tensors import checksum
 from raylrl.sync.transport import EngineProcess, NamedTensors
 
-GATHER_S = 0.03  # A training step's requests arrive within moments of each other, and are cheaper to admit together.
+# An idle engine waits this long before it starts. A training step's requests arrive within moments of each other, and
+# are cheaper to add to the batch together.
+BATCHING_DELAY_S = 0.03
 
 
 @dataclass(eq=False)
@@ -51,24 +56,24 @@ class TransformersEngine(Engine):
     async def start(self) -> None:
         prepare_allocator(torch.device(self.device), self.settings.max_gpu_memory_gb)
         model = without_towers(load_model(self.folder, self.dtype))  # A vision tower would only take memory.
-        decoding_path = DecodingPath.of(model, self.chat.max_length)
+        decoding_path = DecodingPath.of(model, self.chat.max_length)  # The fastest kind of cache that suits the model.
         prefixes = PrefixCache(self._max_cached_tokens(Architecture.of(model)))
         if self.is_trained:
             choose_trained(model, self.settings)  # Under LoRA, this adds the adapter that syncs will fill.
         if self.settings.quantization == "int4":
             quantize_in_place(model, self.device)
         model.to(self.device).eval()
-        # `_packed` has the linear layers whose weights are kept in oneDNN's layout, and `_weights` has the model's
-        # other trained tensors. Both are by the names that a sync sends.
-        self._decoder, self._packed = decoding_path.prepare(model, self.chat.stop_ids, prefixes)
-        self._weights = trained_tensors(model)
+        # On a CPU, linear layers are "packed": their weights are kept in the layout of oneDNN, torch's library for
+        # matrix products. `_trained_tensors` has the model's other trained tensors. Both go by the names in a sync.
+        self._decoder, self._packed_linears = decoding_path.prepare(model, self.chat.stop_ids, prefixes)
+        self._trained_tensors = trained_tensors(model)
 
         embedding_rows = len(model.get_input_embeddings().weight)
-        self._patterns = Patterns(self.chat.tokenizer, embedding_rows, self.chat.stop_ids)
+        self._matcher_factory = Patterns(self.chat.tokenizer, embedding_rows, self.chat.stop_ids)
         # Rounding depends on what else is in the batch. With room for one stream, each group runs alone.
         self._max_streams = 1 if self.is_deterministic else self.settings.sequences_at_once
         self._thread = ModelThread(model, self.threads)
-        # The model's device has an index, under which NCCL keeps its connection, and `self.device` has none.
+        # NCCL keeps its connection under a device with an index, such as "cuda:0", and `self.device` is only "cuda".
         self._process = EngineProcess(rank=0, device=model.device)
         self._offload = Offload(model.device)
         self._waiting: deque[_Group] = deque()
@@ -78,19 +83,20 @@ class TransformersEngine(Engine):
         self._decoding_task: asyncio.Task[None] | None = None
 
     def _max_cached_tokens(self, architecture: Architecture) -> int:
-        """Returns the size of the prefix cache: one full batch, which is what the memory plan counts for it."""
+        """Returns the prefix cache's size in tokens: one full batch, for which raylrl's GPU memory plan leaves room."""
         if self.is_deterministic:  # Rounding depends on how much of a prompt happens to be cached.
             return 0
         batch_tokens = self.settings.sequences_at_once * self.chat.max_length
-        elements_per_token = sum(2 * layer.key_heads * layer.head_dim for layer in architecture.attention)
-        bytes_per_token = elements_per_token * self.dtype.itemsize
-        # No plan fits the roles to a host's memory, and a model that gets no syncs fills all the room that it has.
+        key_elements_per_token = sum(layer.key_heads * layer.head_dim for layer in architecture.attention)
+        bytes_per_token = 2 * key_elements_per_token * self.dtype.itemsize  # The values are as large as the keys.
+        # Host memory is not planned, so on a CPU the cache has a fixed cap. A model that is not trained gets no syncs
+        # to empty its cache, and so fills whatever room it has.
         if self.device == "cpu" and bytes_per_token:
             return min(batch_tokens, CPU_KV_CACHE_BYTES // bytes_per_token)
         return batch_tokens
 
     async def _ping(self) -> None:
-        await self._thread.respond()
+        await self._thread.check_alive()
 
     # Sampling
 
@@ -113,14 +119,14 @@ class TransformersEngine(Engine):
     def _new_stream(self, request: Request, index: int) -> Stream:
         stream = Stream(request, random.Random(derive_seed(request.seed, index)))
         if request.pattern:
-            stream.matcher = self._patterns.matcher(request.pattern)
+            stream.matcher = self._matcher_factory.matcher(request.pattern)
         if request.stop:
             stream.stop_strings = StopStrings(request.stop, self.chat.decode)
         return stream
 
     async def _decode_until_idle(self) -> None:
         """Admits waiting groups and samples a token for all that run, over and over, until no group is left."""
-        await asyncio.sleep(GATHER_S)
+        await asyncio.sleep(BATCHING_DELAY_S)
         active: list[_Group] = []
         while active or self._waiting:
             # During a sync, the groups that are running go on, and no new one begins.
@@ -133,7 +139,7 @@ class TransformersEngine(Engine):
             to_admit = [[stream] for stream in self._interrupted if not stream.is_finished]
             self._interrupted = []
             if not to_admit and self._serving.is_set():
-                new_groups = self._take_waiting()
+                new_groups = self._pop_groups_that_fit()
                 active += new_groups
                 to_admit = [group.streams for group in new_groups]
             await self._sample_one_token(to_admit, active)
@@ -158,10 +164,11 @@ class TransformersEngine(Engine):
                 if not group.done.done():
                     group.done.set_exception(error)
 
-    def _take_waiting(self) -> list[_Group]:
-        """Removes from the queue, and returns, the groups that fit the batch. An empty batch takes any one group."""
+    def _pop_groups_that_fit(self) -> list[_Group]:
+        """Removes from the queue, and returns, the groups that fit the batch. An empty batch takes even a large one."""
         stream_count = len(self._decoder.running)
-        if stream_count > self._max_streams // 2:  # Admitting copies the cache, so it waits for room worth the copy.
+        # Adding streams copies the whole KV cache, so it is put off until at least half of the batch is free.
+        if stream_count > self._max_streams // 2:
             return []
         groups: list[_Group] = []
         while self._waiting:
@@ -179,32 +186,34 @@ class TransformersEngine(Engine):
     def _logprobs(self, ids: list[int]) -> list[float]:
         return plain_logprobs(self._decoder.model, torch.tensor(ids, device=self.device)).tolist()
 
-    # Sleeping, while another role has the GPU
+    # Sleeping, while training has the GPU
 
-    async def _release(self) -> None:
+    async def _release_device(self) -> None:
         self._may_decode.clear()
-        await self._thread.run(self._move_out)
+        await self._thread.run(self._move_to_host)
 
-    def _move_out(self) -> None:
+    def _move_to_host(self) -> None:
         self._interrupted += self._decoder.running
         self._decoder.clear()
         self._decoder.forget_prefixes()
-        for linear in self._packed.values():  # In oneDNN's layout, a weight has no storage that could be emptied.
+        # Offloading copies a tensor to the host and empties its storage. That is possible neither in oneDNN's layout,
+        # nor for a weight that is still memory-mapped from its file, so both kinds become ordinary tensors first.
+        for linear in self._packed_linears.values():
             linear.weight = linear.weight.to_dense()
             self._offload.move_out([linear.weight])
-        copy_mapped_weights(self._decoder.model)  # Nor can a weight be emptied that is still mapped from its file.
+        copy_mapped_weights(self._decoder.model)
         self._offload.move_out(tensors_of(self._decoder.model))
         release_freed_memory()
 
     async def _restore_weights(self) -> None:
-        await self._thread.run(self._move_back)
+        await self._thread.run(self._move_to_device)
 
-    def _move_back(self) -> None:
+    def _move_to_device(self) -> None:
         self._offload.move_back()
-        for linear in self._packed.values():
+        for linear in self._packed_linears.values():
             linear.load(linear.weight)  # This puts the weight into oneDNN's layout again.
 
-    async def _resume(self) -> None:
+    async def _restore_cache_and_resume(self) -> None:
         self._may_decode.set()
 
     # Taking new weights
@@ -214,28 +223,33 @@ class TransformersEngine(Engine):
 
     async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
         if isinstance(weights, Delivery):
-            weights = self.transports.receive(weights, self._process)  # It blocks only as the thread reads from it.
-        await self._thread.run(self._copy_in, version, weights)
+            # This returns a lazy iterator, so the wait for the tensors happens on the model's thread.
+            weights = self.transports.receive(weights, self._process)
+        await self._thread.run(self._copy_weights_in, version, weights)
 
-    def _copy_in(self, version: int, tensors: NamedTensors) -> None:
+    def _copy_weights_in(self, version: int, tensors: NamedTensors) -> None:
         self._decoder.forget_prefixes()
         for name, tensor in tensors:
-            if name in self._packed:
-                self._packed[name].load(tensor)
-            if name in self._weights or name not in self._packed:  # A tied embedding is in both.
-                self._weights[name].data.copy_(tensor)
+            if name in self._packed_linears:
+                self._packed_linears[name].load(tensor)
+            # A tied embedding is in both dictionaries. A name that is in neither raises a KeyError here.
+            if name in self._trained_tensors or name not in self._packed_linears:
+                self._trained_tensors[name].data.copy_(tensor)
         self._decoder.version = version
 
     async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
-        return await self._thread.run(self._names_with_other_checksums, expected)
+        return await self._thread.run(self._names_with_wrong_checksums, expected)
 
-    def _names_with_other_checksums(self, expected: WeightProbe) -> list[str]:
+    def _names_with_wrong_checksums(self, expected: WeightProbe) -> list[str]:
         return [name for name, tensor in self._trained_copies() if checksum(tensor) != expected.checksums[name]]
 
     def _trained_copies(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields every copy of each trained tensor, in the dtype that it was sent in. Some are kept in fp32."""
-        for name, tensor in self._weights.items():
+        """Yields every copy of each trained tensor, with its name.
+
+        Some are held in fp32, so each is cast back to the dtype in which it was sent and its checksum was taken.
+        """
+        for name, tensor in self._trained_tensors.items():
             yield name, tensor.to(self.dtype)
-        for name, linear in self._packed.items():
-            if name in self._expected:
+        for name, linear in self._packed_linears.items():
+            if name in self._expected:  # Otherwise the layer is frozen, and no sync brings it.
                 yield name, linear.weight.to_dense().to(self.dtype)

@@ -1,6 +1,8 @@
 """Linear layers that keep their weights in the layout of oneDNN, the library with which torch multiplies on x86 CPUs.
 
-With an ordinary layer, oneDNN would rearrange the whole weight again for each token that is decoded.
+With an ordinary layer, oneDNN would rearrange the whole weight again for each token that is decoded. A weight that
+is stored in that layout is called *packed*. torch offers the operations for this only as private ones, under oneDNN's
+former name, mkldnn.
 """
 
 import platform
@@ -37,23 +39,24 @@ class PackedLinear(nn.Module):
 def pack_linears(model: Any) -> dict[str, PackedLinear]:
     """Replaces the model's linear layers with `PackedLinear`s, where this machine can, but not a LoRA adapter's.
 
-    Returns the new layers, each by the name under which a weight sync sends its weight. For a tied head, that is the
-    embedding's name.
+    Returns the new layers, each by its weight's name in `named_parameters`, which is also the name under which the
+    trainer sends new values. For a tied head, that is the embedding's name.
     """
     has_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
     if model.device.type != "cpu" or not has_onednn:
         return {}
     name_by_tensor_id = {id(tensor): name for name, tensor in model.named_parameters()}
     head_modules = list(model.get_output_embeddings().modules())
-    routers = Architecture.of(model).routers
+    router_paths = Architecture.of(model).routers
     # Only the paths are listed, so that each old layer's weight is freed as soon as the layer is replaced.
     paths = [path for path, module in model.named_modules() if type(module) is nn.Linear and ".lora_" not in path]
 
     packed = {}
     for path in paths:
-        if is_within(path, routers):  # Some mixtures of experts read their router's weight themselves.
+        if is_within(path, router_paths):  # Some mixtures of experts read their router's weight, and need it unpacked.
             continue
         linear = model.get_submodule(path)
+        # The output head is computed in fp32, as it is in training.
         dtype = torch.float32 if linear in head_modules else linear.weight.dtype
         if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
             replacement = PackedLinear(linear, dtype)

@@ -1,4 +1,4 @@
-"""Holds the transformers engine's samples to a regular expression, by masking the tokens that could not match it.
+"""Constrained decoding for the transformers engine: masks the tokens that could not match a regular expression.
 
 The library llguidance works out which tokens are allowed. It is imported only once a request has a pattern.
 """
@@ -28,15 +28,17 @@ class Matcher:
             self._guidance_matcher.consume_token(int(ids[0, -1]))
         self._has_begun = True
         bias_bytes = bytearray(self._guidance_matcher.compute_logit_bias())  # A byte for each token, 0 if forbidden.
-        bias = torch.frombuffer(bias_bytes, dtype=torch.uint8)[: logits.shape[1]].to(logits.device)
+        vocabulary_size = logits.shape[1]
+        bias = torch.frombuffer(bias_bytes, dtype=torch.uint8)[:vocabulary_size].to(logits.device)
         return logits.masked_fill(bias == 0, -torch.inf)
 
 
 class Patterns:
-    """Makes the `Matcher`s for one model."""
+    """Makes a new logits processor for each constrained sample of one model."""
 
     def __init__(self, tokenizer: Any, embedding_rows: int, stop_ids: list[int]) -> None:
         self._tokenizer = tokenizer
+        # A model's embedding is often padded beyond its tokenizer, and the mask must cover the ids of both.
         self._vocabulary_size = max(embedding_rows, len(tokenizer))
         self._stop_ids = stop_ids
 

@@ -1,7 +1,8 @@
-"""Runs any model that transformers can, for the decoder: each group is a batch of its own, with the model's own cache.
+"""Runs a model for the `Decoder`, with the KV cache that the model has in transformers. This works for any model.
 
-A group is the samples of one prompt. The decoder sees a single list of rows, one for each sample of every group. This
-is the slower counterpart of `SharedCache`, and has the same methods.
+A *group* is the samples of one prompt, and each group runs as a batch of its own. The decoder sees a single list of
+*rows*, one for each sample of every group. This class is the slower counterpart of `SharedCache`, which runs all groups
+as one batch, and the two have the same methods.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ class _Group:
     cache: Any
     """The model's own cache of `ids`, or None."""
     cached_tokens: int = 0
-    """It is always 0, as no prompt goes on from another's cache."""
+    """How many prompt tokens came from a prefix cache. The decoder reads this, and here it is always 0."""
 
 
 class _Row(NamedTuple):
@@ -31,10 +32,10 @@ class _Row(NamedTuple):
 
 
 class PlainCache:
-    def __init__(self, model: Any, *, keeps_state: bool = True) -> None:
-        """Without `keeps_state`, the model's cache is not used, and each sequence is computed again for every token."""
+    def __init__(self, model: Any, *, use_cache: bool = True) -> None:
+        """Without `use_cache`, the model's cache is not used, and each sequence is computed again for every token."""
         self._model = model
-        self._keeps_state = keeps_state
+        self._use_cache = use_cache
         self._rows: list[_Row] = []
 
     def prefill(self, prompt: list[int]) -> tuple[Tensor, _Group]:
@@ -43,12 +44,18 @@ class PlainCache:
         return self._run(group), group
 
     def add(self, groups: Sequence[tuple[_Group, int]]) -> None:
-        """Appends the given number of rows for each group. Until the next `step`, they share the prompt's one row."""
+        """Appends rows to the batch. `groups` has each prefilled group, with the number of rows that it gets.
+
+        The group's tensors still hold only the prompt's single sequence. The next `step` copies it for each row.
+        """
         for group, row_count in groups:
             self._rows += [_Row(group, index_in_group=0)] * row_count
 
     def step(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Appends a token to each row, and returns the next logits. tokens: [rows, 1]; returns [rows, vocabulary]."""
+        """Appends a token to each row, and returns the next logits. tokens: [rows, 1]; returns [rows, vocabulary].
+
+        `positions` is unused, as a group has no padding and the model can count the positions itself.
+        """
         row_numbers_by_group: dict[_Group, list[int]] = {}
         for row_number, row in enumerate(self._rows):
             row_numbers_by_group.setdefault(row.group, []).append(row_number)
@@ -68,8 +75,8 @@ class PlainCache:
                 logits_by_row[row_number] = group_logits[index]
         return torch.stack([logits_by_row[row_number] for row_number in range(len(self._rows))])
 
-    def keep(self, row: int, ids: list[int]) -> None:
-        """Does nothing. No row is kept for a later turn, as not every model's own cache can be rewound."""
+    def save_as_prefix(self, row: int, ids: list[int]) -> None:
+        """Does nothing. `SharedCache` saves a row for later prompts, but not every model's own cache can be rewound."""
 
     def drop(self, row: int) -> None:
         """Removes a row. The last row takes its place."""
@@ -80,7 +87,7 @@ class PlainCache:
         """Runs the model on the group's tokens that are not in its cache. Returns [samples, vocabulary]."""
         new_ids = group.ids if group.cache is None else group.ids[:, -1:]
         output = self._model(
-            input_ids=new_ids, past_key_values=group.cache, use_cache=self._keeps_state, logits_to_keep=1
+            input_ids=new_ids, past_key_values=group.cache, use_cache=self._use_cache, logits_to_keep=1
         )
-        group.cache = output.get("past_key_values") if self._keeps_state else None
+        group.cache = output.get("past_key_values") if self._use_cache else None
         return output.logits[:, -1]

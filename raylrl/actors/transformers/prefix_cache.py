@@ -1,6 +1,6 @@
-"""Keeps the attention keys and values of recent sequences, so that a prompt that starts alike need not compute them.
+"""Keeps the attention keys and values of recent sequences, so that a prompt with the same prefix can reuse them.
 
-It serves a dialogue's later turns, and prompts with a common system message.
+This speeds up a dialogue's later turns, and prompts with a common system message.
 """
 
 from bisect import bisect_left
@@ -16,7 +16,7 @@ TokenIds = tuple[int, ...]
 
 
 class PrefixCache:
-    """Holds up to `max_tokens`, and forgets its oldest sequences first. No sequence in it is the start of another."""
+    """Holds up to `max_tokens`, and forgets its oldest sequences first. No cached sequence is a prefix of another."""
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
@@ -29,20 +29,21 @@ class PrefixCache:
 
     def longest_prefix(self, ids: list[int]) -> tuple[int, Layers]:
         """Returns how many of the first tokens of `ids` are cached, and their keys and values."""
-        length, closest = self._closest(tuple(ids))
+        length, closest = self._find_closest(tuple(ids))
         if length == 0:
             return 0, {}
-        return length, {layer: tensor[:, :, :, :length] for layer, tensor in self._layers[closest].items()}
+        prefix_layers = {layer: tensor[:, :, :, :length] for layer, tensor in self._layers[closest].items()}
+        return length, prefix_layers
 
     def add(self, ids: list[int], layers: Layers) -> None:
         """Keeps the keys and values of `ids`. The tensors are not copied, so nothing may write to them afterwards."""
         sequence = tuple(ids)
-        common_length, closest = self._closest(sequence)
+        common_length, closest = self._find_closest(sequence)
         is_cached_already = common_length == len(sequence)
         if is_cached_already or len(sequence) > self.max_tokens:
             return
         extends_closest = common_length > 0 and common_length == len(closest)
-        if extends_closest:
+        if extends_closest:  # The new sequence contains all of the old one.
             self._remove(closest)
 
         self._sorted_sequences.insert(bisect_left(self._sorted_sequences, sequence), sequence)
@@ -52,9 +53,12 @@ class PrefixCache:
             oldest = next(iter(self._layers))
             self._remove(oldest)
 
-    def _closest(self, sequence: TokenIds) -> tuple[int, TokenIds]:
-        """Returns the length of the longest start that `sequence` shares with a cached one, and that cached one."""
-        # That sequence is one of the two between which `sequence` would be sorted.
+    def _find_closest(self, sequence: TokenIds) -> tuple[int, TokenIds]:
+        """Finds the cached sequence that shares the longest prefix with `sequence`.
+
+        Returns the length of the shared prefix, and the cached sequence. An empty cache gives 0 and an empty sequence.
+        """
+        # In sorted order, the best match is directly before or directly after the place where `sequence` would go.
         place = bisect_left(self._sorted_sequences, sequence)
         neighbours = self._sorted_sequences[max(place - 1, 0) : place + 1]
         candidates = [(shared_length(neighbour, sequence), neighbour) for neighbour in neighbours]

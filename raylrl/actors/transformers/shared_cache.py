@@ -1,4 +1,4 @@
-"""The keys and values of a batch that is being decoded, with each prompt stored, and read, once for all its samples.
+"""A KV cache for decoding, in which each prompt's keys and values are stored and read once for all of its samples.
 
 A *group* is the samples of one prompt, and a *row* is one sample, whose sampled tokens are its *reply*. Prompts are
 stored by group and replies by row, and each row attends to its group's prompt and to its own reply.
@@ -7,6 +7,8 @@ transformers' own cache cannot do that, so this file registers an attention func
 passes the keyword argument `shared` on to that function, which leaves the work to the object's `attend`: a `Prompt`
 during a prefill, and the `SharedCache` during a step. Only the recurrent layers of a hybrid model still use a
 transformers cache, here called their *states*.
+
+`Scoring` holds a layer's options for attention: its scale, sliding window, softcap and sinks.
 """
 
 from collections.abc import Sequence
@@ -23,7 +25,9 @@ from raylrl.models.architecture import RECURRENT_LAYERS
 from raylrl.models.causal_attention import Scoring, as_wide_as, causal_attention
 
 SHARED_ATTENTION = "raylrl_shared"
-ROOM_TOKENS = 32  # Room for replies is added only this much at a time, as every step reads all of it.
+# The tensors for replies grow by this many tokens at a time. The number is small because every step attends over all
+# of their room, even the part that is not filled yet.
+ROOM_TOKENS = 32
 # Stored keys and values have the shape [2 (keys and values), groups or rows, key heads, tokens, dim].
 BATCH_DIM = 1
 TOKEN_DIM = 3
@@ -51,7 +55,7 @@ class Prompt:
             key_and_value = torch.cat([self.layers[layer], key_and_value], dim=TOKEN_DIM)
         self.layers[layer] = key_and_value
         key, value = key_and_value
-        return causal_attention(_by_token(query), _by_token(key), _by_token(value), scoring)[None]
+        return causal_attention(_tokens_first(query), _tokens_first(key), _tokens_first(value), scoring)[None]
 
 
 class SharedCache:
@@ -67,13 +71,13 @@ class SharedCache:
         self._prompt_lengths: list[int] = []  # By group.
         self._group_of_row: list[int] = []
         self._reply_lengths: list[int] = []  # By row, the reply's tokens that have been through the model.
-        self._is_arranged = False  # Whether `_arrange` has run since rows were last added or dropped.
+        self._has_row_indices = False  # Whether `_build_row_indices` has run since the rows last changed.
 
     def prefill(self, ids: list[int]) -> tuple[Tensor, Prompt]:
         """Runs a prompt. Returns the next token's logits, [1, vocabulary], and the `Prompt` to pass to `add`.
 
-        What the prefix cache has of it, such as a system message or earlier turns, is not computed again. A recurrent
-        state cannot be rewound to a prefix, so nothing is cached for a model that has one.
+        A prefix that is in the prefix cache, such as a system message or earlier turns, is not computed again. A
+        recurrent state cannot be rewound to a prefix, so nothing is cached for a model with recurrent layers.
         """
         cached_count, layers = self._prefixes.longest_prefix(ids[:-1])  # The last token must run, for its logits.
         prompt = Prompt(ids, self._new_states(), layers, cached_count)
@@ -84,13 +88,14 @@ class SharedCache:
             self._prefixes.add(ids, prompt.layers)
         return logits, prompt
 
-    def keep(self, row: int, ids: list[int]) -> None:
+    def save_as_prefix(self, row: int, ids: list[int]) -> None:
         """Copies a row into the prefix cache. `ids` are all the row's tokens that have been through the model."""
         if self._states is not None or len(ids) > self._prefixes.max_tokens:
             return
         group = self._group_of_row[row]
         layers = {}
         for layer, prompts in self._prompts.items():
+            # Each slice is [2, 1, key heads, tokens, dim], without the padding.
             prompt = prompts[:, group, None, :, : self._prompt_lengths[group]]
             reply = self._replies[layer][:, row, None, :, : self._reply_lengths[row]]
             layers[layer] = torch.cat([prompt, reply], dim=TOKEN_DIM)
@@ -107,7 +112,7 @@ class SharedCache:
             self._prompt_lengths.append(len(prompt.ids))
             self._group_of_row += [group] * row_count
             self._reply_lengths += [0] * row_count
-        self._is_arranged = False
+        self._has_row_indices = False
 
     def _add_keys_and_values(self, groups: Sequence[tuple[Prompt, int]]) -> None:
         old_row_count = len(self._group_of_row)
@@ -116,13 +121,14 @@ class SharedCache:
         for layer in list(new_prompts[0].layers):
             # The prompts give up each layer as it is copied, so that memory never holds the batch twice.
             prompt_parts = [prompt.layers.pop(layer) for prompt in new_prompts]
+            # The new rows have no tokens yet: [2, new rows, key heads, 0, dim].
             empty_replies = prompt_parts[0][..., :0, :].expand(-1, new_row_count, -1, -1, -1)
             reply_parts = [empty_replies]
-            if self._prompt_lengths:
+            if self._prompt_lengths:  # The batch has groups already, and they stay first.
                 prompt_parts.insert(0, self._prompts[layer])
                 reply_parts.insert(0, self._replies[layer][:, :old_row_count])
-            self._prompts[layer] = _joined(prompt_parts)
-            self._replies[layer] = _joined(reply_parts)
+            self._prompts[layer] = _concatenate_padded(prompt_parts)
+            self._replies[layer] = _concatenate_padded(reply_parts)
 
     def _add_states(self, groups: Sequence[tuple[Prompt, int]]) -> None:
         """Gives each new row a copy of its prompt's recurrent states."""
@@ -130,9 +136,10 @@ class SharedCache:
         for prompt, row_count in groups:
             caches += [prompt.states] * row_count
         # The first cache becomes the batch's, and each of the others adds one row to every tensor in it.
-        slots_by_cache = [_state_slots(cache) for cache in caches]
-        for (table, key), *slots_of_new_rows in zip(*slots_by_cache, strict=True):
-            new_rows = [row_table[row_key][:1] for row_table, row_key in slots_of_new_rows]
+        locations_by_cache = [_state_locations(cache) for cache in caches]
+        for locations_of_one_tensor in zip(*locations_by_cache, strict=True):
+            (table, key), *locations_of_new_rows = locations_of_one_tensor
+            new_rows = [row_table[row_key][:1] for row_table, row_key in locations_of_new_rows]
             table[key] = torch.cat([table[key], *new_rows])
         self._states = caches[0]
 
@@ -141,28 +148,29 @@ class SharedCache:
         last_row = len(self._group_of_row) - 1
         for replies in self._replies.values():
             replies[:, row] = replies[:, last_row]
-        for table, key in _state_slots(self._states):
+        for table, key in _state_locations(self._states):
             table[key][row] = table[key][last_row]
             table[key] = table[key][:last_row]
         for values_by_row in (self._group_of_row, self._reply_lengths):
             values_by_row[row] = values_by_row[-1]
             values_by_row.pop()
-        self._is_arranged = False
+        self._has_row_indices = False
 
     def step(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """Runs one more token of each row. tokens and positions: [rows, 1]. Returns the logits, [rows, vocabulary]."""
-        if not self._is_arranged:
-            self._arrange()
+        if not self._has_row_indices:
+            self._build_row_indices()
         row_count = len(self._group_of_row)
         needed_room = max(self._reply_lengths) + 1
         for layer, replies in self._replies.items():
             spare_room = replies.shape[TOKEN_DIM] - needed_room
-            if not 0 <= spare_room < ROOM_TOKENS:  # There is too little, or too much as the longest reply has left.
+            # Resize if there is too little room, or too much because the longest reply has left the batch.
+            if not 0 <= spare_room < ROOM_TOKENS:
                 in_use = replies[:, :row_count, :, :needed_room]
-                self._replies[layer] = _joined([in_use], min_tokens=needed_room + ROOM_TOKENS - 1)
+                self._replies[layer] = _concatenate_padded([in_use], min_tokens=needed_room + ROOM_TOKENS - 1)
 
         # `attend` reads these two for every layer of this step.
-        self._new_token_indices = positions.new_tensor(self._reply_lengths)  # [rows]: the place within each reply.
+        self._new_token_indices = positions.new_tensor(self._reply_lengths)  # [rows]: the index within each reply.
         self._mask_by_window: dict[int | None, Tensor] = {}
         self._reply_lengths = [length + 1 for length in self._reply_lengths]
         return self._run(tokens, positions, self, self._states)
@@ -181,16 +189,18 @@ class SharedCache:
         reply_values[self._row_numbers, :, self._new_token_indices] = new_values
 
         if scoring.window not in self._mask_by_window:
-            self._mask_by_window[scoring.window] = self._mask(prompt_tokens, reply_room, scoring.window).to(query.dtype)
+            self._mask_by_window[scoring.window] = self._attention_mask(prompt_tokens, reply_room, scoring.window).to(
+                query.dtype
+            )
         # The heads that share a key head are treated as several queries of that one head, so that no key is copied.
         queries = query.reshape(rows, key_heads, -1, dim) * scoring.scale
-        scores = torch.cat([self._times_own_prompt(queries, prompt_keys.mT), queries @ reply_keys.mT], dim=-1)
+        scores = torch.cat([self._matmul_with_own_prompt(queries, prompt_keys.mT), queries @ reply_keys.mT], dim=-1)
         weights = scoring.weights(scores, self._mask_by_window[scoring.window])  # The softmax over all keys.
-        output = self._times_own_prompt(weights[..., :prompt_tokens], prompt_values)
+        output = self._matmul_with_own_prompt(weights[..., :prompt_tokens], prompt_values)
         output.add_(weights[..., prompt_tokens:] @ reply_values)
         return output.view(rows, 1, query.shape[1], -1)
 
-    def _mask(self, prompt_tokens: int, reply_room: int, window: int | None) -> Tensor:
+    def _attention_mask(self, prompt_tokens: int, reply_room: int, window: int | None) -> Tensor:
         """Returns [rows, 1, 1, prompt tokens + reply room]: -inf for padding and outside the window, else 0."""
         prompt_lengths = self._prompt_length_of_row[:, None]
         new_token_indices = self._new_token_indices[:, None]
@@ -204,13 +214,13 @@ class SharedCache:
         is_hidden = (ages < 0) | (ages >= (window or torch.inf))
         return torch.where(is_hidden, -torch.inf, 0.0)[:, None, None]
 
-    def _times_own_prompt(self, by_row: Tensor, by_group: Tensor) -> Tensor:
+    def _matmul_with_own_prompt(self, by_row: Tensor, by_group: Tensor) -> Tensor:
         """Returns each row's matrices times those of its group, with one product for all the rows of a group.
 
         by_row: [rows, key heads, queries, a]; by_group: [groups, key heads, a, b].
         Returns [rows, key heads, queries, b].
         """
-        groups, width = self._grid.shape
+        groups, width = self._grid.shape  # `_build_row_indices` describes the grid.
         _, key_heads, _, inner_size = by_row.shape
         in_grid = by_row.index_select(0, self._grid.flatten()).unflatten(0, (groups, width))
         stacked = in_grid.transpose(1, 2).reshape(groups, key_heads, -1, inner_size)  # [.., width * queries, a]
@@ -218,7 +228,7 @@ class SharedCache:
         by_cell = products.transpose(1, 2).flatten(0, 1)  # [groups * width, key heads, queries, b]
         return by_cell.index_select(0, self._cell_of_row)
 
-    def _arrange(self) -> None:
+    def _build_row_indices(self) -> None:
         """Makes the index tensors that `attend` needs for the present rows.
 
         `_grid` is [groups, width], with the numbers of each group's rows on one line. A smaller group fills its line by
@@ -230,15 +240,21 @@ class SharedCache:
         for row, group in enumerate(self._group_of_row):
             rows_by_group[group].append(row)
         width = max(len(rows) for rows in rows_by_group)
-        grid = [rows + [rows[0]] * (width - len(rows)) for rows in rows_by_group]
-        cells = [group * width + rows_by_group[group].index(row) for row, group in enumerate(self._group_of_row)]
+        grid = []
+        for rows in rows_by_group:
+            filler = [rows[0]] * (width - len(rows))
+            grid.append(rows + filler)
+        cells = []
+        for row, group in enumerate(self._group_of_row):
+            column = rows_by_group[group].index(row)
+            cells.append(group * width + column)
         prompt_lengths = [self._prompt_lengths[group] for group in self._group_of_row]
 
         self._row_numbers = torch.arange(len(self._group_of_row), device=self._model.device)
         self._grid = self._row_numbers.new_tensor(grid)
         self._cell_of_row = self._row_numbers.new_tensor(cells)
         self._prompt_length_of_row = self._row_numbers.new_tensor(prompt_lengths)
-        self._is_arranged = True
+        self._has_row_indices = True
 
     def _forget_unused_prompts(self) -> None:
         """Drops the prompts whose rows have all finished, and numbers the remaining groups from 0 again."""
@@ -270,35 +286,38 @@ class SharedCache:
         states = DynamicCache(config=self._model.config)
         for index, layer in enumerate(states.layers):
             if not isinstance(layer, LinearAttentionLayer):
-                states.layers[index] = _KeepsNothing()
+                states.layers[index] = _EmptyCacheLayer()
         return states
 
 
-class _KeepsNothing(DynamicLayer):
+class _EmptyCacheLayer(DynamicLayer):
     """Fills an attention layer's place in a hybrid model's cache. That layer's keys and values are in `SharedCache`."""
 
     def update(self, keys: Tensor, values: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         return keys, values
 
 
-def _state_slots(states: Any) -> list[tuple[dict[int, Tensor], int]]:
-    """Returns a dictionary and a key for each recurrent tensor, [rows, ...], in a transformers cache or in None."""
+def _state_locations(states: Any) -> list[tuple[dict[int, Tensor], int]]:
+    """Returns where each recurrent tensor, [rows, ...], is stored in a transformers cache. None has no tensors.
+
+    A location is a dictionary and a key, so that the caller can replace the tensor with `table[key] = ...`.
+    """
     if states is None:
         return []
-    slots = []
+    locations = []
     for layer in states.layers:
         if isinstance(layer, LinearAttentionLayer):
             for table in (layer.conv_states, layer.recurrent_states):
-                slots += [(table, key) for key, tensor in table.items() if tensor is not None]
-    return slots
+                locations += [(table, key) for key, tensor in table.items() if tensor is not None]
+    return locations
 
 
-def _by_token(tensor: Tensor) -> Tensor:
+def _tokens_first(tensor: Tensor) -> Tensor:
     """Turns [1, heads, tokens, dim] into [tokens, heads, dim]."""
     return tensor[0].transpose(0, 1)
 
 
-def _joined(parts: Sequence[Tensor], min_tokens: int = 0) -> Tensor:
+def _concatenate_padded(parts: Sequence[Tensor], min_tokens: int = 0) -> Tensor:
     """Concatenates keys and values along their groups or rows, padded to the longest part or to `min_tokens`."""
     _, _, key_heads, _, dim = parts[0].shape
     sizes = [part.shape[BATCH_DIM] for part in parts]
@@ -312,7 +331,10 @@ def _joined(parts: Sequence[Tensor], min_tokens: int = 0) -> Tensor:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    """The attention function that transformers calls. Without the option `shared`, it attends within one sequence."""
+    """The attention function that transformers calls. It returns the output, and None for the attention weights.
+
+    Without the option `shared`, as in a plain forward pass, it attends within one sequence and caches nothing.
+    """
     shared = options.get("shared") or Prompt(ids=[], states=None)
     # Some models' values are narrower than their keys. They are padded to be stored together, and cut again after.
     key_and_value = torch.stack([key, as_wide_as(key, value)])
