@@ -1,5 +1,8 @@
 """What a program may do: Landlock decides which files it can reach, and a seccomp allow-list which system calls.
 
+A "program" is Python code that a model wrote. Its "supervisor" is the unconfined process that forked it and watches it.
+Landlock and seccomp are features of the Linux kernel.
+
 Neither needs a privilege or a namespace, so both work in a container. They need Linux 5.13 and libseccomp.
 A few system calls are "gated": each waits until the program's supervisor allows or refuses it (see `gate.py`).
 """
@@ -30,13 +33,15 @@ ALLOWED_CALLS = """
     sendmsg recvmsg sendto recvfrom shutdown getsockname getsockopt
     getpid getppid gettid getpgrp getuid geteuid getgid getegid getrandom getrusage getrlimit setrlimit sysinfo uname
 """.split()  # noqa: SIM905
-# Landlock does not govern these calls, and copying a file expects them to succeed. So they succeed, to no effect.
+# Landlock does not govern these calls, so they cannot be allowed. But code that copies a file expects them to succeed.
+# So they report success and do nothing.
 IGNORED_CALLS = ("chmod", "fchmod", "fchmodat", "utimensat", "umask")
 
 # Commands 0 to 7 of fcntl duplicate a descriptor, and read or set its flags and locks. The next, F_SETOWN, would let a
 # file send signals.
 F_DUPFD_CLOEXEC = 1030
 HARMLESS_FCNTLS = (*range(8), F_DUPFD_CLOEXEC)
+# These ask whether a descriptor is a terminal, set its close-on-exec and blocking modes, and count its unread bytes.
 HARMLESS_IOCTLS = (termios.TCGETS, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO, termios.FIONREAD)
 CLONE_NEW_NAMESPACE_OR_PARENT = 0x7E028000  # The CLONE_NEW* flags that clone takes, and CLONE_PARENT.
 SOCKET_TYPE_MASK = 0xF  # The bits of a socket's type, without flags such as SOCK_CLOEXEC.
@@ -47,7 +52,7 @@ SYSTEM_FILES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", 
 
 
 class Confinement:
-    """The rules for all programs. They are built once, in the warm parent, and applied in each program's process."""
+    """The rules for all programs. They are built once, before any fork, and applied in each program's process."""
 
     def __init__(self) -> None:
         """Raises if this machine cannot confine a program."""
@@ -66,7 +71,7 @@ class Confinement:
 
         readable_folders = [path for path in self._readable_paths if path.is_dir()]
         readable_files = [path for path in self._readable_paths if not path.is_dir()]
-        rules = Landlock(strict=False)  # An older kernel lacks some rights, and the call filter covers for them.
+        rules = Landlock(strict=False)  # An older kernel lacks some rights. The seccomp filter makes up for them.
         rules.allow_read(*readable_folders)
         rules.add_path_rule(*readable_files, access=AccessFs.READ_FILE)
         rules.add_path_rule(os.devnull, access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE)
@@ -75,7 +80,8 @@ class Confinement:
         rules.apply()
         _drop_capabilities()
 
-        # Loading the filter opens the listener on the lowest free descriptor. A duplicate shows which one that is.
+        # Loading the filter opens the listener on the lowest free descriptor. Opening and closing any other
+        # descriptor beforehand shows which number that will be.
         listener = os.dup(0)
         os.close(listener)
         self._call_filter.load()
@@ -111,16 +117,16 @@ def _system_call_filter() -> Any:
     for call in ALLOWED_CALLS:
         add_rule(ALLOW, call)
     for call in IGNORED_CALLS:
-        add_rule(ERRNO(0), call)
+        add_rule(ERRNO(0), call)  # With errno 0, the call is skipped and returns success.
     # Told that extended attributes are not supported, code that copies a file goes on without them.
     add_rule(ERRNO(errno.ENOTSUP), "listxattr")
 
     # Before Linux 6.2, Landlock lets O_TRUNC empty a file that is opened only to be read. So a file may be opened
     # without O_TRUNC, or else for writing, which Landlock checks.
-    for call, flags_argument in (("open", 1), ("openat", 2)):
-        add_rule(ALLOW, call, Arg(flags_argument, MASKED_EQ, os.O_TRUNC, 0))
-        add_rule(ALLOW, call, Arg(flags_argument, MASKED_EQ, os.O_ACCMODE, os.O_WRONLY))
-        add_rule(ALLOW, call, Arg(flags_argument, MASKED_EQ, os.O_ACCMODE, os.O_RDWR))
+    for call, flags_index in (("open", 1), ("openat", 2)):
+        add_rule(ALLOW, call, Arg(flags_index, MASKED_EQ, os.O_TRUNC, 0))
+        add_rule(ALLOW, call, Arg(flags_index, MASKED_EQ, os.O_ACCMODE, os.O_WRONLY))
+        add_rule(ALLOW, call, Arg(flags_index, MASKED_EQ, os.O_ACCMODE, os.O_RDWR))
 
     is_private_mapping = Arg(3, MASKED_EQ, mmap.MAP_SHARED, 0)  # Shared memory and its files would escape the limits.
     add_rule(ALLOW, "mmap", is_private_mapping)
@@ -129,7 +135,7 @@ def _system_call_filter() -> Any:
     for request in HARMLESS_IOCTLS:
         add_rule(ALLOW, "ioctl", Arg(1, EQ, request))
     # A program may change its own limits. Those that the sandbox sets are hard, and need a capability to raise.
-    is_own_process = Arg(0, EQ, 0)
+    is_own_process = Arg(0, EQ, 0)  # The first argument is a pid, and pid 0 means the caller.
     add_rule(ALLOW, "prlimit64", is_own_process)
     # asyncio needs a pair of sockets. They must be streams, as a datagram socket could still send to any address.
     is_local = Arg(0, EQ, socket.AF_UNIX)
@@ -138,7 +144,9 @@ def _system_call_filter() -> Any:
     # A filter cannot see clone3's flags. Told that the call does not exist, the C library falls back to clone.
     add_rule(ERRNO(errno.ENOSYS), "clone3")
 
+    # A gated call that does not meet its conditions here is refused without asking the supervisor.
     gate_conditions = {
+        # A new process may not enter a new namespace, nor become its parent's sibling.
         "clone": [Arg(0, MASKED_EQ, CLONE_NEW_NAMESPACE_OR_PARENT, 0)],
         # A program may make no folder that its supervisor cannot look into.
         "mkdir": [Arg(1, MASKED_EQ, OWNER_HAS_ALL_RIGHTS, OWNER_HAS_ALL_RIGHTS)],

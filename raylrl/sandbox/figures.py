@@ -1,8 +1,10 @@
 """Carries a sandboxed program's Matplotlib figures to its supervisor, as raw pixels.
 
+The program is code that a model wrote, and is not trusted. The supervisor is the process that forked it and watches it.
+
 The program's process draws each figure twice: whole, and "bare", with its data hidden. The supervisor accepts a figure
-only if the two differ, so axes and titles alone are no figure. Each figure also carries the run's "seal", a random
-value, so that other bytes which a program writes to the pipe do not pass for a figure.
+only if the two differ, so empty axes with a title do not count. Each figure also carries the "seal", a random value
+that the supervisor chose, so that other bytes which the program writes to the pipe do not pass for a figure.
 """
 
 import io
@@ -46,7 +48,7 @@ class FigureRecorder:
             self._record_open_figures()
             plt.close("all")  # As when a person closes the windows.
 
-        figure_class: Any = Figure
+        figure_class: Any = Figure  # The type checker would otherwise forbid replacing its methods.
         figure_class.savefig = savefig
         figure_class.show = show_figure
         plt.show = show
@@ -68,7 +70,8 @@ class FigureRecorder:
             return
         original_dpi = figure.dpi
         layout_engine = figure.get_layout_engine()
-        figure.dpi = min(original_dpi, (MAX_SIDE_PIXELS - 1) / max(figure.get_size_inches()))
+        longest_side_inches = max(figure.get_size_inches())
+        figure.dpi = min(original_dpi, (MAX_SIDE_PIXELS - 1) / longest_side_inches)  # One pixel is left for rounding.
         whole = _draw(figure)
         bare = whole
         visible_data = [artist for artist in _data_artists(figure.axes) if artist.get_visible()]
@@ -96,7 +99,7 @@ def _draw(figure: Any) -> np.ndarray:
 def _data_artists(all_axes: list[Any]) -> Iterator[Any]:
     """Yields Matplotlib's objects that show data, which leaves out axes, titles, legends and colour bars."""
     for axes in all_axes:
-        if hasattr(axes, "_colorbar"):
+        if hasattr(axes, "_colorbar"):  # Matplotlib sets this private attribute on the axes of a colour bar.
             continue
         for kind in ("lines", "patches", "collections", "images", "tables"):
             yield from getattr(axes, kind)
@@ -130,12 +133,15 @@ def decode_as_pngs(received: bytes, seal: bytes) -> list[bytes]:
 
 
 def warm_up() -> None:
-    """Loads what a first chart would: fonts, layout code, and the parts of the libraries that import lazily."""
+    """Draws a throwaway chart, to load the fonts and the parts of the libraries that are imported lazily.
+
+    The process from which all programs are forked calls this once, so that no program has to wait for that loading.
+    """
     import mpl_toolkits.mplot3d  # noqa: F401
     import pandas
 
     table = pandas.read_csv(io.StringIO("name,value\na,1\nb,2"))
-    table.plot.bar("name", "value", title="Title")
+    table.plot.bar(x="name", y="value", title="Title")
     plt.tight_layout()
     plt.savefig(io.BytesIO())
     plt.close("all")

@@ -1,7 +1,10 @@
 """The system calls that a confined program makes only if its supervisor allows them.
 
-The seccomp filter holds each such call, and notifies the supervisor through a descriptor, the "listener". Processes
-are limited in this way because RLIMIT_NPROC counts all of a user's processes, and none of root's.
+The program is code that a model wrote. The supervisor is the unconfined process that forked it and watches it.
+
+The kernel's seccomp filter suspends each such "gated" call, and notifies the supervisor through a descriptor, the
+"listener". The number of processes is limited in this way because RLIMIT_NPROC would not do: it counts all of a user's
+processes, and does not apply to root.
 """
 
 import contextlib
@@ -45,7 +48,8 @@ class Gate:
     def answer(self) -> Status | None:
         """Allows or refuses one waiting call, and returns None.
 
-        If the call would overrun a limit, returns that limit's status and leaves the call waiting.
+        If the call would overrun a limit, returns the status with which the program is to be ended, "processes" or
+        "file_size", and leaves the call waiting.
         """
         notification = bytearray(NOTIFICATION.size)
         # Either ioctl fails with ENOENT if the calling process has died, or a signal has interrupted its call.
@@ -60,18 +64,19 @@ class Gate:
             if call in FOLDER_CALLS and not self._monitor.has_room_for_a_folder():
                 return "file_size"
 
+            # A signal call's first argument is a pid. seccomp reports it unsigned, and `c_int` restores its sign.
             if call in SIGNAL_CALLS and not self._may_signal(pid=ctypes.c_int(first_argument).value):
-                response = RESPONSE.pack(notification_id, 0, -errno.EPERM, 0)
+                response = _pack_response(notification_id, error_number=errno.EPERM)
             else:
-                response = RESPONSE.pack(notification_id, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE)
+                response = _pack_response(notification_id, flags=SECCOMP_USER_NOTIF_FLAG_CONTINUE)
             fcntl.ioctl(self.listener, SECCOMP_IOCTL_NOTIF_SEND, response)
         return None
 
     def _may_signal(self, pid: int) -> bool:
         """Returns whether a signal to `pid` would reach only the program's own processes.
 
-        A program cannot leave its process group, and nothing else is in that group. As `kill` reads a pid, 0 is the
-        caller's own group, and -N is the group N.
+        A program cannot leave its process group, and nothing else is in that group. For `kill`, the pid 0 means
+        the caller's own group, and the pid -N means the group N.
         """
         if pid in (0, -self._process_group):
             return True
@@ -81,3 +86,9 @@ class Gate:
             return os.getpgid(pid) == self._process_group
         except OSError:
             return False
+
+
+def _pack_response(notification_id: int, *, error_number: int = 0, flags: int = 0) -> bytes:
+    """Returns the answer to a gated call. The call fails with `error_number`, or goes ahead if `flags` say so."""
+    unused_return_value = 0
+    return RESPONSE.pack(notification_id, unused_return_value, -error_number, flags)

@@ -1,6 +1,7 @@
-"""Measures what a sandboxed program is using, from its supervisor's process.
+"""Measures what a sandboxed program is using. This runs in the program's supervisor, the process that forked it.
 
-The kernel limits each single process and file. The checks here limit their sums.
+The kernel limits each single process and file. The checks here limit their sums. When a limit is exceeded, a check
+returns the `Status` with which the program is to be ended, such as "memory".
 """
 
 import contextlib
@@ -17,16 +18,17 @@ MAX_FOLDERS = 64
 
 
 class ResourceMonitor:
-    """Create it once the program's given files are in `folder`, and before the program starts.
+    """Checks one program against its limits.
 
-    Those files, and the memory that the program inherits from its supervisor, do not count against the limits.
+    Create the monitor once the program's input files are in `folder`, and before the program starts. Those files,
+    and the memory that the program inherits from its supervisor, do not count against the limits.
     """
 
     def __init__(self, program: Program, folder: Path) -> None:
         self._program = program
         self._folder = folder
         self._inherited_bytes = psutil.Process().memory_info().rss
-        self._given_folder_count = self._count_folders()
+        self._input_folder_count = self._count_folders()
 
     def has_room_for_a_process(self) -> bool:
         """Returns whether the program may start another process. A thread counts as a process."""
@@ -34,12 +36,12 @@ class ResourceMonitor:
         for process in program_processes():
             with contextlib.suppress(psutil.Error):
                 thread_count += process.num_threads()
-        return thread_count <= self._program.processes  # The limit is on those beyond the first.
+        return thread_count <= self._program.processes  # This limit does not count the program's first thread.
 
     def has_room_for_a_folder(self) -> bool:
         """Returns whether the program may make another folder."""
         try:
-            return self._count_folders() - self._given_folder_count < MAX_FOLDERS
+            return self._count_folders() - self._input_folder_count < MAX_FOLDERS
         except OSError:
             return False
 
@@ -55,9 +57,9 @@ class ResourceMonitor:
         except OSError:  # The folders are nested beyond the longest path that the system allows.
             return "file_size"
 
-        given_files = self._program.files
-        added_entries = len(sizes) - len(given_files)
-        added_bytes = sum(sizes) - sum(len(content) for content in given_files.values())
+        input_files = self._program.files
+        added_entries = len(sizes) - len(input_files)
+        added_bytes = sum(sizes) - sum(len(content) for content in input_files.values())
         if added_entries > MAX_FILES or added_bytes > self._program.files_mb * MB:
             return "file_size"
         return None
@@ -70,19 +72,23 @@ class ResourceMonitor:
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 if psutil.LINUX and len(processes) > 1:
-                    # Forks share pages. PSS divides a shared page among its processes, but takes longer to read.
+                    # Forks share pages, which RSS counts once for each process. PSS (the proportional set size)
+                    # divides a shared page among its processes, but takes longer to read.
                     memory_bytes += process.memory_full_info().pss
                 else:
                     memory_bytes += process.memory_info().rss
                 if psutil.LINUX:
                     written_bytes += process.io_counters().write_chars
 
-        if len(processes) - 1 > program.processes:
+        extra_process_count = len(processes) - 1  # The limit does not count the program's first process.
+        if extra_process_count > program.processes:
             return "processes"
         if memory_bytes > self._inherited_bytes + program.memory_mb * MB:
             return "memory"
         # A deleted file that is still open takes room, and is in no folder. So all bytes written are limited too.
-        if written_bytes > program.files_mb * MB + program.max_output_bytes + figures.MAX_BYTES:
+        # The count includes what goes into the pipes for printed output and for figures.
+        max_written_bytes = program.files_mb * MB + program.max_output_bytes + figures.MAX_BYTES
+        if written_bytes > max_written_bytes:
             return "file_size"
         return None
 
@@ -91,5 +97,5 @@ class ResourceMonitor:
 
 
 def program_processes() -> list[psutil.Process]:
-    """Returns all of the program's processes, when called in its supervisor. The supervisor adopts any orphans."""
+    """Returns all of the program's processes, which are the supervisor's descendants, as it adopts any orphans."""
     return psutil.Process().children(recursive=True)

@@ -1,7 +1,10 @@
-"""The sandbox's warm parent: a process that has loaded the libraries once, and forks a supervisor for each program.
+"""The sandbox's parent: a process that has imported the libraries once, and forks a supervisor for each program.
+
+A program is code that a model wrote. Its supervisor runs it in a further process, and watches its limits. `Confinement`
+holds the rules on which files and system calls a program may use.
 
 The service (`raylrl.actors.sandbox`) asks for a run by passing a new connection over the control socket. The forked
-supervisor reads a pickled `Program` from that connection, and writes a pickled `Answer` back. A second descriptor, the
+supervisor reads a pickled `Program` from that connection, and writes the pickled result back. A second descriptor, the
 "link", may come with a connection: it is a socket to another program, and becomes this program's standard input.
 """
 
@@ -39,12 +42,12 @@ def serve(control_descriptor: int, *, unconfined: bool) -> None:
             confinement_error = f"{type(error).__name__}: {error}"
     figures.warm_up()
     gc.collect()
-    gc.freeze()  # Otherwise each fork's first collection would copy the whole heap.
+    gc.freeze()  # Otherwise a fork's first garbage collection would write to, and so copy, every shared page.
     signal.signal(signal.SIGCHLD, _reap_supervisors)
 
     while True:
         _, descriptors, _, _ = socket.recv_fds(control, bufsize=1, maxfds=2)
-        if not descriptors:
+        if not descriptors:  # The service has closed the control socket.
             return
         link = descriptors[1] if len(descriptors) > 1 else None
         with socket.socket(fileno=descriptors[0]) as connection:
@@ -86,7 +89,7 @@ def _become_supervisor(
     """
     answer: Answer
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The inherited handler would reap the program before we can.
         os.setsid()  # The session's id lets the parent find the program's processes, should this process be killed.
         connection.setblocking(True)
         with connection.makefile("rb") as stream:
@@ -100,4 +103,4 @@ def _become_supervisor(
                 answer = "".join(traceback.format_exception_only(error)).strip()
         connection.sendall(pickle.dumps(answer))
     finally:
-        os._exit(0)
+        os._exit(0)  # A fork must never return into the parent's loop, or run the parent's exit handlers.

@@ -1,7 +1,7 @@
-"""The process that runs a sandboxed program. It is a fork of the program's supervisor.
+"""The process that runs a sandboxed program. It is a fork of the program's supervisor, which watches its limits.
 
 The process limits and confines itself, tells the supervisor that it is ready, and then runs the program's code as
-`__main__`. Once that code starts, nothing that this process says is trusted.
+`__main__`. Once that code starts, nothing that this process says is trusted, as a model wrote the code.
 """
 
 import atexit
@@ -34,15 +34,15 @@ from raylrl.sandbox.protocol import MB, OUT_OF_MEMORY_EXIT, Program
 READY = b"ready"  # What the process sends to its supervisor once it is confined.
 FILE_NAME = "program.py"  # The name of the program in its tracebacks and in `sys.argv`.
 
-# The numbers of the process's descriptors. Standard input is 0.
+# The numbers of the process's file descriptors. Standard input is 0.
 STDOUT = 1
 STDERR = 2
 FIGURE_PIPE = 3
-HANDSHAKE = 4
+HANDSHAKE_SOCKET = 4
 
 MAX_OPEN_FILES = 64
-SPARE_CPU_S = 5
-SPARE_FRAMES = 30  # The sandbox's own frames lie beneath the program's, and count towards the recursion limit.
+EXTRA_CPU_S = 5  # The kernel's limit on CPU time is this far above the timeout that the supervisor enforces.
+EXTRA_STACK_FRAMES = 30  # The sandbox's own stack frames count towards the program's recursion limit.
 PR_SET_PDEATHSIG = 1  # The option of prctl that has the kernel signal a process when its parent dies.
 LINE_BUFFERED = 1
 
@@ -53,11 +53,12 @@ def become_program(
     """Turns a fresh fork into the program's process, runs the program in `folder`, and exits.
 
     `descriptors` are, in this order: standard input, output and error, the pipe for figures, and the socket for the
-    handshake with the supervisor. `seal` is the random value that marks this run's figures as the recorder's.
+    handshake with the supervisor. `seal` is a random value that is sent with each figure, by which the supervisor tells
+    real figures from other bytes that the program writes to that pipe. With `confinement` None, only the limits apply.
     """
     try:
         _detach_from_supervisor(descriptors)
-        with socket.socket(fileno=HANDSHAKE) as handshake:
+        with socket.socket(fileno=HANDSHAKE_SOCKET) as handshake:
             _reset_interpreter(folder)
             _set_limits(program)
             # The supervisor gets seccomp's listener, through which it allows or refuses certain system calls.
@@ -72,14 +73,14 @@ def become_program(
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(1)
+        os._exit(1)  # This is reached only if the set-up failed. A fork must never return into the supervisor's code.
 
 
 def _detach_from_supervisor(descriptors: list[int]) -> None:
     """Starts a process group, renumbers `descriptors` as 0, 1, 2 and so on, and closes the supervisor's others."""
-    os.setpgid(0, 0)
-    # They first move above all numbers in use, so that renumbering one cannot overwrite another.
-    first_free = max(*descriptors, HANDSHAKE) + 1
+    os.setpgid(0, 0)  # This process becomes the leader of a new group.
+    # The descriptors first move above all numbers in use, so that renumbering one cannot overwrite another.
+    first_free = max(*descriptors, HANDSHAKE_SOCKET) + 1
     moved = [os.dup2(descriptor, first_free + index) for index, descriptor in enumerate(descriptors)]
     for index, descriptor in enumerate(moved):
         os.dup2(descriptor, index)
@@ -95,11 +96,12 @@ def _reset_interpreter(folder: Path) -> None:
     tempfile.tempdir = None  # The module then reads TMPDIR again.
     sys.argv = [FILE_NAME]
     sys.path.insert(0, str(folder))
-    sys.setrecursionlimit(sys.getrecursionlimit() + SPARE_FRAMES)
-    # The inherited streams remember the supervisor's log file as seekable, which the pipes in its place are not.
+    sys.setrecursionlimit(sys.getrecursionlimit() + EXTRA_STACK_FRAMES)
+    # New stream objects are needed. The inherited ones were opened on the supervisor's log file, and still assume that
+    # they can seek, although their descriptors are pipes now.
     stdout = open(STDOUT, "w", errors="surrogateescape", closefd=False)  # noqa: SIM115
     sys.stdout = sys.__stdout__ = stdout  # type: ignore[misc]
-    stderr = open(STDERR, "w", LINE_BUFFERED, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    stderr = open(STDERR, "w", buffering=LINE_BUFFERED, errors="backslashreplace", closefd=False)  # noqa: SIM115
     sys.stderr = sys.__stderr__ = stderr  # type: ignore[misc]
     random.seed(0)
     np.random.seed(0)
@@ -113,7 +115,7 @@ def _set_limits(program: Program) -> None:
         resource.RLIMIT_FSIZE: int(program.files_mb * MB),
         resource.RLIMIT_NOFILE: MAX_OPEN_FILES,
         resource.RLIMIT_CORE: 0,
-        resource.RLIMIT_CPU: math.ceil(program.timeout_s) + SPARE_CPU_S,  # In case the supervisor is killed.
+        resource.RLIMIT_CPU: math.ceil(program.timeout_s) + EXTRA_CPU_S,  # In case the supervisor is killed.
     }
     if sys.platform == "linux":
         inherited_address_space = psutil.Process().memory_info().vms
@@ -126,19 +128,23 @@ def _set_limits(program: Program) -> None:
 
 def _prepare_exit(recorder: FigureRecorder) -> None:
     """Replaces the exit handlers that came from the supervisor, one of which would remove the program's folder."""
+    # Neither module has a public way to drop all of its handlers. `weakref.finalize` runs its own from one atexit
+    # handler, and resetting its flag makes it register that handler again if the program creates a finalizer.
     finalizers: Any = weakref.finalize
     finalizers._registry.clear()
     finalizers._registered_with_atexit = False
     atexit._clear()
 
-    # These run after the program's own handlers, and in reverse order.
+    # The handlers below run after the program's own, and the last one registered runs first.
     inherited_modules = set(sys.modules) - {"__main__", "builtins", "sys"}
     atexit.register(_skip_teardown_of, inherited_modules)
     atexit.register(logging.shutdown)
     atexit.register(_send_figures, recorder, os.getpid())
 
     c_library = ctypes.CDLL(None)
-    if hasattr(c_library, "on_exit"):  # Once Python has ended, this skips the slow destructors of C++ libraries.
+    # Once Python has ended, C's `exit` would run the slow destructors of C++ libraries. Registered as the first handler
+    # to run, `_exit` ends the process before those, with the same status. Not every C library has `on_exit`.
+    if hasattr(c_library, "on_exit"):
         c_library.on_exit(c_library._exit, None)
 
 
@@ -148,9 +154,9 @@ def _skip_teardown_of(module_names: set[str]) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))  # The leaked reference keeps them from being freed.
 
 
-def _send_figures(recorder: FigureRecorder, first_pid: int) -> None:
+def _send_figures(recorder: FigureRecorder, original_pid: int) -> None:
     """Sends the program's figures to the supervisor, unless this process is a fork that the program made."""
-    if os.getpid() != first_pid:
+    if os.getpid() != original_pid:
         return
     try:
         recorder.send(FIGURE_PIPE)
@@ -170,7 +176,8 @@ def _run_as_main(code: str) -> int:
     sys.modules["__main__"] = module
     vars(module).update(__file__=FILE_NAME, __builtins__=builtins)
     # The code is in no file, and this entry lets a traceback show its lines all the same.
-    linecache.cache[FILE_NAME] = (len(code), None, code.splitlines(keepends=True), FILE_NAME)
+    modification_time = None  # With None, linecache never checks the entry against a file.
+    linecache.cache[FILE_NAME] = (len(code), modification_time, code.splitlines(keepends=True), FILE_NAME)
     try:
         exec(compile(code, FILE_NAME, "exec"), vars(module))
     except SystemExit as exit_request:

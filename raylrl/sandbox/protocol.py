@@ -1,10 +1,15 @@
-"""What passes between the sandbox's service, the supervisor of one program, and that program's process."""
+"""What passes between the sandbox's processes.
+
+A program is code that a model wrote. The sandbox's service, in a Ray actor, sends each program to a supervisor: a
+process that runs the program in a further process, watches its limits, and sends the result back.
+"""
 
 from dataclasses import dataclass
 
 from raylrl.records import Execution
 
-# The modules that the extra raylrl[sandbox] installs. Programs use them, and every program's figures are checked.
+# The modules that the extra raylrl[sandbox] installs. Programs may import them, and the sandbox itself uses
+# Matplotlib to collect every program's figures.
 SANDBOX_MODULES = ("matplotlib", "scipy")
 MB = 2**20
 OUT_OF_MEMORY_EXIT = 121  # The exit status with which a program's process reports an uncaught MemoryError.
@@ -21,8 +26,11 @@ class Program:
     memory_mb: int
     output_kb: int
     files_mb: float
+    """The most that the program may write to files."""
     processes: int
+    """How many processes and threads the program may have beyond its first."""
     unconfined: bool
+    """Whether the program runs without the restrictions on files and system calls."""
 
     @property
     def max_output_bytes(self) -> int:

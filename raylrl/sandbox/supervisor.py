@@ -1,7 +1,8 @@
 """Supervises one run of a sandboxed program, from outside its confinement.
 
-The supervisor writes the program's given files, forks the program's process, watches its limits, ends every process
-that is left, and decides the result.
+A program is code that a model wrote, and its confinement restricts its files and system calls. The supervisor writes
+the program's input files, forks the program's process, watches its limits, ends every process that is left, and decides
+the result. An *overrun* is the `Status` of a limit that the program has exceeded, such as "memory" or "timeout".
 """
 
 import contextlib
@@ -28,7 +29,7 @@ from raylrl.sandbox.protocol import OUT_OF_MEMORY_EXIT, Answer, Program
 CHECK_EVERY_S = 0.02
 POLL_WHILE_EXITING_MS = 1
 READ_BYTES = 2**20
-SETUP_ERROR_CHARS = 500
+MAX_SETUP_ERROR_CHARS = 500
 ANY_CHILD = -1
 PR_SET_CHILD_SUBREAPER = 36  # The option of prctl that makes a process adopt its orphaned descendants.
 # The exit codes that show that the kernel stopped the program at a limit. A negative code is a signal.
@@ -43,10 +44,10 @@ def supervise(program: Program, confinement: Confinement | None, caller: socket.
     """Runs the program in a new folder. Returns how it ended, or a text that says why it could not start.
 
     Call this in a process of its own. If the `caller`'s connection closes, the run ends early. The program's standard
-    input is the descriptor `link`, or else is empty.
+    input is the descriptor `link`, which is a socket to a second program. Without a link, the input is empty.
     """
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # So that the program's orphans can be seen to end.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # Adopting orphans lets us find and kill them all.
     with tempfile.TemporaryDirectory(prefix=folder_prefix(os.getpid())) as folder_name:
         folder = Path(folder_name)
         for relative_path, content in program.files.items():
@@ -54,38 +55,39 @@ def supervise(program: Program, confinement: Confinement | None, caller: socket.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         standard_input = os.open(os.devnull, os.O_RDONLY) if link is None else link
-        run = _Run(program, folder, confinement, standard_input)
-        return run.finish(caller)
+        running_program = _RunningProgram(program, folder, confinement, standard_input)
+        return running_program.finish(caller)
 
 
 def folder_prefix(supervisor_pid: int) -> str:
-    """Returns how the name of a program's folder begins, by which it can be found if its supervisor is killed."""
+    """Returns the prefix of a program's folder name. It lets the folder be found if the supervisor is killed."""
     return f"raylrl-sandbox-{supervisor_pid}-"
 
 
-class _Run:
+class _RunningProgram:
     """A program that is running. Creating the object starts the program, and `finish` waits for its result."""
 
     def __init__(self, program: Program, folder: Path, confinement: Confinement | None, standard_input: int) -> None:
         self._program = program
         self._folder = folder
-        self._gate: Gate | None = None  # It answers a confined program's calls for processes, signals and folders.
+        # The gate allows or refuses the "gated" system calls, which start a process, send a signal or make a folder.
+        self._gate: Gate | None = None
         self._monitor = ResourceMonitor(program, folder)
-        self._seal = os.urandom(figures.SEAL_BYTES)  # Only figures that carry this value are accepted.
+        self._seal = os.urandom(figures.SEAL_BYTES)  # A secret that must come with each of the program's figures.
 
         stdout_reader, stdout_writer = os.pipe()
         stderr_reader, stderr_writer = os.pipe()
         figure_reader, figure_writer = os.pipe()
         writers = [stdout_writer, stderr_writer, figure_writer]
-        self._handshake, programs_handshake = socket.socketpair()
+        self._handshake, handshake_for_program = socket.socketpair()
 
         self._pid = os.fork()
         if self._pid == 0:
-            descriptors = [standard_input, *writers, programs_handshake.fileno()]
+            descriptors = [standard_input, *writers, handshake_for_program.fileno()]
             become_program(program, folder, confinement, self._seal, descriptors)  # This never returns.
 
         os.close(standard_input)
-        programs_handshake.close()
+        handshake_for_program.close()
         for writer in writers:
             os.close(writer)
         self._stdout = bytearray()
@@ -101,8 +103,8 @@ class _Run:
     def finish(self, caller: socket.socket) -> Answer:
         """Waits until the program ends or overruns a limit, ends all of its processes, and returns the result."""
         try:
-            greeting, listeners, _, _ = socket.recv_fds(self._handshake, bufsize=len(READY), maxfds=1)
-            if listeners:  # An unconfined program sends none.
+            ready_message, listeners, _, _ = socket.recv_fds(self._handshake, bufsize=len(READY), maxfds=1)
+            if listeners:  # A confined process sends the descriptor on which seccomp reports its gated calls.
                 self._gate = Gate(listeners[0], process_group=self._pid, monitor=self._monitor)
             overrun = self._watch(caller)
         finally:
@@ -111,9 +113,9 @@ class _Run:
         stdout = self._stdout[: self._program.max_output_bytes].decode(errors="replace")
         stderr = self._stderr[: self._program.max_output_bytes].decode(errors="replace")
 
-        # The greeting is sent before the program's code starts, so a program cannot pass its failure off as ours.
-        if greeting != READY:
-            cause = stderr.strip()[-SETUP_ERROR_CHARS:] or f"exit status {exit_code}"
+        # The message is sent before the program's code starts, so a program cannot blame its own failure on the set-up.
+        if ready_message != READY:
+            cause = stderr.strip()[-MAX_SETUP_ERROR_CHARS:] or f"exit status {exit_code}"
             return f"its process could not be set up: {cause}"
 
         if overrun is None:
@@ -158,7 +160,7 @@ class _Run:
         timeout_ms = 1000 * CHECK_EVERY_S if self._open_pipes else POLL_WHILE_EXITING_MS
         for descriptor, event in poller.poll(timeout_ms):
             if descriptor == caller.fileno():  # The caller sends nothing more, so it has closed the connection.
-                return "timeout"
+                return "timeout"  # Nobody will read the result, so any status would do.
             if descriptor in self._open_pipes:
                 self._read(descriptor)
             elif self._gate and event & select.POLLIN:
@@ -201,7 +203,7 @@ class _Run:
     def _drain_pipes(self) -> None:
         """Reads all that the pipes still hold, without waiting for more."""
         while self._open_pipes:
-            readable_pipes, _, _ = select.select(list(self._open_pipes), [], [], 0)
+            readable_pipes, _, _ = select.select(list(self._open_pipes), [], [], 0)  # The timeout is 0.
             if not readable_pipes:
                 return
             self._read(readable_pipes[0])
@@ -211,7 +213,7 @@ class _Run:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(self._pid, signal.SIGKILL)  # The first process may not be in a group of its own.
+            os.kill(self._pid, signal.SIGKILL)  # The first process may not have started its own group yet.
         _, wait_status = os.waitpid(self._pid, 0)
         exit_code = os.waitstatus_to_exitcode(wait_status)
 
