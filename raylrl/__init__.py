@@ -1,6 +1,6 @@
-"""Reinforcement learning of language models on Ray. What a program or a task needs is exported here, and no more.
+"""Reinforcement learning of language models on Ray. This module exports the public API, for programs and tasks.
 
-Each name is imported when it is first used. So `import raylrl` is quick, and the learner's tensor code can be imported
+Each name is imported when it is first used. So `import raylrl` is quick, and the trainer's tensor code can be imported
 on a machine that has only torch and transformers.
 """
 

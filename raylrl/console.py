@@ -8,32 +8,40 @@ from typing import TextIO
 
 ELLIPSIS = "..."
 
-# Each active `only_results` has put here the stream that it replaced. The first is the real standard output.
-_replaced_outputs: list[TextIO] = []
-_recorded_lines: ContextVar[list[str] | None] = ContextVar("recorded_lines", default=None)
+# A stack of what `sys.stdout` was before each `only_results` context that is open. Such contexts can be nested, so only
+# the first entry is the real standard output.
+_saved_stdouts: list[TextIO] = []
+# Within a `recorded` context, this holds the list to which `say` appends its messages. Elsewhere it holds None.
+_recorded_messages: ContextVar[list[str] | None] = ContextVar("recorded_messages", default=None)
 
 
 def say(text: str) -> None:
-    """Prints a message for the user on standard error."""
+    """Prints a message for the user on standard error. Within a `recorded` context, also records the message."""
     print(text, file=sys.stderr, flush=True)
-    lines = _recorded_lines.get()
-    if lines is not None:
-        lines.append(text)
+    messages = _recorded_messages.get()
+    if messages is not None:
+        messages.append(text)
 
 
 @contextmanager
 def recorded() -> Iterator[list[str]]:
-    """Yields a list that collects every text that this thread passes to `say` within the context."""
-    lines: list[str] = []
-    reset_token = _recorded_lines.set(lines)
+    """Yields a list that collects every message that this thread passes to `say` within the context.
+
+    The messages are still printed. Recording lets a cache store them with its result, to print them again on a hit.
+    """
+    messages: list[str] = []
+    reset_token = _recorded_messages.set(messages)
     try:
-        yield lines
+        yield messages
     finally:
-        _recorded_lines.reset(reset_token)
+        _recorded_messages.reset(reset_token)
 
 
 def printable(line: str) -> str:
-    """Returns the line with its control characters escaped, so that a model's text cannot command the terminal."""
+    """Returns the line with its control characters escaped, except for tabs.
+
+    A model's text could otherwise contain escape sequences that move the cursor or clear the terminal.
+    """
     pieces = []
     for character in line:
         if character.isprintable() or character == "\t":
@@ -44,7 +52,10 @@ def printable(line: str) -> str:
 
 
 def one_line(text: str, limit: int = 100) -> str:
-    """Returns the text cut to `limit` characters, and then with its line breaks and control characters escaped."""
+    """Returns a one-line preview of the text, with its line breaks and control characters escaped.
+
+    The text is cut to `limit` characters before it is escaped, so the preview can be somewhat longer than `limit`.
+    """
     if len(text) > limit:
         text = text[: limit - len(ELLIPSIS)] + ELLIPSIS
     return printable(text)
@@ -52,7 +63,7 @@ def one_line(text: str, limit: int = 100) -> str:
 
 def print_results(lines: Iterable[str]) -> None:
     """Prints a command's results on the real standard output, even within `only_results`."""
-    output = _replaced_outputs[0] if _replaced_outputs else sys.stdout
+    output = _saved_stdouts[0] if _saved_stdouts else sys.stdout
     output.writelines(line.removesuffix("\n") + "\n" for line in lines)
     output.flush()
 
@@ -61,11 +72,12 @@ def print_results(lines: Iterable[str]) -> None:
 def only_results() -> Iterator[None]:
     """Sends all that is printed within the context to standard error, except for what `print_results` prints.
 
-    Ray prints its nodes' warnings to standard output, from a thread, and a task's code may print too.
+    This keeps standard output fit to be piped into another program. Otherwise it would also get the warnings that Ray
+    forwards from its nodes, and whatever a task's code prints.
     """
-    _replaced_outputs.append(sys.stdout)
+    _saved_stdouts.append(sys.stdout)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        _replaced_outputs.pop()
+        _saved_stdouts.pop()

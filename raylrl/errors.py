@@ -1,14 +1,16 @@
-"""raylrl's own errors, and helpers for their messages. Each message tells the whole story, so no traceback is shown.
+"""raylrl's own errors, and helpers for their messages. Each message is complete in itself, so no traceback is shown.
 
-A *role* is one kind of process in a run, such as a learner, an engine or a judge. A *pool* holds the identical
-*replicas* of one role, and replaces those that fail. A *sync* sends a learner's new weights to its engines.
+A *role* is one kind of process in a run, such as a learner (which trains a model), an engine (which samples from a
+model) or a judge. A *pool* holds the identical *replicas* of one role, and replaces those that fail. A *sync* sends a
+learner's new weights to its engines. A *task* is the code that generates and scores replies for each *row* of data.
 """
 
 import difflib
 from collections.abc import Iterable, Sequence
 
-# These are values of `ModelFailure.kind`: those that an outage causes, and those that the text sent can cause.
+# The values of `ModelFailure.kind` that mean that the model's server is down or overloaded.
 CAUSED_BY_OUTAGE = {"connection", "timeout", "server", "rate_limit"}
+# The values of `ModelFailure.kind` that the text which was sent to the model can cause.
 CAUSED_BY_INPUT = {"refused", "too_long"}
 
 
@@ -21,7 +23,7 @@ class UsageError(RunError):
 
 
 class CannotPlayBack(UsageError):
-    """A task is being run on given replies, with no model, and asks for something that those cannot supply."""
+    """A task is being run on saved replies in place of a model, and asks for something that the replies lack."""
 
 
 class SkipRow(ValueError):
@@ -44,7 +46,7 @@ class RoleFailure(RunError):
     nodes: Sequence[str] = ()
     """The nodes that the process ran on, if those are known."""
     is_of_learner = False
-    """Whether the process was a learner's. The engines and judges may then be kept when the run restarts."""
+    """Whether the process was one of a learner's workers. If so, a restart may keep the engines and judges running."""
 
 
 class RoleTimeout(RoleFailure):
@@ -59,6 +61,7 @@ class LearnerFailure(RoleFailure):
     """A learner failed after every role had started. The engines and judges may well be healthy."""
 
     def __init__(self, failure: RoleFailure) -> None:
+        """Wraps `failure`, and keeps its message, role and nodes."""
         super().__init__(failure)
         self.role = failure.role
         self.nodes = failure.nodes
@@ -77,7 +80,7 @@ class ReplicaFailure(RunError):
 
 
 class ReplicaLeaving(RunError):
-    """A replica that its pool no longer needs has refused a new request, which goes to another."""
+    """A replica that its pool no longer needs has refused a new request. The request goes to another replica."""
 
 
 class CallFailed(RunError):
@@ -112,7 +115,7 @@ class ModelFailure(Exception):
 
 
 class PromptTooLong(ModelFailure, UsageError, ValueError):
-    """A prompt and its reply budget exceed the context of a model that raylrl hosts."""
+    """A prompt and its `max_tokens` exceed the context length of a model that raylrl itself runs."""
 
     kind = "too_long"
 
@@ -122,7 +125,10 @@ class ContextOverflow(PromptTooLong):
 
 
 class SandboxFailure(Exception):
-    """The sandbox could not run a program, or a function in `ctx.call` did not finish. The run goes on."""
+    """The sandbox could not run a program, or a function that a task passed to `ctx.call` did not finish.
+
+    `ctx.call` runs a function in another process, under a deadline. The run goes on after this error.
+    """
 
 
 class CallExpired(SandboxFailure):
@@ -140,10 +146,11 @@ def errors_in(error: BaseException) -> list[BaseException]:
 
 
 def ours_in(error: BaseException) -> Exception | None:
-    """Returns raylrl's own error if one has passed through a user's code, or None if that code is itself at fault.
+    """Returns the error of raylrl's own that a user's code has let through, or None if that code is itself at fault.
 
-    `error` may be an `ExceptionGroup`. In a group, an error that stops the run takes precedence. A failed call, which
-    costs only one row, is returned only if the group holds nothing else, so that it never hides a bug of the user's.
+    `error` is what the user's code raised, and may be an `ExceptionGroup`. In a group, an error that stops the run
+    takes precedence. A failed call to a model or to the sandbox costs only one row. Such a failure is returned only if
+    the group holds no other kind of error, so that it never hides a bug in the user's code.
     """
     errors = errors_in(error)
     for candidate in errors:
@@ -152,7 +159,8 @@ def ours_in(error: BaseException) -> Exception | None:
     failed_calls = [candidate for candidate in errors if isinstance(candidate, ModelFailure | SandboxFailure)]
     if len(failed_calls) < len(errors):
         return None
-    # A prompt that is too long counts against the policy or the row, and an outage must not. So any other cause wins.
+    # `PromptTooLong` is blamed on the policy or on the row, which would be unfair if a server was also down. So any
+    # other failure is returned in preference.
     for failed_call in failed_calls:
         if not isinstance(failed_call, PromptTooLong):
             return failed_call
@@ -175,6 +183,6 @@ def first_sentence(error: BaseException) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Returns the first line of an error's message, or else its type's name, to quote in a message of raylrl's."""
+    """Returns the first line of an error's message, or else its type's name, for quoting in another message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -1,7 +1,7 @@
 """Reads and writes files in a local folder or in a bucket, through pyarrow.
 
 A *place* is a local path, or an s3:// or gs:// URL. A URL may have options after a "?", such as the bucket's region.
-The keys for a bucket come from the environment.
+The credentials for a bucket come from the environment.
 """
 
 import os
@@ -19,7 +19,7 @@ from raylrl.console import say
 from raylrl.errors import RunError, StorageError, UsageError, first_line
 
 SCHEMES = ("s3", "gs")
-PROBE_PREFIX = ".probe-"  # A file that is written only to test a place has a name that begins so.
+PROBE_PREFIX = ".probe-"  # The start of the name of a temporary file that tests whether a place can be written to.
 COPY_CHUNK_BYTES = 2**24
 
 # This decorator calls a function again after each StorageError, with growing pauses, for up to five minutes.
@@ -29,9 +29,9 @@ retry_storage = retry(
 
 
 async def retry_until_stored(write: Callable[[], Awaitable[object]], timeout_s: float) -> None:
-    """Calls `write` until it raises no StorageError. Raises RunError if it still does after `timeout_s`.
+    """Calls `write` until it raises no StorageError. Raises RunError if it still fails after `timeout_s`.
 
-    This gives someone time to see to a full disk, or to a bucket that is down.
+    This gives someone time to free space on a full disk, and gives a bucket that is down time to come back.
     """
 
     def warn_once(retry_state: Any) -> None:
@@ -134,15 +134,16 @@ def flush_to_disk(path: Path) -> None:
 def _local_sizes(root: Path) -> dict[str, int]:
     """Returns the size of every file below `root`, by its relative name.
 
-    Linked folders are not entered, or pruning a checkpoint that was moved and linked would delete the moved one.
+    Symbolic links to folders are not followed. A user may have moved a checkpoint elsewhere and left a link to it, and
+    deleting old checkpoints must not delete the files behind that link.
     """
 
-    def raise_unless_gone(error: OSError) -> None:
+    def raise_unless_missing(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):
             raise error
 
     sizes = {}
-    for folder, _, file_names in os.walk(root, onerror=raise_unless_gone):
+    for folder, _, file_names in os.walk(root, onerror=raise_unless_missing):
         for file_name in file_names:
             file = Path(folder, file_name)
             with suppress(FileNotFoundError):  # A live run may have deleted the file since it was listed.
@@ -151,9 +152,10 @@ def _local_sizes(root: Path) -> dict[str, int]:
 
 
 class Store:
-    """The files at and below one place, by their relative names. Every failure is a `StorageError`.
+    """Reads and writes the files at and below one place, by their relative names. Every failure is a `StorageError`.
 
-    On a local disk, this adds what pyarrow lacks: atomic, synced writes, and a listing that does not follow links.
+    On a local disk, this adds what pyarrow lacks: atomic writes that are flushed to the disk, and a listing that
+    does not follow links.
     Streams are opened with `compression=None`, or pyarrow would compress or decompress a file by its extension.
     """
 
@@ -168,19 +170,20 @@ class Store:
             return
 
         url = urlsplit(self.place)
-        safe_place = without_password(self.place)
+        place_without_password = without_password(self.place)
         if url.scheme not in SCHEMES or not url.netloc:
-            raise UsageError(f"{safe_place} is neither a folder nor an s3:// or gs:// URL with a bucket.")
+            raise UsageError(f"{place_without_password} is neither a folder nor an s3:// or gs:// URL with a bucket.")
         if url.password:
-            raise UsageError(f"{safe_place} holds a key, which would be stored. Set it in the environment.")
+            raise UsageError(f"{place_without_password} holds a key, which would be stored. Set it in the environment.")
         _, _, bucket_name = url.netloc.rpartition("@")  # A user's name may precede it.
         self._root = f"{bucket_name}{unquote(url.path)}".rstrip("/")
         with storage_errors("reach", place):
-            self._file_system, _ = FileSystem.from_uri(url._replace(path="").geturl())
+            bucket_url = url._replace(path="").geturl()  # `_replace` is a named tuple's public method.
+            self._file_system, _ = FileSystem.from_uri(bucket_url)
 
     def listing(self) -> dict[str, Any]:
         """Returns pyarrow's `FileInfo` for each file and folder directly in this place, by its name."""
-        entries = self._list("", recursive=False)
+        entries = self._list(folder="", recursive=False)
         return {name: entry for name, entry in entries.items() if not name.startswith(PROBE_PREFIX)}
 
     def sizes(self, folder: str = "") -> dict[str, int]:
@@ -197,7 +200,7 @@ class Store:
 
     def is_folder(self) -> bool:
         """Returns whether the place itself is a folder."""
-        return self._file_type("") == "Directory"
+        return self._file_type(name="") == "Directory"
 
     def read(self, name: str = "") -> bytes:
         """Returns the contents of the named file, or by default of the place itself."""
@@ -224,7 +227,7 @@ class Store:
                 flush_to_disk(file.parent)
 
     def remove(self, *names: str) -> None:
-        """Removes files in this order. A file that is not there is no error."""
+        """Removes the named files, in the order given. A file that does not exist is skipped."""
         for name in names:
             with storage_errors("remove from", self.place), suppress(FileNotFoundError):
                 self._file_system.delete_file(self._path(name))
@@ -251,7 +254,7 @@ class Store:
         try:
             yield name
         finally:
-            with suppress(StorageError):  # A key that may only add objects is still good enough for a run.
+            with suppress(StorageError):  # A run can work with credentials that can write but cannot delete.
                 self.remove(name)
 
     def check_writable(self) -> None:
@@ -260,14 +263,17 @@ class Store:
             pass
 
     def _remove_empty_parents(self, name: str) -> None:
-        """Removes the local folders that held only this file. In a bucket too, a folder ends with its last file."""
+        """Removes the local folders that deleting `name` has left empty, as a bucket has no empty folders either."""
         folders_below_root = Path(name).parents[:-1]
         with suppress(OSError):  # The first folder that is not empty ends the loop.
             for folder in folders_below_root:
                 Path(self._root, folder).rmdir()
 
     def _list(self, folder: str, *, recursive: bool) -> dict[str, Any]:
-        """Returns each entry's `FileInfo`, by its name relative to `folder`. A file or a missing folder has none."""
+        """Returns each entry's `FileInfo`, by its name relative to `folder`.
+
+        The result is empty if `folder` does not exist or is a file.
+        """
         from pyarrow.fs import FileSelector
 
         path = self._path(folder)

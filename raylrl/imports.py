@@ -1,4 +1,4 @@
-"""Helps with imports that need care: large ones, which are most of a process's start-up, and optional packages."""
+"""Speeds up large imports, which take most of a process's start-up time, and checks that optional packages exist."""
 
 import atexit
 import gc
@@ -11,7 +11,8 @@ from raylrl.errors import UsageError
 
 LARGE_IMPORT_MODULES = 100  # An import that loads this many modules counts as large.
 
-# `quick_imports` freezes objects. If they stayed frozen at exit, compiled extensions would report them as leaked.
+# `quick_imports` calls `gc.freeze`. If objects stayed frozen at exit, compiled extensions would report
+# them as leaked.
 atexit.register(gc.unfreeze)
 
 

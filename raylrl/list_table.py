@@ -1,6 +1,7 @@
-"""Stores lists that begin alike in only as much room as their differences take.
+"""Stores lists that share a prefix compactly, by keeping only the part of each list that follows the shared prefix.
 
-Each prompt of a dialogue repeats the prompt before it. `raylrl.records.reply` keeps them in a `ListTable`.
+In a multi-turn dialogue, each turn's prompt repeats the prompt before it. `raylrl.records.reply` keeps those prompts in
+a `ListTable`, so that their size grows linearly with the number of turns and not quadratically.
 """
 
 from typing import Any, NamedTuple
@@ -17,14 +18,19 @@ class _Entry(NamedTuple):
 class ListTable:
     """A table of numbered lists, each of which may share its beginning with an earlier list.
 
-    Entries refer to each other by number and not directly, so pickle stores a chain of any length without recursion.
+    Entries refer to each other by number. If they held direct references, pickle would recurse along the chain of
+    entries, and a long chain would exceed Python's recursion limit.
     """
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
 
     def add(self, items: list[Any], base: int | None) -> int:
-        """Stores `items`, from where they differ from the list numbered `base`. Returns the new list's number."""
+        """Stores `items`, and returns the number under which `get` finds them.
+
+        `base` is the number of an earlier list that probably begins in the same way, or None. The prefix that the two
+        lists share is not stored again.
+        """
         shared_length = 0
         if base is not None:
             shared_length = common_length(items, self.get(base))
@@ -33,6 +39,7 @@ class ListTable:
 
     def get(self, number: int) -> list[Any]:
         """Returns the list with that number. Each call builds a new list."""
+        # Follow the bases back to an entry that shares nothing, and then apply the entries from the oldest on.
         entry = self._entries[number]
         chain = [entry]
         while entry.shared_length and entry.base is not None:

@@ -1,7 +1,7 @@
-"""Tells a process that is slow from one that hangs, so that a deadline can limit silence and not work.
+"""Tells a process that is slow from one that hangs, so that a timeout can count only the time without progress.
 
 Whoever waits for a process asks it for `process_activity` from time to time. If the answer has changed, the process has
-made progress. Work that would not show in that answer by itself reports its progress by calling `tick`.
+made progress. Some work changes neither the process's memory nor its I/O, and reports its progress by calling `tick`.
 """
 
 from collections import Counter
@@ -12,28 +12,31 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-# Memory and I/O are counted in units of this size, as an idle Ray worker reads, writes and grows a little too.
-NOISE_BYTES = 2**24
+# Memory and I/O are counted in units of this size, so that the little that an idle Ray worker reads, writes
+# and allocates does not look like progress.
+ACTIVITY_UNIT_BYTES = 2**24
 LOCK_POLL_S = 1
-STORAGE = "storage"  # This is the kind of work that writing or reading a checkpoint's files ticks.
+STORAGE = "storage"  # The kind of work to pass to `tick` after writing or reading one of a checkpoint's files.
 
-_tick_counts: Counter[str] = Counter()
+_progress_counts: Counter[str] = Counter()
 
 
 def tick(work: str) -> None:
     """Records that this process has finished one more piece of the kind of work that is called `work`."""
-    _tick_counts[work] += 1
+    _progress_counts[work] += 1
 
 
 def ticks(work: str) -> int:
     """Returns how often this process has called `tick` for this kind of work."""
-    return _tick_counts[work]
+    return _progress_counts[work]
 
 
 def process_activity() -> object:
-    """Returns a value that keeps changing while this process or a child downloads, loads, compiles or ticks.
+    """Returns a value that keeps changing while this process or one of its children is at work.
 
-    Processor time does not count, as a process that waits for a lost peer in NCCL or CUDA spins.
+    The value is only for comparing with an earlier one. It reflects calls of `tick`, new child processes (as when
+    compiling), memory (as when loading a model) and I/O (as when downloading). CPU time is left out, because a process
+    that hangs in NCCL or CUDA, waiting for a lost peer, still keeps a core busy.
     """
     this_process = psutil.Process()
     processes = [this_process, *this_process.children(recursive=True)]
@@ -45,14 +48,14 @@ def process_activity() -> object:
             io_counters = process.io_counters()
             io_bytes += io_counters.read_chars + io_counters.write_chars
     process_ids = {process.pid for process in processes}
-    return _tick_counts.total(), process_ids, memory_bytes // NOISE_BYTES, io_bytes // NOISE_BYTES
+    return _progress_counts.total(), process_ids, memory_bytes // ACTIVITY_UNIT_BYTES, io_bytes // ACTIVITY_UNIT_BYTES
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Holds a lock on the file at `path`, so that only one process makes a download or merges a model.
+    """Holds a lock on the file at `path`, so that only one process at a time does work such as a download.
 
-    Waiting for the lock counts as progress, as the process that holds it has a deadline of its own.
+    Waiting for the lock counts as progress, since the process that holds the lock has a timeout of its own.
     """
     lock = FileLock(path)
     while not lock.is_locked:

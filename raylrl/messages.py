@@ -11,11 +11,12 @@ from typing import Any
 from raylrl.conversation.reading import read_conversation
 from raylrl.conversation.types import Message
 
-# Some data sets, such as hh-rlhf, fold a whole dialogue into one text: "Human: ...\n\nAssistant: ...".
-FOLDED_DIALOGUE = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
+# Some data sets, such as hh-rlhf, hold a whole dialogue in one text: "Human: ...\n\nAssistant: ...".
+DIALOGUE_IN_ONE_TEXT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
 SPEAKER_LABEL = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
-# A prompt's first message may hold options for the chat template, and say that its text has been through one already.
-FOR_THE_TEMPLATE = ("chat_template_kwargs", "is_templated")
+# These fields are read only from a prompt's first message. The first holds keyword arguments for the chat template.
+# The second says that the message's text has been through a chat template already.
+TEMPLATE_FIELDS = ("chat_template_kwargs", "is_templated")
 
 
 def as_messages(conversation: Any, *, reasoning: bool = True) -> list[Message]:
@@ -24,6 +25,7 @@ def as_messages(conversation: Any, *, reasoning: bool = True) -> list[Message]:
     A plain string is one user turn. Each message keeps all of its fields. With `reasoning=False`, the assistant's
     turns lose their reasoning.
     """
+    # A string that starts with "[" may be a list of messages written as text, so it is left to `read_conversation`.
     if isinstance(conversation, str) and not conversation.lstrip().startswith("["):
         conversation = [{"role": "user", "content": conversation}]
     if _needs_no_parsing(conversation):
@@ -36,20 +38,27 @@ def as_messages(conversation: Any, *, reasoning: bool = True) -> list[Message]:
 
 
 def _needs_no_parsing(conversation: Any) -> bool:
-    """Returns whether this is a valid list of messages with only a role and a text each. Nearly all of them are."""
+    """Returns whether this is a valid list of messages that each have only a role and a text.
+
+    Nearly all conversations are like that, and can skip the slower parser.
+    """
     if not isinstance(conversation, list) or not conversation:
         return False
     for index, message in enumerate(conversation):
-        if type(message) is not dict or len(message) != 2 or type(message.get("content")) is not str:
+        if type(message) is not dict or message.keys() != {"role", "content"} or type(message["content"]) is not str:
             return False
-        role = message.get("role")
-        if role not in ("user", "assistant") and not (role == "system" and index == 0):
+        allowed_roles = ("system", "user", "assistant") if index == 0 else ("user", "assistant")
+        if message["role"] not in allowed_roles:
             return False
+    # If the first text is blank, the parser has to decide whether the whole conversation is empty, which is an error.
     return bool(conversation[0]["content"].strip())
 
 
 def as_turns(messages: Sequence[Message] | str) -> list[Message]:
-    """Returns the messages of a prompt that a task's code has passed. Here a string is always one user turn."""
+    """Returns a prompt that a task's code has passed, as a list of messages.
+
+    Unlike in `as_messages`, a string is always one user turn, even if it looks like a list of messages in JSON.
+    """
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
     return as_messages(messages)
@@ -61,7 +70,7 @@ def unfolded(prompt: list[Message]) -> list[Message]:
     Only system messages may precede that message, and they are kept. Any other prompt is returned unchanged.
     """
     *turns, last_message = prompt
-    if any(turn["role"] != "system" for turn in turns) or not FOLDED_DIALOGUE.match(last_message["content"]):
+    if any(turn["role"] != "system" for turn in turns) or not DIALOGUE_IN_ONE_TEXT.match(last_message["content"]):
         return prompt
     # Splitting gives the text before the first label, and then each speaker followed by that speaker's text.
     _, *pieces = SPEAKER_LABEL.split(last_message["content"])
@@ -81,20 +90,23 @@ def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
 
 
 def with_system(messages: list[Message], text: str | None) -> list[Message]:
-    """Returns the prompt with `text` as its system message, unless it has one or has been through a chat template."""
+    """Returns the messages with `text` added as their system message.
+
+    They are returned unchanged if they have a system message already, or have been through a chat template.
+    """
     if not text or any(message["role"] == "system" or message.get("is_templated") for message in messages):
         return messages
     system_message = {"role": "system", "content": text}
     first_message = messages[0]
     if first_message["role"] == "tools":
         return [first_message, system_message, *messages[1:]]
-    # The template's options are read from the first message, which the system message becomes.
-    template_fields = {key: value for key, value in first_message.items() if key in FOR_THE_TEMPLATE}
+    # The system message becomes the first message, so it needs the fields that are read only from there.
+    template_fields = {key: value for key, value in first_message.items() if key in TEMPLATE_FIELDS}
     return [system_message | template_fields, *messages]
 
 
 def without_system(messages: list[Message]) -> list[Message]:
-    """Returns the messages with a leading system message's text given to the user, for a model with no system role."""
+    """Moves a leading system message's text into the first user message, for a model that has no system role."""
     first_message, *later_messages = messages
     if first_message["role"] != "system":
         return messages
@@ -110,10 +122,13 @@ def uses_tools(messages: Sequence[Message]) -> bool:
     return any(message["role"] == "tools" or "tool_calls" in message for message in messages)
 
 
-def joined_parts(content: Any, between: str) -> Any:
-    """Returns a list of text parts as one text, with `between` between the parts. Returns other content unchanged."""
+def joined_parts(content: Any, separator: str) -> Any:
+    """Joins a message's content into one text, if it is a list of text parts such as {"type": "text", "text": "Hi"}.
+
+    Any other content is returned unchanged.
+    """
     if not isinstance(content, list):
         return content
     if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        return between.join(part["text"] for part in content)
+        return separator.join(part["text"] for part in content)
     return content

@@ -1,4 +1,8 @@
-"""Reads single values as data files hold them, such as a list in a table's cell, and shows values in error messages."""
+"""Helpers for single values from a data file.
+
+They parse a list or a dictionary that a table's cell holds as text, turn a value into text or into a label that can be
+compared, and show a value in an error message.
+"""
 
 import ast
 import json
@@ -8,11 +12,20 @@ import warnings
 from typing import Any
 
 ELLIPSIS = "..."
-# These match a Python string literal. One that is never closed is matched too, so that the search stays linear.
-SINGLE_QUOTED = r"'(?:[^'\\\n]|\\.)*+'?"
-DOUBLE_QUOTED = r'"(?:[^"\\\n]|\\.)*+"?'
-# This matches a string or the end of an object, and then any white space if another string or object follows that.
-ITEM_END = re.compile(rf"""(?P<end>{SINGLE_QUOTED}|{DOUBLE_QUOTED}|\}})(?P<gap>\s+(?=['"{{]))?""")
+
+# Each of these matches a Python string literal: a quote, any ordinary or backslash-escaped characters, and a quote.
+# `*+` is a `*` that never backtracks. The closing quote is optional, since a failed match would be tried again from
+# each later quote, and the search would then take quadratic time.
+SINGLE_QUOTED_STRING = r"'(?:[^'\\\n]|\\.)*+'?"
+DOUBLE_QUOTED_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+END_OF_DICTIONARY = r"\}"
+SPACE_BEFORE_STRING_OR_DICTIONARY = r"""\s+(?=['"{])"""
+# This finds where a list's items lack a comma between them, as in ['a' 'b'] or [{...} {...}]. The group `gap` is filled
+# only there. Every string is matched whole, with or without a gap, so that nothing inside a string is taken for a gap.
+ITEM_END_AND_GAP = re.compile(
+    rf"(?P<item_end>{SINGLE_QUOTED_STRING}|{DOUBLE_QUOTED_STRING}|{END_OF_DICTIONARY})"
+    rf"(?P<gap>{SPACE_BEFORE_STRING_OR_DICTIONARY})?"
+)
 
 
 def as_text(value: Any) -> str:
@@ -31,9 +44,10 @@ def describe(value: Any, limit: int = 60) -> str:
 
 
 def embedded_value(text: str) -> list[Any] | dict[str, Any] | None:
-    """Returns the list or object that a text spells out, as in a table's cell, or None if the text is anything else.
+    """Parses a text that holds a list or a dictionary, as a table's cell may. Returns None for any other text.
 
-    The text may be JSON, or what pandas writes, which is Python's form or NumPy's.
+    The text may be JSON, such as ["a", "b"]. It may also be what pandas writes into a CSV file: Python's repr of a
+    list, ['a', 'b'], or NumPy's repr of an array, ['a' 'b'].
     """
     text = text.strip()
     if not text.startswith(("[", "{")):
@@ -44,12 +58,14 @@ def embedded_value(text: str) -> list[Any] | dict[str, Any] | None:
         except json.JSONDecodeError:
             return _parse_python_literal(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        # `ast.literal_eval` can raise any of these for malformed text, and the last two for text that nests too deeply.
         return None
 
 
 def _parse_python_literal(text: str) -> list[Any] | dict[str, Any] | None:
-    # NumPy writes no commas between a list's items, and Python would join its strings into one.
-    text_with_commas = ITEM_END.sub(_with_comma_for_gap, text)
+    """Parses Python's or NumPy's repr of a list or a dictionary. Returns None for any other literal."""
+    # NumPy writes no commas between an array's items, and Python would read ['a' 'b'] as ['ab'].
+    text_with_commas = ITEM_END_AND_GAP.sub(_replace_gap_with_comma, text)
     with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes in strings.
         value = ast.literal_eval(text_with_commas)
     if not isinstance(value, list | dict):
@@ -58,20 +74,24 @@ def _parse_python_literal(text: str) -> list[Any] | dict[str, Any] | None:
     return json.loads(json.dumps(value))
 
 
-def _with_comma_for_gap(item: re.Match[str]) -> str:
-    if item["gap"]:
-        return item["end"] + ","
-    return item["end"]
+def _replace_gap_with_comma(match: re.Match[str]) -> str:
+    if match["gap"]:
+        return match["item_end"] + ","
+    return match["item_end"]
 
 
 def unpacked(value: Any) -> Any:
-    """Returns the list or object that `value` spells out if it is such a text, and otherwise `value` itself."""
+    """Parses `value` if it is a text that holds a list or a dictionary. Returns any other value unchanged."""
     if not isinstance(value, str):
         return value
-    embedded = embedded_value(value)
-    return value if embedded is None else embedded
+    parsed = embedded_value(value)
+    return value if parsed is None else parsed
 
 
 def as_label(value: object) -> str:
-    """Returns a value as a label to compare: stripped, in lower case, and with full-width letters made ordinary."""
+    """Returns a value as a label that can be compared with others, such as "yes" for " Yes".
+
+    The label is stripped and in lower case. Unicode's NFKC form also turns look-alikes, such as the full-width letters
+    of East Asian text, into the ordinary characters.
+    """
     return unicodedata.normalize("NFKC", str(value)).strip().lower()

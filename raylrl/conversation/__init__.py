@@ -1,1 +1,1 @@
-"""The `Conversation` type, and the one reader of all the layouts in which people save conversations."""
+"""The `Conversation` type, and its parser for every format that data sets use, such as OpenAI's and ShareGPT's."""

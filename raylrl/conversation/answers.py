@@ -2,6 +2,7 @@
 
 A reply may also just mention those tags, as when it explains them or has them in code. A tag counts as *used* only if
 it is outside code fences and quotes, and stands at the edge of a line or a sentence or is followed at once by text.
+So the tag is used in "<think>Let me see", and only mentioned in "I write <think> before I reason".
 """
 
 import re
@@ -9,10 +10,14 @@ import re
 OPENING_TAG = "<think>"
 CLOSING_TAG = "</think>"
 
+# This matches a whole Markdown code block, from its opening ``` line to its closing one.
 CODE_FENCE = r"^[ \t]*```[^`\n]*\n(?s:.*?)^[ \t]*```[ \t]*$"
-# This matches inline code, or a string in double or single quotes, on one line. An apostrophe in a word is no quote.
+# This matches inline code, or a string in double or single quotes, on one line. An apostrophe inside a word
+# does not count as a quote, except after a Python string's prefix, as in f'...'.
 QUOTED_TEXT = r"""`[^`\n]*`|"[^"\n]*"|(?<!\w)[rbf]?'[^'\n]*'(?!\w)"""
 
+# The four positions in which a tag counts as used. A backslash counts as text, and "}" as the end of a sentence, which
+# covers LaTeX such as \boxed{4}.
 OPENING_AFTER_LINE_OR_SENTENCE = rf"(?:^|(?<=[.!?]))[ \t]*{OPENING_TAG}"
 OPENING_BEFORE_TEXT_OR_LINE_BREAK = rf"{OPENING_TAG}(?=[\w\\\r\n])"
 CLOSING_AFTER_LINE_OR_SENTENCE = rf"(?:^[ \t]*|(?<=[.!?}}])){CLOSING_TAG}"
@@ -38,9 +43,9 @@ def answer_in(text: str, starts_in_reasoning: bool | None) -> str:
 def split_reasoning(text: str, starts_in_reasoning: bool | None) -> tuple[list[str], str]:
     """Returns each block of reasoning in `text`, without its tags, and the answer, which is all the rest.
 
-    A reasoning ends at its first closing tag, or else at the end of the text. `starts_in_reasoning` says whether the
-    prompt ended with an opening tag. If that is unknown (None), a closing tag with no opening tag before it shows that
-    the prompt did.
+    A block ends at its first closing tag, or else at the end of the text. `starts_in_reasoning` says whether the prompt
+    ended with an opening tag, so that `text` begins inside a block. None means that this is unknown. The text is then
+    taken to begin inside a block if it has a closing tag with no opening tag before it.
     """
     reasonings = []
     if starts_in_reasoning:
@@ -77,7 +82,7 @@ def _end_of_unopened_closing_tag(text: str) -> int | None:
 
 
 def _split_at_closing_tag(text: str) -> tuple[str, str]:
-    """Returns the text before the first closing tag and the text after it, which is "" if there is no such tag."""
+    """Returns the text before the first closing tag and the text after it. Without a tag, the second is empty."""
     text_before_tag, _, text_after_tag = text.partition(CLOSING_TAG)
     return text_before_tag, text_after_tag.lstrip("\r\n")
 

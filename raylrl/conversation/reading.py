@@ -2,6 +2,9 @@
 
 Beside the usual roles, a list may have two of raylrl's own. A first message with the role "tools" lists the tools on
 offer. A last message with the role "prefill" holds the text with which the next reply is made to begin.
+
+A message is "unparsed" while it is still a dictionary as the data file holds it. Roles and keys are compared through
+`as_label`, which strips them and puts them in lower case. `describe` shows a value briefly, for an error message.
 """
 
 import re
@@ -13,32 +16,33 @@ from raylrl.conversation.types import Conversation, Turn
 from raylrl.values import as_label, as_text, describe, embedded_value, unpacked
 
 # This matches a text that begins as a list of messages does, such as [{"role":
-BEGINS_AS_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
-# The second key of each pair is ShareGPT's.
+START_OF_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+# ShareGPT writes "from" for "role", and "value" for "content".
 SPEAKER_KEYS = {"role", "from"}
 CONTENT_KEYS = {"content", "value"}
-MISPLACED_PREFILL = "a prefill must be the last message, after a prompt"
+MISPLACED_PREFILL_ERROR = "a prefill must be the last message, after a prompt"
 
 
 def read_conversation(messages: Any, *, ends_in_answer: bool = False) -> Conversation:
     """Returns the conversation that `messages` holds, or raises a ValueError that says what is wrong with it.
 
-    A plain string is one user turn. With `ends_in_answer`, the last message may follow a prefill, which it continues.
+    A plain string is one user turn. A prefill must normally be the last message. With `ends_in_answer`, one more
+    message may follow the prefill: the answer that continues it.
     """
     if isinstance(messages, str):
-        messages = _messages_written_in(messages) or [{"role": "user", "content": messages}]
+        messages = _parse_messages_from_text(messages) or [{"role": "user", "content": messages}]
     if not isinstance(messages, list | tuple):
         raise ValueError(f"messages is {describe(messages)}; expected a list of messages, or a string")
 
     conversation = Conversation(turns=[])
-    for message_number, message in enumerate(messages, 1):
+    for message_number, message in enumerate(messages, start=1):
         is_final_answer = ends_in_answer and message_number == len(messages)
         if conversation.prefill is not None and not is_final_answer:
-            raise ValueError(MISPLACED_PREFILL)
+            raise ValueError(MISPLACED_PREFILL_ERROR)
         _add_to_conversation(conversation, normalized_fields(message, message_number), message_number)
 
     if conversation.prefill is not None and not conversation.turns:
-        raise ValueError(MISPLACED_PREFILL)
+        raise ValueError(MISPLACED_PREFILL_ERROR)
     if all(turn.is_empty for turn in conversation.turns) and not conversation.prefill:
         raise ValueError("messages is empty")
     _add_tool_names_to_results(conversation.turns)
@@ -67,13 +71,18 @@ def _add_to_conversation(conversation: Conversation, fields: dict[str, Any], mes
     else:
         turns = conversation.turns
         add_message(turns, fields, message_number)
-        # A task may put a row's `system` column before messages that begin with the same system message already.
+        # Drop a repeated system message. It arises when a task puts a data row's `system` column before messages that
+        # already begin with the same text.
         if len(turns) == 2 and turns[0].role == "system" and turns[0] == turns[1]:
             turns.pop()
 
 
 def _remove_padding_from_calls(conversation: Conversation) -> None:
-    """Removes the null arguments that a table has added to tool calls. The tools' schemas show which calls have any."""
+    """Removes the null arguments that tool calls gained by being stored in Arrow or Parquet.
+
+    Those formats give every call in a column the arguments of all the others, as nulls. A call is taken to be padded in
+    this way if it has a null for a parameter that its tool's schema lacks.
+    """
     for turn in conversation.turns:
         for call in turn.calls:
             function = call["function"]
@@ -83,7 +92,7 @@ def _remove_padding_from_calls(conversation: Conversation) -> None:
 
 
 def _add_tool_names_to_results(turns: list[Turn]) -> None:
-    """Gives each tool result its tool's `name`, which templates may want. OpenAI's results have only a call's id."""
+    """Adds the tool's `name` to each tool result, as chat templates may need it and OpenAI gives only the call's id."""
     tool_name_by_call_id = {}
     for turn in turns:
         for call in turn.calls:
@@ -117,7 +126,7 @@ def messages_in(value: Any) -> list[Any] | None:
 
 
 def system_text(value: Any) -> str:
-    """Returns the text in a row's `system` column, which may also hold messages or a list of content parts."""
+    """Returns the system prompt in a data row's `system` column, which holds text, messages or content parts."""
     if not isinstance(value, list | dict):
         return as_text(value)
     messages = messages_in(value) or [{"role": "system", "content": value}]
@@ -126,7 +135,7 @@ def system_text(value: Any) -> str:
 
 def role_of(message: dict[str, Any]) -> str | None:
     """Returns the standard role of an unparsed message, such as "user" for "human". Returns None for an unknown one."""
-    fields = normalized_fields(message, message_number=0)
+    fields = normalized_fields(message, message_number=0)  # The number is only for errors, and none can arise here.
     return ROLES.get(as_label(fields.get("role")))
 
 
@@ -135,9 +144,9 @@ def _has_any_key(message: dict[Any, Any], keys: set[str]) -> bool:
     return any(as_label(key) in keys for key in message)
 
 
-def _messages_written_in(text: str) -> Any:
-    """Returns the list of messages that `text` spells out in JSON or Python, or None if it is ordinary text."""
-    value = embedded_value(text)
-    if value is None and BEGINS_AS_CONVERSATION.match(text):
+def _parse_messages_from_text(text: str) -> Any:
+    """Returns the list of messages that `text` holds as JSON or as a Python repr, or None if it is ordinary text."""
+    value = embedded_value(text)  # This is the list or dictionary that the text parses as, or None.
+    if value is None and START_OF_MESSAGE_LIST.match(text):
         raise ValueError(f"messages is {describe(text)}, which begins as a conversation, and is cut short or broken")
     return value if has_speakers(value) else None

@@ -1,9 +1,11 @@
 """Reads tools' schemas and tool calls from the layouts that people save them in, and gives them OpenAI's layout.
 
-Any list or object may also be given as JSON text, which `unpacked` parses.
+Any list or object may also be given as JSON text. `message_number` and `describe`, which shows a value briefly, are
+only for error messages, except that a call without an id gets one made from `message_number`.
 
 Data that has been stored in Arrow or Parquet is *padded*: all objects in a column share one layout, so each has gained
-the others' keys, with null values, and has taken their order of keys. This file undoes that too.
+the others' keys, with null values, and has taken their order of keys. For example, {"a": 1} and {"b": 2} come back as
+{"a": 1, "b": None} and {"a": None, "b": 2}. This file undoes that too.
 """
 
 from typing import Any
@@ -28,6 +30,7 @@ def read_calls(value: Any, message_number: int) -> list[dict[str, Any]]:
 def _read_call(call: Any, message_number: int) -> dict[str, Any]:
     if not isinstance(call, dict):
         raise _bad_call_error(call, message_number)
+    # OpenAI nests the name and the arguments under "function". Other layouts have them in the call itself.
     function = unpacked(call.get("function") or call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _bad_call_error(call, message_number)
@@ -39,7 +42,7 @@ def _read_call(call: Any, message_number: int) -> dict[str, Any]:
             break
     if not isinstance(arguments, dict):
         raise _bad_call_error(call, message_number)
-    # A call that seems to have no arguments may have them under an unknown key, and they must not be lost.
+    # A call that seems to have no arguments may have them under an unknown key. Raise, so as not to lose them.
     values_of_unknown_keys = [value for key, value in function.items() if key not in KNOWN_CALL_KEYS]
     if not arguments and any(values_of_unknown_keys):
         raise _bad_call_error(call, message_number)
@@ -53,7 +56,10 @@ def _bad_call_error(call: Any, message_number: int) -> ValueError:
 
 
 def read_schemas(value: Any) -> list[Schema]:
-    """Returns tools in OpenAI's layout, from a list of such tools, of bare functions or of Anthropic's tools."""
+    """Returns tools in OpenAI's layout, which is {"type": "function", "function": {"name": ...}}.
+
+    Each tool in `value` may be in that layout, in Anthropic's, or be a bare function: only the inner dictionary.
+    """
     elements = unpacked(value)
     if isinstance(elements, list):
         tools = [unpacked(element) for element in elements]
@@ -107,6 +113,7 @@ def _without_padding(schema_part: Any) -> Any:
         return schema_part
     unpadded = {key: _without_padding(value) for key, value in schema_part.items() if value is not None}
     if isinstance(schema_part.get("properties"), dict) and isinstance(schema_part.get("required"), list):
+        # Padding has lost the properties' original order, and the list `required` is the only trace of it.
         unpadded["properties"] = _reordered(unpadded["properties"], schema_part["required"])
     return unpadded
 
@@ -137,8 +144,8 @@ def parameters_of(tool_name: str, tools: list[Schema]) -> Schema:
 def unpadded_arguments(value: Any, schema: Any) -> Any:
     """Returns a call's arguments, or a value within them, as they were before Arrow stored them.
 
-    Beside padding a call, Arrow turns its whole numbers into floats if another call has a fraction in the same place.
-    `schema`, which is the JSON schema for `value`, gives back the integers and the order of the keys.
+    Besides padding a call, Arrow turns its whole numbers into floats if another call has a fraction in the same place.
+    `schema`, which is the JSON schema for `value`, shows which values were integers, and the order of the keys.
     """
     if not isinstance(schema, dict):
         schema = {}
@@ -159,7 +166,7 @@ def unpadded_arguments(value: Any, schema: Any) -> Any:
 
 
 def has_nulls_for_unknown_parameters(arguments: dict[str, Any], schema: Schema) -> bool:
-    """Returns whether a call has a null for a parameter that its tool lacks, as in a JSON file written from Arrow."""
+    """Returns whether a call has a null for a parameter that its tool lacks, which shows that it is padded."""
     properties = schema.get("properties")
     if not isinstance(properties, dict):
         return False

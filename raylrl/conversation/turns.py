@@ -2,10 +2,11 @@
 
 A *message* is a dictionary as a data file holds it, and a `Turn` is what one speaker says. Usually one message is one
 turn. But Anthropic puts tools' results inside the user's message, and ShareGPT gives a tool call a message of its own.
-A turn's *weight* says whether supervised training should teach it (1) or use it only as context (0).
+A turn's *weight* is its loss mask in supervised training: 1 if the turn is taught, and 0 if it is only context.
 
 The functions here pop each field that they have read from a message's `fields`. What remains is kept in `Turn.fields`.
-`message_number` counts from 1, and names the message in errors.
+`message_number` counts from 1, and names the message in errors. `describe` shows a value briefly in an error, and
+`as_label` strips a value and puts it in lower case.
 """
 
 import json
@@ -16,7 +17,8 @@ from raylrl.conversation.tools import read_calls
 from raylrl.conversation.types import Attachment, Turn
 from raylrl.values import as_label, as_text, describe
 
-CALL_ROLE = "call"  # In ShareGPT and ms-swift, this is the role of a message whose content is a tool call's JSON.
+# ShareGPT and ms-swift have messages whose whole content is a tool call's JSON. This is our name for their role.
+CALL_ROLE = "call"
 SPELLINGS_OF_ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -35,7 +37,7 @@ def _role_by_spelling() -> dict[str, str]:
 
 
 ROLES = _role_by_spelling()
-SHAREGPT_KEYS = {"role": "from", "content": "value"}
+SHAREGPT_KEY_BY_STANDARD_KEY = {"role": "from", "content": "value"}
 
 # Libraries give the same field different names.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -55,13 +57,16 @@ REASONING_THEN_ANSWER = re.compile(r"\s*<think>(?P<reasoning>.*?)</think>(?P<ans
 
 
 def normalized_fields(message: Any, message_number: int) -> dict[str, Any]:
-    """Returns a copy of the message with `role` and `content` under those names, and without the nulls of tables."""
+    """Returns a copy of the message with `role` and `content` under those names, and without its null fields.
+
+    A table gives each message a null for every field that only other messages have.
+    """
     if not isinstance(message, dict):
         raise ValueError(f"message {message_number} is {describe(message)}; expected an object with role and content")
     fields = {str(key): value for key, value in message.items() if value is not None}
-    if "role" not in message or "content" not in message:
+    if "role" not in message or "content" not in message:  # The keys may be spelled like "Role" or "content ".
         fields = {key.strip().lower(): value for key, value in fields.items()}
-    for standard_key, sharegpt_key in SHAREGPT_KEYS.items():
+    for standard_key, sharegpt_key in SHAREGPT_KEY_BY_STANDARD_KEY.items():
         if standard_key not in fields and sharegpt_key in fields:
             fields[standard_key] = fields.pop(sharegpt_key)
     return fields
@@ -98,7 +103,8 @@ def add_message(turns: list[Turn], fields: dict[str, Any], message_number: int) 
         if source:
             turn.parts.append(Attachment(key, source))
     if fields:
-        # A table may give dates and the like. They become text here, as messages are later saved in JSON files.
+        # A table may hold values that JSON lacks, such as dates. The round trip turns those into text, as messages are
+        # later saved in JSON files.
         turn.fields = json.loads(json.dumps(fields, default=str))
 
     turns.extend(tool_results)
@@ -129,7 +135,7 @@ def _pop_weight(fields: dict[str, Any], message_number: int) -> float | None:
         if value is None:
             continue
         try:
-            weight = float(WEIGHT_BY_TRUTH_VALUE.get(as_label(value), value))
+            weight = float(WEIGHT_BY_TRUTH_VALUE.get(as_label(value), value))  # The value is a boolean or a number.
         except (TypeError, ValueError):
             raise ValueError(f"message {message_number} has {key} {describe(value)}; expected 0 or 1") from None
         if key == INVERTED_WEIGHT_KEY:
@@ -146,13 +152,18 @@ def _effective_weight(weight: float | None) -> float:
 
 
 def _move_reasoning_into_turn(turn: Turn, fields: dict[str, Any], message_number: int) -> None:
+    """Pops the message's reasoning from `fields`, under any library's key, and sets `turn.reasoning`."""
     for key in REASONING_KEYS:
         reasoning = fields.pop(key, "")
         if _is_list_of_parts(reasoning, turn.role):
+            # The parts are read into a scratch turn, from which only their text and their weight are taken.
             reasoning_turn = Turn(turn.role, weight=turn.weight)
             _add_parts(reasoning_turn, reasoning, message_number)
             reasoning = reasoning_turn.reasoning + reasoning_turn.text
-            if reasoning_turn.weight not in (turn.weight, 1):
+            if reasoning_turn.weight not in (
+                turn.weight,
+                1,
+            ):  # The reasoning is masked, and the rest of the turn is not.
                 raise _partly_taught_error(message_number)
         if not isinstance(reasoning, str):
             raise ValueError(f"message {message_number} has {key} {describe(reasoning)}; expected text")
@@ -181,7 +192,7 @@ def _add_calls_from_content(turn: Turn, content: Any, message_number: int) -> No
 
 
 def _merge_into_previous_turn(previous_turn: Turn, call_turn: Turn, message_number: int) -> None:
-    """Adds a message of calls to the assistant's turn before it, as nobody else has spoken in between."""
+    """Merges a `CALL_ROLE` message into the assistant's turn just before it, since both are one turn's output."""
     if call_turn.weight is not None and call_turn.weight != _effective_weight(previous_turn.weight):
         raise _partly_taught_error(message_number)
     previous_turn.reasoning += call_turn.reasoning
@@ -191,6 +202,7 @@ def _merge_into_previous_turn(previous_turn: Turn, call_turn: Turn, message_numb
 
 
 def _is_list_of_parts(content: Any, role: str) -> bool:
+    """Returns whether `content` is a list of content parts, such as [{"type": "text", "text": "Hello"}]."""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         return False
     if role != "tool":
@@ -213,7 +225,7 @@ def _add_parts(turn: Turn, parts: list[dict[str, Any]], message_number: int) -> 
     weights = set()
     for part in parts:
         part_type = part.get("type") or "text"
-        part_weight = _pop_weight(dict(part), message_number)
+        part_weight = _pop_weight(dict(part), message_number)  # It pops from a copy, as `part` is the caller's data.
         weights.add(turn.weight if part_weight is None else part_weight)
 
         if part_type in TEXT_PART_TYPES:

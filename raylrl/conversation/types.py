@@ -16,6 +16,7 @@ class Attachment:
     """A part of a turn that is not text, such as a picture."""
 
     kind: str
+    """The data file's word for what is attached, such as "image" or "audio"."""
     source: Any
     """The path, URL or bytes that the data file gives, or None if another column of the row holds the attachment."""
 
@@ -27,11 +28,13 @@ class Turn:
     role: str
     """The speaker, which is "system", "user", "assistant" or "tool"."""
     parts: list[str | Attachment] = field(default_factory=list)
+    """The turn's content, in order: pieces of text, and any attachments."""
     reasoning: str = ""
+    """The assistant's chain of thought, without think tags."""
     calls: list[dict[str, Any]] = field(default_factory=list)
     """The turn's tool calls, each in the layout that `tool_call` returns."""
     weight: float | None = None
-    """The turn's weight in supervised training, if the data gives one. A turn of weight 0 is only context."""
+    """The turn's weight in supervised training, if the data gives one. A turn of weight 0 gets no loss."""
     fields: dict[str, Any] = field(default_factory=dict)
     """The message's other fields, such as `name` or `tool_call_id`. A chat template may read any of them."""
 
