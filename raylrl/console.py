@@ -8,8 +8,8 @@ from typing import TextIO
 
 ELLIPSIS = "..."
 
-# A stack of what `sys.stdout` was before each `only_results` context that is open. Such contexts can be nested, so only
-# the first entry is the real standard output.
+# A stack of what `sys.stdout` was before each open `only_results` context.
+# Such contexts can be nested, so only the first entry is the real standard output.
 _saved_stdouts: list[TextIO] = []
 # Within a `recorded` context, this holds the list to which `say` appends its messages. Elsewhere it holds None.
 _recorded_messages: ContextVar[list[str] | None] = ContextVar("recorded_messages", default=None)

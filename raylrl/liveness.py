@@ -1,7 +1,8 @@
 """Tells a process that is slow from one that hangs, so that a timeout can count only the time without progress.
 
 Whoever waits for a process asks it for `process_activity` from time to time. If the answer has changed, the process has
-made progress. Some work changes neither the process's memory nor its I/O, and reports its progress by calling `tick`.
+made progress. Some work changes neither the process's memory nor its I/O, and so has to call
+`tick`.
 """
 
 from collections import Counter
@@ -34,9 +35,9 @@ def ticks(work: str) -> int:
 def process_activity() -> object:
     """Returns a value that keeps changing while this process or one of its children is at work.
 
-    The value is only for comparing with an earlier one. It reflects calls of `tick`, new child processes (as when
-    compiling), memory (as when loading a model) and I/O (as when downloading). CPU time is left out, because a process
-    that hangs in NCCL or CUDA, waiting for a lost peer, still keeps a core busy.
+    The value is only for comparing with an earlier one. It reflects calls of `tick`, new child
+    processes (as when compiling), memory (as when loading a model) and I/O (as when downloading). CPU time is left out,
+    because a process that hangs in NCCL or CUDA, waiting for a lost peer, still keeps a core busy.
     """
     this_process = psutil.Process()
     processes = [this_process, *this_process.children(recursive=True)]

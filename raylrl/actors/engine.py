@@ -42,7 +42,7 @@ UNKNOWN_TOKEN_LOGPROB = -30.0
 class Engine(Sleeping):
     """What every engine does alike.
 
-    To add an engine, implement the abstract methods here and in `Sleeping`, as their docstrings say. Then register:
+    To add an engine, implement the abstract methods here and in the base class. Then register:
 
     - its import path in `ENGINE_CLASSES` of `raylrl.rollout.model_pools`;
     - its name in the setting `engine` and in `SEQUENCES_AT_ONCE` of `raylrl.config.hosted_model`. Then
