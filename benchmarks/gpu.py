@@ -22,7 +22,7 @@ import psutil
 
 from benchmarks.speed.work import Work
 from raylrl.cluster.connection import end_processes
-from raylrl.cluster.gpu_memory import local_cards_gb
+from raylrl.cluster.gpu_memory import local_gpu_sizes_gb
 from raylrl.commands.selftest.command import installed_versions
 from raylrl.commands.selftest.testbed import describe_node
 
@@ -91,7 +91,7 @@ def run_selftest(group, part):
 def time_learner(part):
     """Times raylrl's learner and a plain one, with micro-batches as large as the plain one can take on this GPU."""
     work = LEARNER_WORK
-    spare_gb = local_cards_gb()[0] - RESERVED_GB
+    spare_gb = local_gpu_sizes_gb()[0] - RESERVED_GB
     micro_batch_tokens = max(round(MICRO_BATCH_TOKENS_PER_GB * spare_gb), work.sequence_tokens)
     arguments = ["--shape", MODEL_SHAPE, "--budget", micro_batch_tokens, "--plain"]
     arguments += ["--work", work.prompts, work.group_size, work.prompt_tokens, work.new_tokens]
@@ -193,7 +193,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=9.5, help="the time for all parts together")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     arguments = parser.parse_args()
-    if not local_cards_gb():
+    if not local_gpu_sizes_gb():
         parser.error("nvidia-smi shows no GPU on this machine.")
     if not arguments.output.parent.is_dir():
         parser.error(f"the folder of {arguments.output} does not exist.")

@@ -15,7 +15,7 @@ from functools import partial
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import run_resources
 from raylrl.console import print_results, say
-from raylrl.report.report import Report, publishing
+from raylrl.report.report import Report, updating_page_and_wandb
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.rows.dataset import Dataset
 from raylrl.rows.preparation import prepare_dataset
@@ -56,7 +56,7 @@ def main(job: Job) -> None:
     # For each attempt, `run_with_restarts` makes the rollouts and the policies anew, and hands them to `train`.
     train_with_restarts = partial(run_with_restarts, run, partial(train, sources))
     # The lock keeps other runs out of the folder. Meanwhile, report.html and Weights & Biases are kept up to date.
-    with run.locked(), publishing(output):
+    with run.locked(), updating_page_and_wandb(output):
         run_on_cluster(train_with_restarts, job.settings, run_resources(job))
     print_results([output.destination])
 

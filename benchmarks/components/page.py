@@ -15,7 +15,7 @@ from statistics import median
 from typing import NamedTuple
 
 from raylrl.filesystem import Store
-from raylrl.report.page.document import RunView, document
+from raylrl.report.page.document import RunView, render_page
 from tests.support.page import chromium, opened, settled, wordy_run
 
 MAX_OPEN_S = 3
@@ -31,7 +31,7 @@ class Visit(NamedTuple):
 def time_writing(run, page_file):
     """Writes the run's page, and returns how many seconds that took."""
     started_at = time.monotonic()
-    page_file.write_bytes(document([run]))
+    page_file.write_bytes(render_page([run]))
     return round(time.monotonic() - started_at, 1)
 
 

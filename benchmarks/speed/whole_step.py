@@ -15,7 +15,7 @@ from transformers import AutoConfig
 from benchmarks.speed.arithmetic import forward_flops, matmul_peak
 from benchmarks.speed.bench import RANDOM_REWARD_TASK, Run, time_columns
 from benchmarks.speed.work import Work
-from raylrl.cluster.connection import is_attached
+from raylrl.cluster.connection import connect_if_cluster_runs
 from raylrl.models.weights import compute_dtype
 
 LONG_PROMPTS = Work(prompts=4, group_size=5, prompt_tokens=400, new_tokens=32)
@@ -106,7 +106,7 @@ def _common_columns(work, system, run, arithmetic_s, gpus):
 
 def _peak_of_one_gpu(dtype):
     """Returns a GPU's peak FLOP/s. If a Ray cluster is running, that is one of its GPUs, and else this machine's."""
-    if not is_attached():
+    if not connect_if_cluster_runs():
         return matmul_peak(dtype, "cuda")
     remote_matmul_peak = ray.remote(num_gpus=1)(matmul_peak)
     return ray.get(remote_matmul_peak.remote(dtype, "cuda"))

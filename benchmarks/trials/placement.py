@@ -35,9 +35,9 @@ DEFAULT_CASES = [*BUILT_IN, IN_TURNS, str(ROOT / "cluster/7b-16gpu.yaml"), str(R
 
 def reserved_gpu_count():
     """Returns how many of the cluster's GPUs some job holds."""
-    from raylrl.cluster.nodes import Inventory, free_room, live_nodes
+    from raylrl.cluster.nodes import Inventory, live_nodes, unclaimed_inventory
 
-    return Inventory(live_nodes()).most("GPU") - free_room().most("GPU")
+    return Inventory(live_nodes()).max_total("GPU") - unclaimed_inventory().max_total("GPU")
 
 
 async def wait_until_gpus_are_free():
@@ -49,7 +49,7 @@ async def wait_until_gpus_are_free():
 
 def planned_job(case, model_folders):
     """Returns the case's task and settings, as the plan sizes them, and with each model at its most replicas."""
-    from raylrl.cluster.connection import cluster_gpus
+    from raylrl.cluster.connection import count_cluster_gpus
     from raylrl.commands.arguments import load_job
     from raylrl.sizing.fitting import fit_to_gpus
     from tests.sizing.shapes import own_models
@@ -63,7 +63,7 @@ def planned_job(case, model_folders):
     settings = own_models(model_folders, what_to_run, "profile=paper")  # This replaces each hub model with a folder.
     settings += ["colocate=true", "gpus=16"] if case == IN_TURNS else ["colocate=false"]
     settings += ["gpu_memory_gb=80", "host_memory_gb=1024"]  # Logical GPUs have no size of their own.
-    job = fit_to_gpus(load_job(settings, cluster_gpus))
+    job = fit_to_gpus(load_job(settings, count_cluster_gpus))
 
     most_replicas = {name: {"replicas": model.max_replicas} for name, model in job.settings.models.items()}
     job = job.changed({"models": most_replicas})
@@ -73,18 +73,18 @@ def planned_job(case, model_folders):
 
 async def place_and_check(case, model_folders):
     """Places the case's roles as a run would, and checks where they are. Returns how many GPUs and nodes they have."""
-    from raylrl.cluster.connection import is_attached
-    from raylrl.cluster.nodes import inventory
+    from raylrl.cluster.connection import connect_if_cluster_runs
+    from raylrl.cluster.nodes import cluster_inventory
     from raylrl.cluster.placement import check_fit
     from raylrl.cluster.resources import job_resources
     from raylrl.rollout.rollouts import Rollouts
     from tests.support.placement import EmptyLearner, EmptyPools
 
-    assert is_attached()
+    assert connect_if_cluster_runs()
     await wait_until_gpus_are_free()
     job = planned_job(case, model_folders)
     roles = job_resources(job, job.roles)  # What each role asks Ray for.
-    check_fit(roles, inventory(), job.settings)
+    check_fit(roles, cluster_inventory(), job.settings)
 
     with patch("raylrl.rollout.rollouts.ModelPools", EmptyPools):
         rollouts = Rollouts(job, job.roles)
@@ -95,7 +95,7 @@ async def place_and_check(case, model_folders):
             await rollouts.place(roles, {name: learner.place for name, learner in learners.items()})
             if case == IN_TURNS:
                 model_roles = [role for role in roles if role.learner or role.pool in job.settings.models]
-                shared_gpus = await turn_gpus.held()
+                shared_gpus = await turn_gpus.wait_until_reserved()
                 places_by_role = [await start_and_locate(role, rollouts, learners) for role in model_roles]
                 return check_shared_gpus(shared_gpus, model_roles, places_by_role)
             places_by_role = await asyncio.gather(*(start_and_locate(role, rollouts, learners) for role in roles))

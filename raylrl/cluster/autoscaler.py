@@ -16,7 +16,7 @@ from typing import Self
 
 from raylrl.cluster.pool import Pool, PoolStats
 from raylrl.cluster.resources import pool_label
-from raylrl.cluster.scaling_policy import ScalingPolicy, Snapshot
+from raylrl.cluster.scaling_policy import LoadSnapshot, ScalingPolicy
 from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.tasks.roles import SANDBOX
@@ -80,7 +80,7 @@ class Autoscaler:
             self._note_sizes(stats_by_pool)
             learning_s = self._past_learning_s + _seconds_since(self._learning_since)
             resizes = policy.decide(
-                Snapshot(at_s=time.monotonic(), learning_s=learning_s, pools=stats_by_pool),
+                LoadSnapshot(at_s=time.monotonic(), learning_s=learning_s, pools=stats_by_pool),
                 last_step_s=self._last_step_s,
                 this_step_s=_seconds_since(self._step_began_at),
                 left_s=self._run_time_left_s,

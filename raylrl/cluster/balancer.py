@@ -29,7 +29,7 @@ from raylrl.errors import (
 )
 from raylrl.records import Span
 
-POLL_S = 0.05
+REPLICA_POLL_S = 0.05
 
 
 @dataclass
@@ -138,7 +138,7 @@ class Balancer:
             ]
             if replicas:
                 break
-            await asyncio.sleep(POLL_S)
+            await asyncio.sleep(REPLICA_POLL_S)
 
         for replica in replicas:
             if replica.actor == affinity.actor:

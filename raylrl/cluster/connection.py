@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 
 import psutil
 
-from raylrl.cluster.gpu_memory import local_cards_gb
-from raylrl.cluster.nodes import Inventory, inventory, live_nodes
+from raylrl.cluster.gpu_memory import local_gpu_sizes_gb
+from raylrl.cluster.nodes import Inventory, cluster_inventory, live_nodes
 from raylrl.cluster.placement import check_fit, wait_for_room
 from raylrl.cluster.resources import Resources, total_gpus
 from raylrl.config.settings import Settings
@@ -36,26 +36,26 @@ MIN_STARTUP_CONCURRENCY = 8
 HOST_AND_PORT = re.compile(r"[^/]+:\d+")
 
 
-def local_gpus() -> float:
+def count_local_gpus() -> float:
     """Returns how many GPUs this process may use on this machine."""
-    return len(local_cards_gb())
+    return len(local_gpu_sizes_gb())
 
 
-def cluster_gpus() -> float:
+def count_cluster_gpus() -> float:
     """Returns how many GPUs the running cluster can have, or this machine's GPUs if no cluster is running.
 
     GPUs that an autoscaler could add are counted too. Otherwise a cluster that has scaled to zero would be taken for a
     machine without GPUs.
     """
-    if not is_attached():
-        return local_gpus()
-    nodes = inventory()  # These are the nodes that are up, and those that the autoscaler could start.
-    if not nodes.is_whole:
+    if not connect_if_cluster_runs():
+        return count_local_gpus()
+    nodes = cluster_inventory()  # These are the nodes that are up, and those that the autoscaler could start.
+    if not nodes.lists_all_nodes:
         raise UsageError(
             "This cluster autoscales, and its node types cannot be read, so its GPUs cannot be counted. "
             "Set profile=cpu, gpu or paper, or $RAYLRL_PROFILE."
         )
-    return nodes.most("GPU")
+    return nodes.max_total("GPU")
 
 
 def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Settings, resources: Sequence[Resources]) -> T:
@@ -70,14 +70,14 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
         await wait_for_room(other_roles, settings.timeouts.start_s)
         return await work()
 
-    if is_attached():
-        check_fit(resources, inventory(), settings)
+    if connect_if_cluster_runs():
+        check_fit(resources, cluster_inventory(), settings)
         return _run_interruptibly(work_once_there_is_room)
-    if total_gpus(resources) > local_gpus():
+    if total_gpus(resources) > count_local_gpus():
         gpus_of_roles = [f"{needs.role} {total_gpus([needs]):g}" for needs in resources if needs.gpus]
         listed = ", ".join(gpus_of_roles)
         raise UsageError(
-            f"These settings need more GPUs ({listed}) than this machine's {local_gpus():g}. "
+            f"These settings need more GPUs ({listed}) than this machine's {count_local_gpus():g}. "
             "Leave out gpus= to plan for this machine, choose profile=cpu, or submit the job to a cluster."
         )
     with _own_cluster():
@@ -117,7 +117,7 @@ def _own_cluster() -> Iterator[None]:
         signal.signal(signal.SIGINT, previous_handler)
 
 
-def configured_address() -> str | None:
+def configured_ray_address() -> str | None:
     """Returns the address in $RAY_ADDRESS, or else that of a cluster from `ray start`, or None.
 
     Ray's own address "auto" is not used, as it would also find the private cluster of another raylrl command.
@@ -129,13 +129,13 @@ def configured_address() -> str | None:
     return None if address == "local" else address
 
 
-def is_attached() -> bool:
+def connect_if_cluster_runs() -> bool:
     """Returns whether a cluster is running, and connects to it if this process has not yet."""
     import ray
 
     if ray.is_initialized():
         return True
-    address = configured_address()
+    address = configured_ray_address()
     if not address:
         return False
     if address.startswith(("http://", "https://")):

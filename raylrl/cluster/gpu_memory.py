@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from raylrl.cluster.nodes import ASK_TIMEOUT_S, Inventory, Node
+from raylrl.cluster.nodes import NODE_QUERY_TIMEOUT_S, Inventory, Node
 
 GB = 2**30  # This is how GPUs are sold: an "80 GB" GPU has about 80 of these.
 MIB_PER_GB = 1024
@@ -41,19 +41,19 @@ class _ListedGpu(NamedTuple):
     memory_gb: float | None
 
 
-def local_cards_gb() -> list[float | None]:
+def local_gpu_sizes_gb() -> list[float | None]:
     """Returns the memory of each GPU that CUDA_VISIBLE_DEVICES leaves this process, or None where it is unknown."""
     return _visible_cards_gb(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def host_gb() -> float:
+def local_host_memory_gb() -> float:
     """Returns this machine's memory, or its container's limit."""
     from ray._common.utils import get_system_memory  # Unlike psutil, this takes a container's limit into account.
 
     return get_system_memory() / GB
 
 
-def smallest(sizes: list[float | None]) -> float | None:
+def smallest_if_all_known(sizes: list[float | None]) -> float | None:
     """Returns the smallest of the sizes, or None if there is none or any is unknown."""
     known_sizes = [size for size in sizes if size]
     if not known_sizes or len(known_sizes) < len(sizes):
@@ -61,13 +61,13 @@ def smallest(sizes: list[float | None]) -> float | None:
     return min(known_sizes)
 
 
-def with_sizes(inventory: Inventory) -> Inventory:
+def with_memory_sizes(inventory: Inventory) -> Inventory:
     """Returns the inventory with each node's GPU memory and host memory filled in, as far as they can be found.
 
     Each GPU node that is up is asked for its sizes. Any other node is assumed to have the same GPUs as a node of its
     accelerator type that did answer. If there is no such node, `ACCELERATOR_GB` gives the size.
     """
-    nodes = _asked(inventory.nodes)
+    nodes = _with_reported_sizes(inventory.nodes)
     gb_by_accelerator = dict(ACCELERATOR_GB)
     for node in nodes:
         accelerator = _accelerator(node)
@@ -82,7 +82,7 @@ def with_sizes(inventory: Inventory) -> Inventory:
     return replace(inventory, nodes=sized_nodes)
 
 
-def _asked(nodes: list[Node]) -> list[Node]:
+def _with_reported_sizes(nodes: list[Node]) -> list[Node]:
     """Returns `nodes`, with the sizes that each GPU node that is up reports about itself."""
     import ray
     from ray.exceptions import RayError
@@ -94,7 +94,7 @@ def _asked(nodes: list[Node]) -> list[Node]:
         if node.id and node.gpus:
             on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
             answer_refs[node.id] = remote_sizes.options(scheduling_strategy=on_that_node).remote()
-    ray.wait(list(answer_refs.values()), num_returns=len(answer_refs), timeout=ASK_TIMEOUT_S)
+    ray.wait(list(answer_refs.values()), num_returns=len(answer_refs), timeout=NODE_QUERY_TIMEOUT_S)
 
     asked_nodes = []
     for node in nodes:
@@ -110,7 +110,7 @@ def _sizes_of_this_node() -> tuple[float | None, float]:
     """Returns the memory of this node's smallest GPU, and that of its host."""
     # Ray may hide all GPUs from a task that claims none, by setting the variable to "". That counts as unset here.
     visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES") or None
-    return smallest(_visible_cards_gb(visible_devices)), host_gb()
+    return smallest_if_all_known(_visible_cards_gb(visible_devices)), local_host_memory_gb()
 
 
 def _accelerator(node: Node) -> str:

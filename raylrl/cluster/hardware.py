@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from raylrl.cluster.connection import is_attached
-from raylrl.cluster.gpu_memory import host_gb, local_cards_gb, smallest, with_sizes
-from raylrl.cluster.nodes import Inventory, Node, free_room, inventory
-from raylrl.cluster.placement import shortfall, suits
+from raylrl.cluster.connection import connect_if_cluster_runs
+from raylrl.cluster.gpu_memory import local_gpu_sizes_gb, local_host_memory_gb, smallest_if_all_known, with_memory_sizes
+from raylrl.cluster.nodes import Inventory, Node, cluster_inventory, unclaimed_inventory
+from raylrl.cluster.placement import describe_shortfall, node_suits_role
 from raylrl.cluster.resources import Resources, total_gpus
 from raylrl.config.infrastructure import ClusterSettings
 from raylrl.config.resolve import GPUS_NEEDED
@@ -42,14 +42,14 @@ class Hardware:
     @cached_property
     def gpu_nodes(self) -> list[Node]:
         """The nodes with GPUs that are up, or that may be started."""
-        may_start_any = self.inventory.may_start > 0
+        may_start_any = self.inventory.max_to_start > 0
         return [node for node in self.inventory.nodes if node.gpus and (node.id or may_start_any)]
 
     @property
     def is_one_node(self) -> bool:
         """Whether all the GPUs that can be had are on a single node."""
         live_count = len([node for node in self.gpu_nodes if node.id])
-        startable_count = min(len(self.gpu_nodes) - live_count, self.inventory.may_start)
+        startable_count = min(len(self.gpu_nodes) - live_count, self.inventory.max_to_start)
         return live_count + startable_count == 1
 
     def nodes_for(self, role: Resources) -> list[Node]:
@@ -60,7 +60,7 @@ class Hardware:
         """
         if not self.is_cluster:
             return self.gpu_nodes
-        suitable_nodes = [node for node in self.gpu_nodes if suits(node, role)]
+        suitable_nodes = [node for node in self.gpu_nodes if node_suits_role(node, role)]
         return suitable_nodes or self.gpu_nodes
 
     def shortfall(self, resources: Sequence[Resources]) -> str | None:
@@ -68,7 +68,7 @@ class Hardware:
         if not self.is_cluster:
             gpu_roles = [role for role in resources if role.gpus]
             resources = [replace(role, bundle={"CPU": 0, "GPU": role.gpus}, labels={}) for role in gpu_roles]
-        return shortfall(resources, self.inventory)
+        return describe_shortfall(resources, self.inventory)
 
 
 def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list[Hardware]:
@@ -82,9 +82,9 @@ def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list
     if declared.describes_gpus:
         return [_hardware_with_nodes_like(declared.gpus or 0, _usual_node(), declared)]
 
-    present = found_hardware()
+    present = find_hardware()
     wanted_gpus = declared.gpus or max(GPUS_NEEDED[settings.profile], 1)
-    are_all_nodes_known = present.inventory.is_whole and not declared.wait_for_nodes
+    are_all_nodes_known = present.inventory.lists_all_nodes and not declared.wait_for_nodes
     plans_for_absent_gpus = not present.gpus and declared.gpu_memory_gb
     if not are_all_nodes_known or plans_for_absent_gpus:
         return _choices_with_unseen_nodes(present, wanted_gpus, declared)
@@ -99,26 +99,31 @@ def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list
         # The idle GPUs are tried first. A plan that counted on GPUs which another Ray job holds would have to wait for
         # that job, or have the autoscaler start as many more.
         idle_part = _with_only_idle_gpus(all_nodes)
-        if idle_part != all_nodes and idle_part.most("GPU") >= wanted_gpus:
+        if idle_part != all_nodes and idle_part.max_total("GPU") >= wanted_gpus:
             inventories.insert(0, idle_part)
 
     choices = []
     for largest in inventories:
         for candidate in _with_more_and_more_nodes(largest, wanted_gpus):
-            usable_gpus = declared.gpus or int(candidate.most("GPU"))
+            usable_gpus = declared.gpus or int(candidate.max_total("GPU"))
             choices.append(Hardware(candidate, usable_gpus, present.is_cluster))
     return choices
 
 
-def found_hardware() -> Hardware:
+def find_hardware() -> Hardware:
     """Returns the running cluster, with all the nodes that its autoscaler could bring, or else this machine."""
-    if is_attached():
-        nodes = with_sizes(inventory())
-        return Hardware(nodes, int(nodes.most("GPU")), is_cluster=True)
-    gpu_sizes_gb = local_cards_gb()
+    if connect_if_cluster_runs():
+        nodes = with_memory_sizes(cluster_inventory())
+        return Hardware(nodes, int(nodes.max_total("GPU")), is_cluster=True)
+    gpu_sizes_gb = local_gpu_sizes_gb()
     gpu_count = len(gpu_sizes_gb)
     # Outside a cluster only GPUs are counted. The node still lists a CPU, as a node without any suits no role.
-    machine = Node({"GPU": gpu_count, "CPU": 1}, id="local", card_gb=smallest(gpu_sizes_gb), host_gb=host_gb())
+    machine = Node(
+        {"GPU": gpu_count, "CPU": 1},
+        id="local",
+        card_gb=smallest_if_all_known(gpu_sizes_gb),
+        host_gb=local_host_memory_gb(),
+    )
     return Hardware(Inventory([machine]), gpu_count)
 
 
@@ -128,22 +133,22 @@ def _with_more_and_more_nodes(largest: Inventory, wanted_gpus: int) -> list[Inve
     Nodes cost money, so the first copy starts only as many as it takes to have `wanted_gpus`.
     """
     startable_nodes = [node for node in largest.nodes if not node.id]
-    most_to_start = min(largest.may_start, len(startable_nodes))
+    most_to_start = min(largest.max_to_start, len(startable_nodes))
     count = 0
-    while count < most_to_start and replace(largest, may_start=count).most("GPU") < wanted_gpus:
+    while count < most_to_start and replace(largest, max_to_start=count).max_total("GPU") < wanted_gpus:
         count += 1
 
-    inventories = [replace(largest, may_start=count)]
+    inventories = [replace(largest, max_to_start=count)]
     while count < most_to_start:
         growth = max(count // GROWTH_DIVISOR, 1)
         count = min(count + growth, most_to_start)
-        inventories.append(replace(largest, may_start=count))
+        inventories.append(replace(largest, max_to_start=count))
     return inventories
 
 
 def _with_only_idle_gpus(all_nodes: Inventory) -> Inventory:
     """Returns the inventory with only the GPUs that no Ray job holds."""
-    free_gpus_by_id = {node.id: node.gpus for node in free_room().nodes}
+    free_gpus_by_id = {node.id: node.gpus for node in unclaimed_inventory().nodes}
     nodes = []
     for node in all_nodes.nodes:
         if node.id and node.gpus:

@@ -15,7 +15,7 @@ import psutil
 from raylrl.config.settings import Settings
 from raylrl.filesystem import is_url
 
-UPLOADED = "runtime_resources"  # The folder, within Ray's temporary one, into which Ray unpacks uploads.
+RAY_UPLOADS_FOLDER = "runtime_resources"  # The folder, within Ray's temporary one, into which Ray unpacks uploads.
 SAYS_FILE_IS_MISSING = re.compile(r"no such (file|model folder)|is no folder", re.IGNORECASE)
 TEMPORARY_FILE_SYSTEMS = ("overlay", "tmpfs")
 HUB_VARIABLES = ("HF_TOKEN",)
@@ -61,16 +61,16 @@ def leave_uploaded_folder() -> None:
         os.chdir(tempfile.gettempdir())
 
 
-def enter(folder: str | None) -> None:
+def chdir_if_exists(folder: str | None) -> None:
     """Makes `folder` the working directory, if it is given and exists on this node."""
     if folder:
         with contextlib.suppress(FileNotFoundError):
             os.chdir(folder)
 
 
-def why_it_would_vanish(path: Path) -> str | None:
+def why_path_is_temporary(path: Path) -> str | None:
     """Returns a clause on why files at `path` would be lost after the job, or None if they would last."""
-    if UPLOADED in path.parts:
+    if RAY_UPLOADS_FOLDER in path.parts:
         return "it lies in the job's copy of its working directory, which Ray removes"
     is_kuberay_pod = "KUBERAY_GEN_RAY_START_CMD" in os.environ  # KubeRay sets this variable in each of its pods.
     if is_kuberay_pod:

@@ -3,7 +3,7 @@
 from ray._private import ray_constants
 from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
 
-from raylrl.cluster.jobs import UPLOADED
+from raylrl.cluster.jobs import RAY_UPLOADS_FOLDER
 
 ID_CHARACTERS_IN_FOLDER_NAME = 5
 
@@ -19,5 +19,5 @@ class LocalNodes(FakeMultiNodeProvider):
         """Returns the id of the next node. Ray's provider calls this private method just before it starts a node."""
         node_id = str(super()._next_hex_node_id())
         # The provider has no setting for the folder. Ray reads this constant next, as it starts the node with this id.
-        ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME = f"{UPLOADED}/{node_id[-ID_CHARACTERS_IN_FOLDER_NAME:]}"
+        ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME = f"{RAY_UPLOADS_FOLDER}/{node_id[-ID_CHARACTERS_IN_FOLDER_NAME:]}"
         return node_id

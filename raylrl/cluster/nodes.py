@@ -15,7 +15,7 @@ import psutil
 import yaml
 
 LOST_AFTER_S = 60  # A node that runs no task within this time counts as lost.
-ASK_TIMEOUT_S = 60
+NODE_QUERY_TIMEOUT_S = 60
 MAX_NODES = 1000  # The inventory lists at most this many nodes, since KubeRay's default limit is two billion.
 HEAD_NODE_RESOURCE = "node:__internal_head__"  # The resource that Ray gives to the head node alone.
 HEAD_NODE_SHARE = 0.001  # A task asks for this much of that resource in order to run on the head node.
@@ -45,17 +45,17 @@ class Inventory:
 
     nodes: list[Node]
     """The nodes that are up, and an entry for each further node of each type that an autoscaler could start."""
-    may_start: int = 0
+    max_to_start: int = 0
     """How many of the nodes that are not up may be started in all, whatever their types."""
-    is_whole: bool = True
+    lists_all_nodes: bool = True
     """False if an autoscaler could bring nodes of which nothing is known."""
 
-    def most(self, resource: str) -> float:
+    def max_total(self, resource: str) -> float:
         """Returns the most of a resource that the cluster can have, if it starts the nodes that are richest in it."""
         on_live_nodes = [node.resources.get(resource, 0) for node in self.nodes if node.id]
         on_startable_nodes = [node.resources.get(resource, 0) for node in self.nodes if not node.id]
         on_startable_nodes.sort(reverse=True)
-        return sum(on_live_nodes) + sum(on_startable_nodes[: self.may_start])
+        return sum(on_live_nodes) + sum(on_startable_nodes[: self.max_to_start])
 
 
 async def is_node_lost(node: str | None) -> bool:
@@ -94,7 +94,7 @@ def node_name(node: str) -> str:
     return f"node {node[:ID_CHARACTERS_SHOWN]} at {address_by_id.get(node, 'an unknown address')}"
 
 
-def free_room() -> Inventory:
+def unclaimed_inventory() -> Inventory:
     """Returns the nodes that are up, each with only the resources that no job holds."""
     return Inventory(live_nodes(only_free=True))
 
@@ -115,7 +115,7 @@ def live_nodes(*, only_free: bool = False) -> list[Node]:
     return nodes
 
 
-def inventory() -> Inventory:
+def cluster_inventory() -> Inventory:
     """Returns the nodes of the connected cluster, with those that its autoscaler could bring."""
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
@@ -128,7 +128,7 @@ def inventory() -> Inventory:
         config = autoscaler_config(session)
     else:
         config_on_head = ray.remote(num_cpus=0, resources={HEAD_NODE_RESOURCE: HEAD_NODE_SHARE})(autoscaler_config)
-        config = ray.get(config_on_head.remote(session), timeout=ASK_TIMEOUT_S)
+        config = ray.get(config_on_head.remote(session), timeout=NODE_QUERY_TIMEOUT_S)
     if config is None:  # The cluster has no autoscaler.
         return Inventory(live)
 

@@ -16,7 +16,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raylrl.cluster.nodes import Inventory, Node, free_room, live_nodes
+from raylrl.cluster.nodes import Inventory, Node, live_nodes, unclaimed_inventory
 from raylrl.cluster.resources import Resources, total_gpus
 from raylrl.config.settings import Settings
 from raylrl.console import say
@@ -25,7 +25,7 @@ from raylrl.errors import RunError, UsageError
 POLL_S = 0.5
 FIRST_NOTICE_S = 2
 NOTICE_EVERY_S = 60
-SLACK = 1e-6  # For rounding, as fractions of a GPU or a CPU are added up.
+ROUNDING_TOLERANCE = 1e-6  # For rounding, as fractions of a GPU or a CPU are added up.
 # One of Ray's label selectors: "a", "!a", "in(a,b)" or "!in(a,b)".
 LABEL_SELECTOR = re.compile(r"(?P<negated>!?)(?:in\((?P<choices>.*)\)|(?P<single_choice>.*))")
 
@@ -45,11 +45,11 @@ class _Shortfall:
 
 def check_fit(resources: Sequence[Resources], inventory: Inventory, settings: Settings) -> bool:
     """Returns whether the roles are known to fit. Raises if they cannot fit, and no more nodes will come."""
-    lack = shortfall(resources, inventory)
+    lack = describe_shortfall(resources, inventory)
     if not lack:
         # A role's `alternative` replaces it in a later stage, as a reward model's scorer replaces its learner.
-        lack = shortfall([role.alternative or role for role in resources], inventory)
-    if lack and inventory.is_whole and not settings.cluster.wait_for_nodes:
+        lack = describe_shortfall([role.alternative or role for role in resources], inventory)
+    if lack and inventory.lists_all_nodes and not settings.cluster.wait_for_nodes:
         raise UsageError(
             f"{lack}, or choose a smaller profile. If further nodes are yet to join, set cluster.wait_for_nodes=true."
         )
@@ -64,7 +64,7 @@ async def wait_for_room(resources: Sequence[Resources], timeout_s: float) -> Non
     """
     import ray
 
-    lack = _find_shortfall(resources, free_room())
+    lack = _find_shortfall(resources, unclaimed_inventory())
     if not lack:
         return
     bundles = []
@@ -89,12 +89,12 @@ async def wait_for_room(resources: Sequence[Resources], timeout_s: float) -> Non
                 say(f"Waiting for nodes: {lack.summary}, on {len(live_nodes())} nodes so far.")
                 next_notice_s += NOTICE_EVERY_S
             await asyncio.sleep(POLL_S)
-            lack = _find_shortfall(resources, free_room())
+            lack = _find_shortfall(resources, unclaimed_inventory())
     finally:
         ray.util.remove_placement_group(group)
 
 
-def hardest_first(resources: Sequence[Resources], inventory: Inventory) -> list[Resources]:
+def in_placement_order(resources: Sequence[Resources], inventory: Inventory) -> list[Resources]:
     """Returns the roles in the order in which to place them.
 
     The roles that the fewest nodes suit come first. Among equals, a role that needs more GPUs for one process comes
@@ -102,13 +102,13 @@ def hardest_first(resources: Sequence[Resources], inventory: Inventory) -> list[
     """
 
     def ease_of_placing(role: Resources) -> tuple[int, float, bool]:
-        suitable_nodes = [node for node in inventory.nodes if suits(node, role)]
+        suitable_nodes = [node for node in inventory.nodes if node_suits_role(node, role)]
         return len(suitable_nodes), -role.gpus, not role.learner
 
     return sorted(resources, key=ease_of_placing)
 
 
-def shortfall(resources: Sequence[Resources], inventory: Inventory) -> str | None:
+def describe_shortfall(resources: Sequence[Resources], inventory: Inventory) -> str | None:
     """Returns a sentence, with no full stop, on the first role that finds no room and why. None if all find room."""
     lack = _find_shortfall(resources, inventory)
     if lack is None:
@@ -119,9 +119,9 @@ def shortfall(resources: Sequence[Resources], inventory: Inventory) -> str | Non
 def _find_shortfall(resources: Sequence[Resources], inventory: Inventory) -> _Shortfall | None:
     """Places every process in a simulation, and returns the first role that is left over."""
     rooms = [_NodeRoom(node) for node in inventory.nodes]
-    nodes_left_to_start = inventory.may_start
-    for role in hardest_first(resources, inventory):
-        suitable_rooms = [room for room in rooms if suits(room.node, role)]
+    nodes_left_to_start = inventory.max_to_start
+    for role in in_placement_order(resources, inventory):
+        suitable_rooms = [room for room in rooms if node_suits_role(room.node, role)]
         for placed_count in range(role.count):
             may_start_node = nodes_left_to_start > 0
             candidates = [room for room in suitable_rooms if (room.is_up or may_start_node) and room.has_room_for(role)]
@@ -158,7 +158,7 @@ class _NodeRoom:
 
     def has_room_for(self, role: Resources) -> bool:
         """Returns whether there is room for one more process of the role."""
-        return self.cpus + SLACK >= role.bundle["CPU"] and len(self._gpus_with_room(role)) >= role.gpus
+        return self.cpus + ROUNDING_TOLERANCE >= role.bundle["CPU"] and len(self._gpus_with_room(role)) >= role.gpus
 
     def place(self, role: Resources) -> None:
         """Places one process of the role here, which starts the node if it is not up."""
@@ -170,7 +170,9 @@ class _NodeRoom:
 
     def _gpus_with_room(self, role: Resources) -> list[int]:
         needed_share = _share_of_each_gpu(role)
-        return [index for index, free_share in enumerate(self.gpu_shares) if free_share + SLACK >= needed_share]
+        return [
+            index for index, free_share in enumerate(self.gpu_shares) if free_share + ROUNDING_TOLERANCE >= needed_share
+        ]
 
 
 def _share_of_each_gpu(role: Resources) -> float:
@@ -178,7 +180,7 @@ def _share_of_each_gpu(role: Resources) -> float:
     return min(role.gpus, 1)
 
 
-def suits(node: Node, role: Resources) -> bool:
+def node_suits_role(node: Node, role: Resources) -> bool:
     """Returns whether the node has CPUs, and the role's accelerator type and labels. Amounts are not compared.
 
     For a node that is not up, only what its type declares counts, as the autoscaler goes by that too.
@@ -204,11 +206,11 @@ def _matches_selector(value: str | None, selector: str) -> bool:
 def _why_no_room(role: Resources, resources: Sequence[Resources], suitable: list[Node], inventory: Inventory) -> str:
     """Returns a clause on why `role` found no room on the `suitable` nodes, beside all the roles in `resources`."""
     if not suitable:
-        if role.is_selective:
+        if role.needs_certain_nodes:
             return "no node has that accelerator or those labels, and no node type declares them"
         return "no node has a CPU to spare"
 
-    any_node = "any such node" if role.is_selective else "any node"
+    any_node = "any such node" if role.needs_certain_nodes else "any node"
     for resource in ("GPU", "CPU"):
         most_on_a_node = max(node.resources.get(resource, 0) for node in suitable)
         if most_on_a_node < role.bundle.get(resource, 0):
@@ -217,8 +219,8 @@ def _why_no_room(role: Resources, resources: Sequence[Resources], suitable: list
     total_cpus = sum(any_role.bundle["CPU"] * any_role.count for any_role in resources)
     cause = (
         f"all roles together need {total_gpus(resources):g} GPUs and {total_cpus:g} CPUs, "
-        f"and the cluster has at most {inventory.most('GPU'):g} GPUs and {inventory.most('CPU'):g} CPUs"
+        f"and the cluster has at most {inventory.max_total('GPU'):g} GPUs and {inventory.max_total('CPU'):g} CPUs"
     )
-    if role.is_selective:
+    if role.needs_certain_nodes:
         cause += ", not all on nodes that suit this role"
     return cause

@@ -50,7 +50,7 @@ class PoolStats:
     """How many replicas are starting, or are waiting for weights."""
     start_s: float = 0.0
     """How long the latest replica took to start, including any wait for its node."""
-    has_failed: bool = False
+    has_start_failed: bool = False
     """Whether the latest replica that was added failed to start."""
     busy_s: float = 0.0
     """The time with any work at all."""
@@ -353,7 +353,7 @@ class Pool:
             return
         self._update_stats()
         self._stats.start_s = time.monotonic() - replica.launched_at
-        self._stats.has_failed = False
+        self._stats.has_start_failed = False
         replica.state = "loaded" if self._service.needs_weights else "serving"
         is_replacement = replica.retries is not None
         if is_replacement:
@@ -382,7 +382,7 @@ class Pool:
 
     def _give_up(self, replica: Replica, cause: RunError) -> None:
         """Ends the replica with no replacement. If it was the last, `serving` raises from then on."""
-        self._stats.has_failed = True
+        self._stats.has_start_failed = True
         self._end(replica)
         if self._staying_replicas():
             say(f"{first_sentence(cause)} The run goes on without that replica.")

@@ -53,16 +53,16 @@ class Resources:
         return self.bundle.get("GPU", 0)
 
     @property
-    def is_selective(self) -> bool:
+    def needs_certain_nodes(self) -> bool:
         """Whether only some nodes suit the role, because it asks for labels or for a type of accelerator."""
         special_resources = self.bundle.keys() - {"CPU", "GPU"}
         return bool(self.labels or special_resources)
 
     @property
-    def goes_early(self) -> bool:
+    def must_be_placed_early(self) -> bool:
         """Whether the role must be placed before the roles that fit anywhere, which could otherwise take its room."""
         is_learner_on_several_gpus = self.learner is not None and self.gpus > 0 and self.count > 1
-        return self.is_selective or self.gpus > 1 or is_learner_on_several_gpus
+        return self.needs_certain_nodes or self.gpus > 1 or is_learner_on_several_gpus
 
     def __str__(self) -> str:
         """Returns a description such as "policy learner (2 x 1 CPU, 1 GPU, accelerator H100, label zone=a)"."""

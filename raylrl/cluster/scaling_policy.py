@@ -39,7 +39,7 @@ MAX_SNAPSHOTS = 100_000
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class LoadSnapshot:
     """The running totals of the learners and of each pool at one moment."""
 
     at_s: float
@@ -62,8 +62,8 @@ class Resize:
 class _Span:
     """The time between two snapshots."""
 
-    start: Snapshot
-    end: Snapshot
+    start: LoadSnapshot
+    end: LoadSnapshot
 
     @property
     def learners_idle_share(self) -> float:
@@ -83,10 +83,10 @@ class ScalingPolicy:
         """`bounds` gives each elastic pool's fewest and most replicas."""
         self._settings = settings
         self._bounds = bounds
-        self._history: deque[Snapshot] = deque(maxlen=MAX_SNAPSHOTS)
+        self._history: deque[LoadSnapshot] = deque(maxlen=MAX_SNAPSHOTS)
         self._changed_at_s: dict[str, float] = {}
 
-    def decide(self, now: Snapshot, *, last_step_s: float, this_step_s: float, left_s: float) -> list[Resize]:
+    def decide(self, now: LoadSnapshot, *, last_step_s: float, this_step_s: float, left_s: float) -> list[Resize]:
         """Records the snapshot, and returns the changes to make.
 
         `last_step_s` is how long the last training step took, `this_step_s` is how long the present one has taken so
@@ -115,7 +115,7 @@ class ScalingPolicy:
         step_s = max(last_step_s, this_step_s)
         shrink_span_s = max(self._settings.shrink_after_s, payback_s, STEPS_BEFORE_SHRINKING * step_s)
         grow_span_s = max(self._settings.grow_after_s, last_step_s)
-        if pool.has_failed:  # The last new replica did not start, so the next try waits longer.
+        if pool.has_start_failed:  # The last new replica did not start, so the next try waits longer.
             grow_span_s = shrink_span_s
 
         grow_span = self._unchanged_span(name, grow_span_s)

@@ -58,12 +58,12 @@ class TurnGpus:
             return True
         return self._reserve().done() and bool(self._held_gpus)
 
-    async def held(self) -> list[SharedGpu]:
+    async def wait_until_reserved(self) -> list[SharedGpu]:
         """Waits until the GPUs are reserved, and returns them node by node. There are none if no role takes turns."""
         await asyncio.shield(self._reserve())
         return self._held_gpus
 
-    def seats_of(self, pool: str) -> list[list[SharedGpu]]:
+    def gpus_by_replica(self, pool: str) -> list[list[SharedGpu]]:
         """Returns a list of GPUs for each of the pool's replicas that takes turns.
 
         Every pool begins at the first shared GPU. The pools overlap on purpose, as only one is awake at a time.

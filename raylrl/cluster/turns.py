@@ -18,7 +18,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Protocol
 
 
-class Sleeper(Protocol):
+class TurnTaker(Protocol):
     """A role that takes turns. Either method does nothing if the role is in that state already, or has stopped."""
 
     async def sleep(self) -> None:
@@ -33,14 +33,14 @@ class Turns:
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()  # A role holds it for the length of its turn.
-        self._awake_role: Sleeper | None = None  # None during a switch or a handover.
-        self._roles_on_gpus: list[Sleeper] = []  # The roles that may have something on the GPUs.
+        self._awake_role: TurnTaker | None = None  # None during a switch or a handover.
+        self._roles_on_gpus: list[TurnTaker] = []  # The roles that may have something on the GPUs.
         self._last_switch: asyncio.Task[None] | None = None
         self._last_offer: asyncio.Task[None] | None = None
         self._reservations = 0  # How many blocks that suspend offers are open.
 
     @asynccontextmanager
-    async def of(self, role: Sleeper) -> AsyncIterator[None]:
+    async def of(self, role: TurnTaker) -> AsyncIterator[None]:
         """Gives `role` its turn: within the block it is awake. It stays awake until another role needs the GPUs."""
         async with self._lock:
             # A switch is shielded, so it may still be going on after its caller was cancelled. If it has failed, nobody
@@ -52,7 +52,7 @@ class Turns:
                 await asyncio.shield(self._last_switch)
             yield
 
-    def begin_handover(self, role: Sleeper) -> None:
+    def begin_handover(self, role: TurnTaker) -> None:
         """Notes that the awake role and `role` will both be half awake, so that weights can pass between them.
 
         Call it within a turn. Whichever role has the next turn is then woken in full, and the other is put to sleep.
@@ -61,7 +61,7 @@ class Turns:
         self._roles_on_gpus.append(role)
 
     @contextmanager
-    def reserved(self) -> Iterator[None]:
+    def without_offers(self) -> Iterator[None]:
         """Makes `offer` do nothing within the block, which should hold several turns in a row.
 
         Otherwise a pool could get the GPUs between two of those turns, and each switch takes seconds.
@@ -72,7 +72,7 @@ class Turns:
         finally:
             self._reservations -= 1
 
-    def offer(self, oldest_steps: Mapping[Sleeper, int]) -> None:
+    def offer(self, oldest_steps: Mapping[TurnTaker, int]) -> None:
         """If the GPUs are free, begins to wake the pool that training needs first. Returns at once.
 
         `oldest_steps` has each pool that episodes are waiting for, with the oldest training step among those episodes.
@@ -89,7 +89,7 @@ class Turns:
         if self._awake_role not in most_needed:
             self._last_offer = asyncio.create_task(self._give_turn_to(most_needed[0]))
 
-    async def can_go_on(self) -> bool:
+    async def have_switches_succeeded(self) -> bool:
         """Waits for any switch in progress, and returns False if one has failed."""
         outcomes = await asyncio.gather(*self._tasks(), return_exceptions=True)
         return not any(isinstance(outcome, BaseException) for outcome in outcomes)
@@ -105,11 +105,11 @@ class Turns:
     def _tasks(self) -> list[asyncio.Task[None]]:
         return [task for task in (self._last_offer, self._last_switch) if task is not None]
 
-    async def _give_turn_to(self, role: Sleeper) -> None:
+    async def _give_turn_to(self, role: TurnTaker) -> None:
         async with self.of(role):
             pass  # The role stays awake after its turn.
 
-    async def _switch_to(self, role: Sleeper) -> None:
+    async def _switch_to(self, role: TurnTaker) -> None:
         self._awake_role = None
         for other_role in self._roles_on_gpus:
             if other_role is not role:

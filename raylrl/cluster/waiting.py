@@ -27,7 +27,7 @@ ProgressProbe = Callable[[], Awaitable[object]]
 
 
 @dataclass(eq=False)
-class Wait:
+class PendingRequest:
     """A request that this process is waiting for, as messages describe it."""
 
     role: str
@@ -65,7 +65,9 @@ class Wait:
         return self.failure(RoleFailure, "died", f". Check its node for lack of memory, and Ray's logs.\n{detail}")
 
 
-_open_waits: dict[Wait, None] = {}  # This process's waits, oldest first. A dictionary serves as an ordered set.
+_open_waits: dict[
+    PendingRequest, None
+] = {}  # This process's waits, oldest first. A dictionary serves as an ordered set.
 
 
 async def with_deadline(
@@ -84,7 +86,7 @@ async def with_deadline(
     role raised an exception that is not one of raylrl's own. raylrl's own errors are raised as they are. `setting`
     names the setting that gives `timeout_s`. The deadline starts anew whenever `progress` returns a new value.
     """
-    wait = Wait(role, request, nodes)
+    wait = PendingRequest(role, request, nodes)
     _open_waits[wait] = None
     renewal = None
     try:
@@ -142,7 +144,7 @@ async def until_unhealthy(check: Callable[[], Awaitable[object]]) -> RunError:
         return error
 
 
-def stalls(longer_than_s: float) -> list[str]:
+def describe_stalls(longer_than_s: float) -> list[str]:
     """Returns a sentence for each role that this process has waited for too long. Unnamed requests are left out."""
     sentence_by_role: dict[str, str] = {}
     for wait in _open_waits:

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from raylrl.cluster.connection import cluster_gpus
+from raylrl.cluster.connection import count_cluster_gpus
 from raylrl.commands.arguments import load_job
 from raylrl.console import print_results, printable, say
 from raylrl.errors import PromptTooLong, UsageError
@@ -33,7 +33,7 @@ def main(words: Sequence[str]) -> None:
         raise UsageError("Name a run or an export: raylrl chat RUN_DIR.")
     export_folder = _find_export(absolute(words[0]))
     user_settings = words[1:]  # These come last, so that they override the export's.
-    job = load_job([*_settings_from_export(export_folder), *user_settings], cluster_gpus, command="chat")
+    job = load_job([*_settings_from_export(export_folder), *user_settings], count_cluster_gpus, command="chat")
 
     roles = job.serving_roles(["policy"])  # Only this model is started, and nothing is trained.
     job = fit_to_gpus(job, roles)

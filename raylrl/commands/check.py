@@ -13,9 +13,9 @@ task must first turn into training rows. A *policy* is a model that is trained, 
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 
-from raylrl.cluster.connection import is_attached, run_on_cluster
-from raylrl.cluster.nodes import free_room, inventory
-from raylrl.cluster.placement import check_fit, shortfall
+from raylrl.cluster.connection import connect_if_cluster_runs, run_on_cluster
+from raylrl.cluster.nodes import cluster_inventory, unclaimed_inventory
+from raylrl.cluster.placement import check_fit, describe_shortfall
 from raylrl.cluster.resources import Resources, pool_resources, run_resources, total_gpus
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import CheckOptions
@@ -171,7 +171,7 @@ class Checks:
         """Connects to Ray, or starts it, and checks everything that needs it."""
         with self.findings.about("placement"):
             # Before `run_on_cluster` starts Ray on this machine, it raises if `resources` could never fit here.
-            would_run_on_this_machine = not self._is_for_another_cluster() and not is_attached()
+            would_run_on_this_machine = not self._is_for_another_cluster() and not connect_if_cluster_runs()
             resources = self.resources if would_run_on_this_machine else []
             run_on_cluster(self._check_with_ray, self.job.settings, resources)
 
@@ -208,7 +208,7 @@ class Checks:
 
         `check_fit` returns whether the roles fit now. It raises if they do not fit, and no more nodes will come.
         """
-        nodes = inventory()
+        nodes = cluster_inventory()
         with self.findings.about("placement"):
             if "plan" in self.findings.faults:
                 check_fit(self.resources, nodes, self.job.settings)
@@ -274,7 +274,7 @@ class Checks:
         required = pool_resources(self.job.settings, pool_name)
         if pool_name in self.job.task.policies or required.gpus:
             return False
-        why_it_does_not_fit = shortfall([required], free_room())
+        why_it_does_not_fit = describe_shortfall([required], unclaimed_inventory())
         return not why_it_does_not_fit
 
     async def _try_training(self, rollouts: Rollouts, policies: list[Policy]) -> None:

@@ -130,7 +130,7 @@ def _dispatch(command_name: str, words: list[str]) -> None:
 
 
 def _run_with_a_task(command_name: str, words: list[str]) -> None:
-    from raylrl.cluster.connection import cluster_gpus, local_gpus
+    from raylrl.cluster.connection import count_cluster_gpus, count_local_gpus
     from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, take_options
 
     options: Any = None
@@ -139,7 +139,7 @@ def _run_with_a_task(command_name: str, words: list[str]) -> None:
     elif command_name == "try":
         options, words = take_options(words, TryOptions)
     only_reads_rows = command_name == "rows"  # It starts no cluster, and does no rollouts.
-    count_gpus = local_gpus if only_reads_rows else cluster_gpus
+    count_gpus = count_local_gpus if only_reads_rows else count_cluster_gpus
     job = load_job(words, count_gpus, command_name)
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
 

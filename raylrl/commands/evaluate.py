@@ -19,7 +19,7 @@ from raylrl.errors import RunError, UsageError
 from raylrl.models.digests import start_of
 from raylrl.records import Episode
 from raylrl.report.progress import Progress
-from raylrl.report.report import publishing
+from raylrl.report.report import updating_page_and_wandb
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.rows.division import Part, held_out, rows_to_evaluate
 from raylrl.rows.lineage import exported_ancestors, inherited_rule, say_if_trained_on, without_trained
@@ -61,7 +61,9 @@ def main(job: Job) -> None:
     with ExitStack() as stack:
         if output:
             stack.enter_context(output.mirrored())  # If the output is a bucket, the local folder is copied to it.
-            stack.enter_context(publishing(output))  # This keeps report.html and Weights & Biases up to date.
+            stack.enter_context(
+                updating_page_and_wandb(output)
+            )  # This keeps report.html and Weights & Biases up to date.
         metrics, episodes = run_on_cluster(lambda: _evaluate(job, sources, resources), job.settings, resources)
         if output:
             _save_results(job, output, sources, metrics, episodes)

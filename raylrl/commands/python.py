@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raylrl.cluster.connection import configured_address
+from raylrl.cluster.connection import configured_ray_address
 from raylrl.commands.python_values import as_settings
 from raylrl.errors import RunError, UsageError
 from raylrl.store.saved_run import SavedRun
@@ -111,7 +111,7 @@ def _cluster_address() -> str:
     with _cluster_lock:
         own_cluster_is_up = bool(_own_cluster) and _own_cluster[-1].process.poll() is None
         if not own_cluster_is_up:
-            address = configured_address()
+            address = configured_ray_address()
             if address:
                 return address
             _own_cluster.append(_start_cluster())

@@ -16,7 +16,7 @@ from raylrl.console import one_line, say
 from raylrl.data.items import Item
 from raylrl.errors import CannotPlayBack, UsageError
 from raylrl.records import Reply, Row
-from raylrl.rollout.playback import OF_THE_TOOL_LOOP
+from raylrl.rollout.playback import DEFAULT_TOOL_LOOP_METRICS
 from raylrl.rollout.worker import RepliesByModel
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.api import mean_metrics
@@ -152,7 +152,7 @@ def _reply_from_sample(sample: Row) -> Reply:
     reply.ending = sample.get("ending")  # This says why a conversation of several turns ended.
     # A sample stores the reply's metrics as "parts". Only the counts of turns and of tool calls are kept, as they are
     # facts about the reply. The task computes every other metric anew.
-    reply.metrics = {name: value for name, value in sample["parts"].items() if name in OF_THE_TOOL_LOOP}
+    reply.metrics = {name: value for name, value in sample["parts"].items() if name in DEFAULT_TOOL_LOOP_METRICS}
     return reply
 
 

@@ -11,7 +11,7 @@ from statistics import fmean
 from raylrl.console import print_results, printable
 from raylrl.errors import UsageError
 from raylrl.filesystem import absolute
-from raylrl.report.page.curves import RECENT_STEPS, Curve, concerns, read_series
+from raylrl.report.page.curves import RECENT_STEPS, Curve, describe_concerns, read_curves_by_stage
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.folder import METRICS, stored_settings
 from raylrl.store.lock import RunLock
@@ -39,7 +39,9 @@ def _status_lines(run_folder: str) -> Iterator[str]:
 
     run = SavedRun.open(run_folder)
     metrics_content = run.store.read(METRICS) if run.store.has(METRICS) else b""
-    curves = read_series(metrics_content)["rl"]  # For each metric of the RL stage, this has its steps and its values.
+    curves = read_curves_by_stage(metrics_content)[
+        "rl"
+    ]  # For each metric of the RL stage, this has its steps and its values.
     curve_before_first_step: Curve = ([0], [])  # The run is at step 0, and no step has been timed.
     timed_steps, step_times_s = curves.get(STEP_TIME, curve_before_first_step)
     last_step = timed_steps[-1]
@@ -54,7 +56,7 @@ def _status_lines(run_folder: str) -> Iterator[str]:
     yield from _progress_lines(last_step, total_steps, step_times_s)
     yield from _headline_metric_lines(curves)
     yield from _checkpoint_lines(run_folder)
-    for concern in concerns(curves):
+    for concern in describe_concerns(curves):
         yield f"Warning: {concern}"
 
 

@@ -15,8 +15,8 @@ from raylrl.errors import UsageError
 from raylrl.filesystem import Store, absolute, is_url, last_name, storage_errors, write_whole
 from raylrl.models.files import cache_folder
 from raylrl.records import digest
-from raylrl.report.page.document import RunView, document
-from raylrl.report.page.samples import MAX_BYTES
+from raylrl.report.page.document import RunView, render_page
+from raylrl.report.page.samples import MAX_SAMPLE_BYTES
 from raylrl.store.folder import PAGE, stored_settings
 
 OUTPUT_PREFIX = "output="
@@ -28,7 +28,7 @@ def main(words: Sequence[str]) -> None:
     run_folders, output = _parse_words(words)
     _check_arguments(run_folders, output)
 
-    sample_bytes_per_run = MAX_BYTES // len(run_folders)  # The runs share the page's limit on embedded samples.
+    sample_bytes_per_run = MAX_SAMPLE_BYTES // len(run_folders)  # The runs share the page's limit on embedded samples.
     runs = []
     for label, folder in zip(_labels(run_folders), run_folders, strict=True):
         runs.append(RunView(label, [Store(folder)], sample_bytes_per_run))
@@ -36,7 +36,7 @@ def main(words: Sequence[str]) -> None:
     file = Path(absolute(output)) if output else _default_file(run_folders)
     with storage_errors("write to", file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, document(runs))
+        write_whole(file, render_page(runs))
     print_results([str(file)])
     if not output and _has_screen():
         webbrowser.open(file.as_uri())

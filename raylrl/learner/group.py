@@ -21,7 +21,7 @@ from ray.exceptions import RayError
 from raylrl.cluster.replica import SharedGpu, reserved_gpu
 from raylrl.cluster.resources import learner_resources
 from raylrl.cluster.turn_gpus import TurnGpus
-from raylrl.cluster.waiting import Wait, gather_or_cancel, race, until_unhealthy, with_deadline
+from raylrl.cluster.waiting import PendingRequest, gather_or_cancel, race, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
 from raylrl.errors import DamagedCheckpoint, RoleException, RoleFailure, RoleTimeout, RunError
 from raylrl.learner.mailbox import RECOVERABLE, Mailbox
@@ -114,7 +114,7 @@ class LearnerGroup:
     async def place(self) -> None:
         """Starts the workers if they are not running, and returns once each is on a node. They then load the model."""
         if self._turn_gpus:
-            all_shared_gpus = await self._turn_gpus.held()  # This waits until Ray has reserved them.
+            all_shared_gpus = await self._turn_gpus.wait_until_reserved()  # This waits until Ray has reserved them.
             self._shared_gpus = all_shared_gpus[: self._worker_count]
         if self._mailbox is None:
             self._launch()
@@ -286,7 +286,9 @@ class LearnerGroup:
             raise type(answer)(f"{self.role}: {answer}")
         if isinstance(answer, Exception):
             # When one worker dies, the others raise errors too. So this is a RoleException, after which a run restarts.
-            failed_request = Wait(self.role, request, self.nodes)  # It words the error, with the request and the nodes.
+            failed_request = PendingRequest(
+                self.role, request, self.nodes
+            )  # It words the error, with the request and the nodes.
             failure = failed_request.failure(RoleException, "failed", f":\n{answer}")
             failure.is_of_learner = True
             raise failure
@@ -342,7 +344,7 @@ class LearnerGroup:
     async def _wait_for_death(self) -> RunError:
         """Waits until Ray Train's `fit()` ends, as it does when a worker dies, and returns the error for that."""
         await self._fit_ended()
-        return Wait(self.role, nodes=self.nodes).death(self._fit_error)
+        return PendingRequest(self.role, nodes=self.nodes).death(self._fit_error)
 
     async def _check_health(self) -> None:
         """Pings every worker's process, and raises if one does not answer within `timeouts.health_s`."""

@@ -32,7 +32,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     }
 
 
-def with_counters(metrics: Metrics, episodes: Sequence[Episode]) -> Metrics:
+def with_episode_counters(metrics: Metrics, episodes: Sequence[Episode]) -> Metrics:
     """Returns `metrics` with the totals of the episodes' counters, such as those of `ctx.count`.
 
     Call this after all other metrics are in. A task may give a counter any name, even `step`, and a counter is renamed
@@ -41,10 +41,10 @@ def with_counters(metrics: Metrics, episodes: Sequence[Episode]) -> Metrics:
     totals: Counter[str] = Counter()
     for episode in episodes:
         totals += episode.counts
-    return metrics | named_apart(totals, taken=metrics)
+    return metrics | without_name_clashes(totals, taken=metrics)
 
 
-def named_apart(task_metrics: Mapping[str, float | None], taken: Container[str], prefix: str = "") -> Metrics:
+def without_name_clashes(task_metrics: Mapping[str, float | None], taken: Container[str], prefix: str = "") -> Metrics:
     """Returns a task's own metrics with `prefix` before their names, renamed where they clash with a `taken` name.
 
     For example, with the prefix "policy/", a task's `loss` becomes `policy/task/loss`, as `policy/loss` is taken.
@@ -72,7 +72,7 @@ def policy_metrics(name: str, episodes: Sequence[Episode], step: int, taken: Ite
     metrics |= _sampling_metrics(replies, step)
     built_in = {f"{name}/{key}": value for key, value in metrics.items()}
     task_metrics = mean_metrics(reply.metrics for reply in replies)
-    return named_apart(task_metrics, taken={*built_in, *taken}, prefix=f"{name}/") | built_in
+    return without_name_clashes(task_metrics, taken={*built_in, *taken}, prefix=f"{name}/") | built_in
 
 
 def _replies_of(model: str, episode: Episode) -> list[Reply]:
@@ -129,7 +129,7 @@ def source_metrics(episodes: Sequence[Episode], policies: Sequence[str]) -> Metr
         for episode in source_episodes:
             replies += [reply for reply in episode.replies if reply.model in policies]
         task_metrics = mean_metrics(reply.metrics for reply in replies)
-        values = named_apart(task_metrics, taken=("reply_tokens", "reward", "rows"))
+        values = without_name_clashes(task_metrics, taken=("reply_tokens", "reward", "rows"))
         if replies:
             values["reply_tokens"] = fmean(reply.sampled_tokens for reply in replies)
         rewards = [reply.reward for reply in replies if reply.reward is not None]

@@ -65,7 +65,7 @@ class Progress:
         if not self._is_live:
             self._log(status)
 
-    async def each(self, phase: str, work: Iterable[Awaitable[T]]) -> list[T]:
+    async def gather(self, phase: str, work: Iterable[Awaitable[T]]) -> list[T]:
         """Awaits all of `work` at once, and returns the results in order. Meanwhile, shows how many are done."""
         from raylrl.cluster.waiting import gather_or_cancel  # That module imports Ray, which is slow to import.
 

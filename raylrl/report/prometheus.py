@@ -13,7 +13,7 @@ POOL_GAUGES = {
 MIN_INCREMENT = 1e-9  # Ray's counters refuse an increment of zero.
 
 
-class PoolMetrics:
+class PrometheusPoolMetrics:
     """The size and load of each pool. A pool is the replicas that serve one model, or the sandbox."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class PoolMetrics:
         return {"ray_job": self._ray_job_id, "pool": pool}
 
 
-class RunMetrics:
+class PrometheusRunMetrics:
     """The latest value of each of a run's metrics. They share one gauge, whose tag `figure` is the metric's name."""
 
     def __init__(self) -> None:

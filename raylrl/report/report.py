@@ -20,12 +20,12 @@ from typing import NamedTuple
 from raylrl.console import say
 from raylrl.filesystem import last_name
 from raylrl.records import BusySpans, Episode, Metrics, Reply, Usage
-from raylrl.report.metrics import episode_metrics, policy_metrics, source_metrics, usage_summary, with_counters
+from raylrl.report.metrics import episode_metrics, policy_metrics, source_metrics, usage_summary, with_episode_counters
 from raylrl.report.page.document import PageWriter
 from raylrl.report.progress import Progress
-from raylrl.report.prometheus import RunMetrics
-from raylrl.report.timeline import event, idle_metrics, replica_events
-from raylrl.report.tracker import tracked
+from raylrl.report.prometheus import PrometheusRunMetrics
+from raylrl.report.timeline import idle_metrics, replica_trace_lines, trace_line
+from raylrl.report.tracker import sending_to_wandb
 from raylrl.store.checkpoints import MAIN_STAGE, STEP_KEYS, StageName
 from raylrl.store.folder import source_types
 from raylrl.store.output import Output
@@ -46,10 +46,10 @@ class PhaseSpan(NamedTuple):
 
 
 @contextmanager
-def publishing(output: Output) -> Iterator[None]:
+def updating_page_and_wandb(output: Output) -> Iterator[None]:
     """Keeps report.html and Weights & Biases up to date with the run folder, for as long as the `with` block lasts."""
     run_name = last_name(output.destination)  # This is the last part of the output's path or URL.
-    with tracked(output.settings.wandb, output.local_folder, run_name), PageWriter(output).running():
+    with sending_to_wandb(output.settings.wandb, output.local_folder, run_name), PageWriter(output).running():
         yield
 
 
@@ -72,7 +72,7 @@ class Report:
         self._total_usage_by_model: dict[str, Usage] = defaultdict(Usage)
         self._has_warned_of_unscored = False
         self._policies_warned_of_truncation: set[str] = set()
-        self._prometheus = RunMetrics()
+        self._prometheus = PrometheusRunMetrics()
         self.start_clock()
 
     def begin(self, steps: int, row_counts: Mapping[str, int]) -> None:
@@ -112,7 +112,7 @@ class Report:
         ended = time.time()
         self._idle_measured_at = ended
         if self._run.settings.timeline:
-            self._folder.add_events(replica_events(busy))
+            self._folder.add_events(replica_trace_lines(busy))
         return idle_metrics(busy, began, ended)
 
     def log_supervised(self, stage: StageName, step: int, metrics: Mapping[str, float]) -> None:
@@ -145,7 +145,7 @@ class Report:
             metrics["time/estimated_step_s"] = estimated_step_s
         for name in self._policies:
             metrics |= policy_metrics(name, episodes, step, taken=[*metrics, *measured])
-        metrics = with_counters({**metrics, **phase_metrics, **measured}, episodes)
+        metrics = with_episode_counters({**metrics, **phase_metrics, **measured}, episodes)
 
         self._folder.add_metrics(metrics)
         self._prometheus.show(metrics)
@@ -198,7 +198,7 @@ class Report:
             events = []
             for span in spans:
                 events.append(
-                    event(role="driver", lane="steps", name=span.title, start=span.start, end=span.end, step=step)
+                    trace_line(role="driver", lane="steps", name=span.title, start=span.start, end=span.end, step=step)
                 )
             self._folder.add_events(events)
         return phase_metrics

@@ -38,15 +38,15 @@ def idle_metrics(busy: BusySpans, began: float, ended: float) -> dict[str, float
     return metrics
 
 
-def replica_events(busy: BusySpans) -> Iterator[str]:
+def replica_trace_lines(busy: BusySpans) -> Iterator[str]:
     """Yields a line of the trace file for each stretch of time in which a replica was busy."""
     for pool, spans_by_replica in busy.items():
         for number, spans in spans_by_replica.items():
             for start, end in _merge_overlapping(spans):
-                yield event(role=f"pool {pool}", lane=f"{pool} {number}", name="Busy", start=start, end=end)
+                yield trace_line(role=f"pool {pool}", lane=f"{pool} {number}", name="Busy", start=start, end=end)
 
 
-def event(role: str, lane: str, name: str, start: float, end: float, **details: object) -> str:
+def trace_line(role: str, lane: str, name: str, start: float, end: float, **details: object) -> str:
     """Returns the line of the trace file for one event. `start` and `end` are in seconds since the epoch.
 
     A viewer draws the event as a bar that is labelled `name`. `role` is the heading of a group of rows, such as

@@ -2,7 +2,7 @@
 
 The sender is a process because wandb's calls cannot be cancelled: on a silent server they would hold a thread, and the
 run's exit, for ever. A process can also send the last metrics after the run's own process has been killed.
-`tracked` starts that process from the run, and `main` is what the process runs.
+`sending_to_wandb` starts that process from the run, and `main` is what the process runs.
 """
 
 import hashlib
@@ -54,7 +54,7 @@ STDIN_FD = 0
 
 
 @contextmanager
-def tracked(settings: WandbSettings, folder: Path, name: str) -> Iterator[None]:
+def sending_to_wandb(settings: WandbSettings, folder: Path, name: str) -> Iterator[None]:
     """Sends the run in `folder` to W&B while the `with` block lasts, if the settings ask for that."""
     if not settings.is_on:
         yield

@@ -13,7 +13,7 @@ from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.data.items import Item
 from raylrl.data.order import shuffled_batches
 from raylrl.records import Episode
-from raylrl.rollout.refill import Refill
+from raylrl.rollout.refill import SlotFiller
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpoints import RunState
 
@@ -47,7 +47,7 @@ class Buffer:
         self._settings = rollouts.job.settings
         self._outages = rollouts.outages
         self._rows_in_all = rows_in_all
-        self._refill = Refill(rollouts.job, items, rollout=rollouts.rollout, retired=state.retired)
+        self._refill = SlotFiller(rollouts.job, items, rollout=rollouts.rollout, retired=state.retired)
         batches = shuffled_batches(
             items,
             self._settings.batch.prompts,
@@ -97,8 +97,8 @@ class Buffer:
 
         A step trains nothing if the judge gave no usable verdict, or if no group had different rewards.
         """
-        self._outages.check_not_lasting(at_last_step=self.rows_taken == self._rows_in_all)
-        self._refill.check_not_starved(episodes)
+        self._outages.raise_if_outage_lasts(at_last_step=self.rows_taken == self._rows_in_all)
+        self._refill.raise_if_steps_stay_empty(episodes)
 
     def _start_steps(self) -> None:
         """Starts to sample further steps, until staleness + 1 are in flight or no row is left."""
@@ -114,7 +114,7 @@ class Buffer:
         slot_fillings = []
         for index, item in enumerate(items):
             slot = f"{step}-{index}"
-            chosen_item = self._refill.unless_retired(item, slot)
+            chosen_item = self._refill.replace_if_retired(item, slot)
             slot_fillings.append(self._refill.fill(chosen_item, slot, step))
         episodes_by_slot = await gather_or_cancel(slot_fillings)
         return [episode for episodes in episodes_by_slot for episode in episodes]

@@ -1,7 +1,7 @@
 """The `ctx` that a task's code gets for one row, and the object that `ctx.model(name)` returns.
 
 These classes implement the protocols `Context` and `Model` of `raylrl.tasks.api`. `EpisodeContext` inherits its
-bookkeeping from `EpisodeState`, and `grade`, `compare` and `judge` from `Judging`. A "trajectory" is a
+bookkeeping from `EpisodeState`, and `grade`, `compare` and `judge` from `JudgingContext`. A "trajectory" is a
 conversation of several turns that is rewarded as a whole, and is represented by the reply of its last turn.
 
 A `Job` is the task with its settings. A "pool" is the replicas (Ray actors) that serve one model, or the sandbox. A
@@ -21,20 +21,20 @@ from raylrl.errors import CallExpired, PromptTooLong, UsageError, did_you_mean
 from raylrl.messages import as_turns
 from raylrl.records import Reply, derive_seed
 from raylrl.rollout.endpoint import OpenEndpoint
-from raylrl.rollout.judges import Judging
+from raylrl.rollout.judges import JudgingContext
 from raylrl.rollout.killable import call_in_process
-from raylrl.rollout.main_thread import MainThread
+from raylrl.rollout.main_thread import MainThreadRunner
 from raylrl.rollout.pool_client import PoolClient
-from raylrl.rollout.sampler import Sampler, dialogue_after
+from raylrl.rollout.sampler import Sampler, dialogue_with_reply
 from raylrl.rollout.sandbox_client import SandboxClient
 from raylrl.rollout.scorer_client import ScorerClient
-from raylrl.rollout.tool_loop import TurnLimits, length_limit, next_turn, run_tool_loop
+from raylrl.rollout.tool_loop import ToolLoopLimits, run_tool_loop, sample_next_turn, trajectory_token_limit
 from raylrl.tasks.job import Job
 from raylrl.tasks.threads import Threads, Unfinished
 from raylrl.tasks.tools import Toolbox
 
 
-class EpisodeContext(Judging):
+class EpisodeContext(JudgingContext):
     """One row's access to the run: its models, judges, scorers and sandbox."""
 
     def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
@@ -54,7 +54,7 @@ class EpisodeContext(Judging):
         function_modules = [function.module for function in job.spec.functions.values()]
         self._user_modules = (task_module, *function_modules)
         # A function that cannot work in a thread, as when it sets an alarm, runs on a helper process's main thread.
-        main_thread = MainThread(self._user_modules, settings.rollout.processes)
+        main_thread = MainThreadRunner(self._user_modules, settings.rollout.processes)
         self.threads = Threads(on_main_thread=main_thread.call)
         """Runs the user's blocking functions, such as tools, beside the worker's event loop."""
 
@@ -91,8 +91,8 @@ class EpisodeContext(Judging):
                 *arguments,
                 timeout_s=timeout_s,
                 processes=self.settings.rollout.processes,
-                modules=tuple(reward_modules),
-                importable=self._user_modules,
+                preloaded_modules=tuple(reward_modules),
+                importable_modules=self._user_modules,
             )
         except CallExpired:  # This is a kind of SandboxFailure.
             for reply in self.policy_replies:
@@ -175,7 +175,7 @@ class ModelClient(Sampler):
         """
         if max_total_tokens is None:
             return await super().sample(messages, n, pattern=pattern, **sampling)
-        uncapped_sampling = self.sampling(sampling)
+        uncapped_sampling = self.sampling_with(sampling)
         capped_sampling = uncapped_sampling.capped(max_total_tokens)
         replies = await super().sample(messages, n, pattern=pattern, **capped_sampling.model_dump())
         for reply in replies:
@@ -209,13 +209,13 @@ class ModelClient(Sampler):
         # Cutting needs the model's tokenizer, which raylrl has only for a hosted model.
         may_cut = not self._is_remote and any(message["role"] in roles_to_cut for message in new_messages)
         if max_total_tokens or may_cut:
-            max_length = length_limit(reply, max_total_tokens)
-            reply_message = dialogue_after(reply, turns=[])[-1]  # This is the reply as an assistant's message.
+            max_length = trajectory_token_limit(reply, max_total_tokens)
+            reply_message = dialogue_with_reply(reply, turns=[])[-1]  # This is the reply as an assistant's message.
             # If even the cut messages do not fit, `Sampler.extend` below meets the same error. That method decides
             # what becomes of a trajectory that has filled its context.
             with suppress(PromptTooLong):
-                turn_sampling = self.sampling(sampling)
-                turn = await next_turn(
+                turn_sampling = self.sampling_with(sampling)
+                turn = await sample_next_turn(
                     self, reply, reply_message, new_messages, turn_sampling, max_length, roles_to_cut
                 )
                 if turn is None:  # The trajectory has spent its `max_total_tokens`.
@@ -245,7 +245,7 @@ class ModelClient(Sampler):
         if max_turns < 1 or (max_total_tokens is not None and max_total_tokens < 1):
             raise ValueError("max_turns and max_total_tokens must be at least 1")
         toolbox = Toolbox(tools, self.episode.threads)
-        limits = TurnLimits(turns=max_turns, tokens=max_total_tokens, tool_timeout_s=tool_timeout_s)
+        limits = ToolLoopLimits(turns=max_turns, tokens=max_total_tokens, tool_timeout_s=tool_timeout_s)
         prompt_with_tools = toolbox.offered_in(messages)
         first_turns = await self.sample(prompt_with_tools, n, max_total_tokens=max_total_tokens, **sampling)
         return await gather_or_cancel(run_tool_loop(turn, self, toolbox, limits) for turn in first_turns)

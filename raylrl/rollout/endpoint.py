@@ -18,8 +18,8 @@ from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
 from raylrl.records import UNAPPLIED, Reply
 from raylrl.rollout.cutting import cut_to_fit
-from raylrl.rollout.openai_api import ADVICE_BY_UNSERVED_FIELD, ApiError, ChatRequest, Json, completion_body
-from raylrl.rollout.openai_server import Session, shared_server
+from raylrl.rollout.openai_api import ADVICE_BY_UNSERVED_FIELD, ApiError, ChatRequest, JsonObject, completion_body
+from raylrl.rollout.openai_server import EndpointSession, shared_server
 from raylrl.rollout.sampler import Sampler
 from raylrl.rollout.tool_loop import as_assistant_message
 
@@ -34,7 +34,7 @@ class MessageKey(NamedTuple):
 
     role: str
     trimmed_content: str
-    called_functions: list[Json]
+    called_functions: list[JsonObject]
     offered_tools: Any
     template_variables: Any
 
@@ -72,8 +72,8 @@ class OpenEndpoint:
         self._server = shared_server()
         self._is_open = True
         self.base_url = self._server.base_url
-        session = Session(model=self.model, complete=self._complete, loop=asyncio.get_running_loop())
-        self.api_key = self._server.admit(session)  # The server sends each request with this key to `_complete`.
+        session = EndpointSession(model=self.model, complete=self._complete, loop=asyncio.get_running_loop())
+        self.api_key = self._server.register(session)  # The server sends each request with this key to `_complete`.
         return self
 
     async def __aexit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
@@ -114,7 +114,7 @@ class OpenEndpoint:
             last_turn.ending = "answered"
         return last_turn
 
-    async def _complete(self, request: ChatRequest) -> Json:
+    async def _complete(self, request: ChatRequest) -> JsonObject:
         """Returns the response's body for one call of the agent. Any error is raised as an `ApiError` for the agent."""
         if not self._is_open:
             raise ApiError("This endpoint has closed.", status=401, code="invalid_api_key")
@@ -131,7 +131,7 @@ class OpenEndpoint:
             self._internal_error = error
             raise ApiError(str(error), status=500, code="server_error") from None
 
-    def _handle_overflow(self, error: PromptTooLong) -> Json:
+    def _handle_overflow(self, error: PromptTooLong) -> JsonObject:
         """Raises OpenAI's error for a prompt that is too long, or returns an empty answer in its place.
 
         If the agent lets that error escape, the worker runs the row again with `truncates_on_overflow` set. In that
@@ -151,10 +151,12 @@ class OpenEndpoint:
             )
         raise ApiError(f"{error}.", code="context_length_exceeded") from None
 
-    async def _answer(self, request: ChatRequest) -> Json:
+    async def _answer(self, request: ChatRequest) -> JsonObject:
         """Samples one turn for the request, records it, and returns the response's body."""
         self._refuse_unsupported(request)
-        messages = self._sampler.as_given(request.conversation())  # This adds the run's system prompt for a policy.
+        messages = self._sampler.prompt_for_model(
+            request.conversation()
+        )  # This adds the run's system prompt for a policy.
         keys = [_key_of(message) for message in messages]
         parent = self._call_extended_by(keys)
         max_tokens = request.max_completion_tokens or request.max_tokens
@@ -167,8 +169,8 @@ class OpenEndpoint:
         except ValueError as error:
             raise ApiError(f"{error}.") from None
 
-        reply = await self._sampler.one_turn(
-            prompt, prompt_ids, sampling, max_tokens=max_tokens, salt=self._trajectory_id, stop=request.stops
+        reply = await self._sampler.sample_one_turn(
+            prompt, prompt_ids, sampling, max_tokens=max_tokens, dialogue_id=self._trajectory_id, stop=request.stops
         )
         reply.id = f"{self._trajectory_id}/{len(self._calls)}"
         reply.parent = parent.reply.id if parent else None
@@ -193,7 +195,7 @@ class OpenEndpoint:
         changes = {}
         if self._episode.is_eval:
             changes = request.model_dump(include={"temperature", "top_p"}, exclude_none=True)
-        sampling = self._sampler.sampling(changes)
+        sampling = self._sampler.sampling_with(changes)
         for field in request.unapplied_fields(sampling.model_dump()):
             self._episode.counts[UNAPPLIED + field] += 1
         return sampling
@@ -246,7 +248,7 @@ class OpenEndpoint:
         parent_prompt = parent.reply.prompt
         parent_answer, *new_messages = messages[len(parent_prompt) :]
         # The prompt's ids are the parent's prompt and sampled tokens as they were, and then the new messages.
-        encode_after_parent = partial(self._sampler.ids_after, parent.reply)
+        encode_after_parent = partial(self._sampler.next_prompt_ids, parent.reply)
         new_messages, prompt_ids = cut_to_fit(new_messages, encode_after_parent, prompt_room, counts)
         return [*parent_prompt, parent_answer, *new_messages], prompt_ids
 

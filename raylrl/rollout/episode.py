@@ -24,7 +24,7 @@ from raylrl.tasks.verdict_cache import VerdictCache
 
 # The `rl_step` of an episode that is not trained on, such as an evaluation's. RL steps count from 1, so where the
 # earliest step goes first, such an episode goes before all others.
-NO_STEP = 0
+NO_RL_STEP = 0
 
 
 class EpisodeState:
@@ -35,7 +35,7 @@ class EpisodeState:
         self.pools = pools
         self.episode_id = episode_id
         self.is_eval = is_eval
-        self.rl_step = NO_STEP
+        self.rl_step = NO_RL_STEP
         """The RL step that will train on the episode. Pools that share GPUs serve the earliest step first."""
         self.truncates_on_overflow = False
         """Whether a trajectory that fills its context just ends, in place of raising `ContextOverflow`.

@@ -49,7 +49,7 @@ def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
                 reply.dropped = None
 
 
-def rank_failures(episodes: Sequence[Episode]) -> None:
+def rank_failed_replies_last(episodes: Sequence[Episode]) -> None:
     """Gives each failed reply the lowest reward and credit among its peers, unless its own are lower.
 
     - The peers are the scored replies of its group. If there are none, they are the scored replies of its source.
@@ -86,7 +86,7 @@ def rank_failures(episodes: Sequence[Episode]) -> None:
             _lower_reward(reply, last_place.reward)
 
 
-def count_failures_against(episodes: Sequence[Episode]) -> None:
+def penalize_failures_in_eval(episodes: Sequence[Episode]) -> None:
     """For an evaluation: gives each failed reply its source's worst reward, and at most 0.
 
     Otherwise a policy could raise its mean reward by failing on the hard rows.

@@ -19,7 +19,7 @@ from raylrl.cluster.resources import pool_label
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
 from raylrl.records import BusySpans
-from raylrl.report.prometheus import PoolMetrics
+from raylrl.report.prometheus import PrometheusPoolMetrics
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.pool_client import Roster, WorkerReport
 from raylrl.rollout.worker import RolloutWorker
@@ -40,7 +40,7 @@ class Heartbeats:
         self._exchanges: set[asyncio.Task[None]] = set()
         self._busy_spans = _no_busy_spans()
         self._judge_tokens = 0
-        self._prometheus = PoolMetrics()
+        self._prometheus = PrometheusPoolMetrics()
 
     def start(self, workers: Pool) -> None:
         """Starts to exchange heartbeats with the rollout workers, in the background."""

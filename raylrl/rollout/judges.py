@@ -46,7 +46,7 @@ class Comparison(NamedTuple):
     model: str
 
 
-class Judging(EpisodeState, ABC):
+class JudgingContext(EpisodeState, ABC):
     """The part of a context that judges. It implements those methods of `raylrl.tasks.api.Context`."""
 
     def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:

@@ -50,19 +50,19 @@ async def call_in_process(
     *arguments: Any,
     timeout_s: float | None = 30,
     processes: int | None = None,
-    modules: tuple[UserModule, ...] = (),
-    importable: tuple[UserModule, ...] = (),
+    preloaded_modules: tuple[UserModule, ...] = (),
+    importable_modules: tuple[UserModule, ...] = (),
 ) -> Any:
     """Returns `function(*arguments)` from one of `processes` helper processes, or raises what the function raised.
 
     Raises `CallExpired` if the function overruns `timeout_s`, ends its process or calls `sys.exit`. The deadline runs
     only from when a helper process takes the call up.
 
-    A helper process loads `modules` as it starts. It does not load `importable`, but makes
+    A helper process loads `preloaded_modules` as it starts. It does not load `importable_modules`, but makes
     those files, and the files beside them that they import, available to `import`.
     """
     name = getattr(function, "__name__", "the function")
-    pool = _pool_for(processes or DEFAULT_PROCESSES, modules, importable)
+    pool = _pool_for(processes or DEFAULT_PROCESSES, preloaded_modules, importable_modules)
     pickled_call = cloudpickle.dumps((function, arguments))
     future = pool.schedule(_run_pickled_call, [pickled_call], timeout=timeout_s)
     try:
@@ -79,14 +79,16 @@ async def call_in_process(
     return result
 
 
-def _pool_for(processes: int, preloaded: tuple[UserModule, ...], importable: tuple[UserModule, ...]) -> ProcessPool:
+def _pool_for(
+    processes: int, preloaded: tuple[UserModule, ...], importable_modules: tuple[UserModule, ...]
+) -> ProcessPool:
     """Returns the pool of helper processes for these modules, which starts on first use.
 
     Pebble's pool replaces a single process that overruns. This function replaces the whole pool once the source of
     one of the modules has changed.
     """
     # An installed module has no `source`, and a helper process can import it without help.
-    importable_files = tuple(module for module in importable if module.source is not None)
+    importable_files = tuple(module for module in importable_modules if module.source is not None)
     all_modules = preloaded + importable_files
     key = _PoolKey(processes, len(preloaded), tuple(module.location for module in all_modules))
     if key in _started_pools and _started_pools[key].modules != all_modules:
@@ -110,7 +112,9 @@ def _shut_down(pool: ProcessPool) -> None:
 # The rest of this file runs in a helper process.
 
 
-def _set_up_helper(preloaded: tuple[UserModule, ...], importable: tuple[UserModule, ...], user_folders: Layout) -> None:
+def _set_up_helper(
+    preloaded: tuple[UserModule, ...], importable_modules: tuple[UserModule, ...], user_folders: Layout
+) -> None:
     """Prepares a new helper process to run the user's functions."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
@@ -118,7 +122,7 @@ def _set_up_helper(preloaded: tuple[UserModule, ...], importable: tuple[UserModu
         # If the user's function starts processes, they must be forks. A spawned one could not import a user's file.
         multiprocessing.set_start_method("fork", force=True)
     adopt(user_folders)  # The user's files then have the same module names here as in the calling process.
-    for module in importable:
+    for module in importable_modules:
         module.make_importable()
     for module in preloaded:
         with suppress(UsageError):  # If a module cannot be loaded, the call that needs it will say so.

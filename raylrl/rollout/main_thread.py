@@ -19,13 +19,13 @@ import cloudpickle
 
 from raylrl.errors import CallExpired, first_line
 from raylrl.rollout.killable import awaited_if_async, call_in_process
-from raylrl.rollout.module_state import PickledVariables, ReachableVariables, pickled
+from raylrl.rollout.module_state import PickledVariables, ReachableVariables, pickle_value
 from raylrl.tasks.threads import CannotMove, Unfinished, without_arguments
 from raylrl.tasks.user_code import UserFunction, UserModule
 
 
 @dataclass(frozen=True)
-class MainThread:
+class MainThreadRunner:
     """Runs calls on the main threads of helper processes."""
 
     modules: tuple[UserModule, ...]
@@ -44,11 +44,11 @@ class MainThread:
         try:
             if defining_module is None:  # The function cannot be looked up by name, so it is sent as a pickle.
                 pickled_call = cloudpickle.dumps(bound_call)
-                variables = ReachableVariables(plain_function).data()
+                variables = ReachableVariables(plain_function).pickle_data_values()
                 moved_call = _CallByCopy(name, pickled_call, variables)
             else:
-                pickled_arguments = pickled((bound_call.args, bound_call.keywords))
-                variables = ReachableVariables(plain_function).data()
+                pickled_arguments = pickle_value((bound_call.args, bound_call.keywords))
+                variables = ReachableVariables(plain_function).pickle_data_values()
                 moved_call = _CallByName(UserFunction(defining_module, name), pickled_arguments, variables)
         except Exception as error:  # The type of a pickling error depends on the object that fails.
             raise CannotMove(f"it holds what cannot be copied there ({first_line(error)})") from None
@@ -59,8 +59,8 @@ class MainThread:
                 moved_call,
                 timeout_s=timeout_s,
                 processes=self.processes,
-                modules=modules_to_preload,
-                importable=self.modules,
+                preloaded_modules=modules_to_preload,
+                importable_modules=self.modules,
             )
         except CallExpired as error:  # The call overran or exited. `Threads` expects `Unfinished` for that.
             raise Unfinished(str(error)) from None
@@ -128,11 +128,11 @@ def _call_with_variables(bound_call: functools.partial[Any], variables_of_caller
     # A `ReachableVariables` holds the objects that the variables referred to when it was made. Both the assignment and
     # the call may bind the variables to other objects, so a new `ReachableVariables` is made after each.
     ReachableVariables(bound_call.func).assign(variables_of_caller)
-    values_before = ReachableVariables(bound_call.func).snapshot()
+    values_before = ReachableVariables(bound_call.func).pickle_state_to_compare()
     try:
         return awaited_if_async(bound_call())
     finally:
-        values_after = ReachableVariables(bound_call.func).snapshot()
+        values_after = ReachableVariables(bound_call.func).pickle_state_to_compare()
         for variable, pickled_value in values_after.items():
             if variable in values_before and values_before[variable] != pickled_value:
                 raise CannotMove(f"it changes the variable {variable.name}, and that change would be lost")

@@ -16,7 +16,7 @@ from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Service
 from raylrl.cluster.resources import pool_resources
 from raylrl.cluster.turn_gpus import TurnGpus
-from raylrl.cluster.turns import Sleeper
+from raylrl.cluster.turns import TurnTaker
 from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError
 from raylrl.models.files import is_reward_model
@@ -74,7 +74,7 @@ class ModelPools:
             return None
         service = self.service(name)
         replica_count = service.resources.count if service.resources else 1
-        shared_gpus_of_replicas = self.turn_gpus.seats_of(name)
+        shared_gpus_of_replicas = self.turn_gpus.gpus_by_replica(name)
         self.running[name] = Pool(service, replica_count, self._settings, shared_gpus_of_replicas, self.turn_gpus.turns)
         return self.running[name]
 
@@ -101,7 +101,7 @@ class ModelPools:
         `waiting` has a pool's name and a step wherever an episode of that step waits for that pool.
         """
         # The newest steps come first, so that each pool ends up with the oldest step that waits for it.
-        oldest_step_by_pool: dict[Sleeper, int] = {}
+        oldest_step_by_pool: dict[TurnTaker, int] = {}
         for name, step in sorted(waiting, key=_newest_step_first):
             pool = self.running.get(name)
             if pool and pool.seats:  # `seats` has the replicas' shared GPUs, and is empty unless they take turns.
@@ -136,7 +136,7 @@ class ModelPools:
             # A new client starts in a moment.
             if name != SANDBOX and self._settings.models[name].url:
                 self.stop(name)
-        self.are_kept = await self.turn_gpus.turns.can_go_on()
+        self.are_kept = await self.turn_gpus.turns.have_switches_succeeded()
         return self.are_kept
 
     def set_model(self, name: str, model: ModelSettings) -> None:

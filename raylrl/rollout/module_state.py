@@ -66,7 +66,7 @@ class ReachableVariables:
             for variable_id in sorted(new_ids):
                 self._follow(self._variables[variable_id].value)
 
-    def data(self) -> PickledVariables:
+    def pickle_data_values(self) -> PickledVariables:
         """Returns the pickled value of each variable that holds data and can be pickled."""
         data: PickledVariables = {}
         for variable_id, variable in self._variables.items():
@@ -74,27 +74,27 @@ class ReachableVariables:
             has_standard_data_type = isinstance(variable.value, DATA_TYPES) or type_module in MODULES_OF_DATA_TYPES
             if has_standard_data_type or self._is_user_module(type_module):
                 with suppress(Exception):  # The type of a pickling error depends on the object that fails.
-                    data[variable_id] = pickled(variable.value)
+                    data[variable_id] = pickle_value(variable.value)
         return data
 
-    def snapshot(self) -> PickledVariables:
+    def pickle_state_to_compare(self) -> PickledVariables:
         """Returns the pickled state of the variables, to be compared before and after a call.
 
         A variable that holds data is represented by its value. A connection to an SQLite database in memory is
         represented by its count of writes. An SQLite database in a file is left out, as all processes share it.
         """
-        snapshot = self.data()
+        snapshot = self.pickle_data_values()
         for variable_id, variable in self._variables.items():
             if isinstance(variable.value, sqlite3.Connection):
                 with suppress(sqlite3.Error):  # The connection is closed.
                     _, _, database_file = variable.value.execute("pragma database_list").fetchone()
                     if not database_file:
-                        snapshot[variable_id] = pickled(variable.value.total_changes)
+                        snapshot[variable_id] = pickle_value(variable.value.total_changes)
         return snapshot
 
     def assign(self, other_data: PickledVariables) -> None:
         """Gives the variables in this process the values that they have in another process, where those differ."""
-        for variable_id, pickled_value in self.data().items():
+        for variable_id, pickled_value in self.pickle_data_values().items():
             if variable_id in other_data and other_data[variable_id] != pickled_value:
                 self._variables[variable_id].assign(pickle.loads(other_data[variable_id]))
 
@@ -155,7 +155,7 @@ class ReachableVariables:
         return [function for function in functions if self._is_user_module(function.__module__)]
 
 
-def pickled(value: object) -> bytes:
+def pickle_value(value: object) -> bytes:
     """Returns the value's pickle, from cloudpickle only if plain pickle fails.
 
     Plain pickle is preferred because it refers to a class by name, where cloudpickle may copy the class. An enum's

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt
 from raylrl.conversation.types import Message
 from raylrl.messages import as_messages, joined_parts
 
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 
 # OpenAI's or vLLM's server accepts these fields, and they change the prompt or the form of the answer. The endpoint
 # does not implement them, so it refuses them, with this advice on what to do instead.
@@ -52,7 +52,7 @@ class Function(BaseModel):
 
     name: str
     description: str | None = None
-    parameters: Json | None = None
+    parameters: JsonObject | None = None
 
 
 class Tool(BaseModel):
@@ -85,12 +85,12 @@ class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
-    messages: list[Json]
+    messages: list[JsonObject]
     tools: list[Tool] | None = None
-    tool_choice: str | Json | None = None
+    tool_choice: str | JsonObject | None = None
     parallel_tool_calls: bool | None = None
-    response_format: Json | None = None
-    chat_template_kwargs: Json | None = None
+    response_format: JsonObject | None = None
+    chat_template_kwargs: JsonObject | None = None
     reasoning_effort: str | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
@@ -99,7 +99,7 @@ class ChatRequest(BaseModel):
     stop: str | list[str] | None = None
     n: Literal[1] | None = None  # Each call is recorded as one turn, so it can have only one choice.
     stream: bool | None = None
-    stream_options: Json | None = None
+    stream_options: JsonObject | None = None
 
     @staticmethod
     def read(body: bytes) -> "ChatRequest":
@@ -131,7 +131,7 @@ class ChatRequest(BaseModel):
                 return name
         return None
 
-    def unapplied_fields(self, sampling: Json) -> list[str]:
+    def unapplied_fields(self, sampling: JsonObject) -> list[str]:
         """Returns the names of the request's fields that ask for something which the call will not do.
 
         `sampling` has the sampling settings that the call really uses, by name. For example, a request's
@@ -168,7 +168,7 @@ class ChatRequest(BaseModel):
             schemas = [_schema_with_defaults(tool) for tool in self.tools]
             messages.insert(0, {"role": "tools", "content": "", "tools": schemas})
 
-        template_variables: Json = {}
+        template_variables: JsonObject = {}
         if self.reasoning_effort:
             template_variables["reasoning_effort"] = self.reasoning_effort
         template_variables |= self.chat_template_kwargs or {}
@@ -223,7 +223,7 @@ class ChatRequest(BaseModel):
         return f"Answer with a call to the tool {' or '.join(allowed_names)}."
 
 
-def _schema_with_defaults(tool: Tool) -> Json:
+def _schema_with_defaults(tool: Tool) -> JsonObject:
     """Returns the tool's schema for a chat template, with an empty value for each field that the agent left out."""
     defaults = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     return {"type": "function", "function": defaults | tool.function.model_dump(exclude_none=True)}
@@ -231,7 +231,7 @@ def _schema_with_defaults(tool: Tool) -> Json:
 
 def completion_body(
     model: str, message: Message, finish_reason: str, *, prompt_tokens: int, completion_tokens: int
-) -> Json:
+) -> JsonObject:
     """Returns the body of a response that has one choice, the assistant's `message`."""
     if message.get("tool_calls"):
         calls = [_with_arguments_as_text(call) for call in message["tool_calls"]]
@@ -252,14 +252,14 @@ def completion_body(
     }
 
 
-def _with_arguments_as_text(call: Json) -> Json:
+def _with_arguments_as_text(call: JsonObject) -> JsonObject:
     """Returns the tool call with its arguments as a string of JSON, as the API has them."""
     function = call["function"]
     arguments_text = json.dumps(function["arguments"], ensure_ascii=False)
     return call | {"function": function | {"arguments": arguments_text}}
 
 
-def as_event_stream(body: Json, request: ChatRequest) -> str:
+def as_event_stream(body: JsonObject, request: ChatRequest) -> str:
     """Returns a response's body as server-sent events, for `stream=true`. The whole message is in the first chunk."""
     header = {"id": body["id"], "created": body["created"], "model": body["model"], "object": "chat.completion.chunk"}
     (choice,) = body["choices"]

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from raylrl.rollout.openai_api import ApiError, ChatRequest, Json, as_event_stream
+from raylrl.rollout.openai_api import ApiError, ChatRequest, JsonObject, as_event_stream
 
 BLOCKED_AFTER_S = 60  # If the worker's event loop does nothing for this long, the agent is taken to be blocking it.
 MAX_BODY_BYTES = 64 * 2**20
@@ -23,11 +23,11 @@ ANY_FREE_PORT = 0
 
 
 @dataclass(frozen=True)
-class Session:
+class EndpointSession:
     """What the server knows of one open endpoint."""
 
     model: str
-    complete: Callable[[ChatRequest], Awaitable[Json]]
+    complete: Callable[[ChatRequest], Awaitable[JsonObject]]
     """Returns the body of the response to a request, or raises `ApiError`."""
     loop: asyncio.AbstractEventLoop
     """The worker's event loop, on which `complete` must run."""
@@ -41,13 +41,13 @@ class Server:
     """
 
     def __init__(self) -> None:
-        self._session_by_key: dict[str, Session] = {}
+        self._session_by_key: dict[str, EndpointSession] = {}
         listener = socket.create_server(("127.0.0.1", ANY_FREE_PORT), backlog=MAX_WAITING_CONNECTIONS)
         _, port = listener.getsockname()
         self.base_url = f"http://127.0.0.1:{port}/v1"
         threading.Thread(target=asyncio.run, args=[self._serve(listener)], name="endpoints", daemon=True).start()
 
-    def admit(self, session: Session) -> str:
+    def register(self, session: EndpointSession) -> str:
         """Starts to serve the session, and returns its new API key."""
         key = f"sk-{secrets.token_hex(24)}"
         self._session_by_key[key] = session
@@ -105,10 +105,10 @@ async def _refuse_if_blocked(loop: asyncio.AbstractEventLoop) -> None:
         ) from None
 
 
-async def _complete_on_loop_of_worker(session: Session, chat_request: ChatRequest) -> Json:
+async def _complete_on_loop_of_worker(session: EndpointSession, chat_request: ChatRequest) -> JsonObject:
     """From the server's thread, has the endpoint answer on the worker's event loop. Returns the response's body."""
 
-    async def complete() -> Json:  # `run_coroutine_threadsafe` takes a coroutine, and no other awaitable.
+    async def complete() -> JsonObject:  # `run_coroutine_threadsafe` takes a coroutine, and no other awaitable.
         return await session.complete(chat_request)
 
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(complete(), session.loop))

@@ -105,7 +105,7 @@ class OutageWatch:
             self._has_trained = True
         return self._reason_to_skip
 
-    def check_not_lasting(self, *, at_last_step: bool) -> None:
+    def raise_if_outage_lasts(self, *, at_last_step: bool) -> None:
         """Raises if `judge_outage_steps` steps in a row have made no update.
 
         At the run's last step, it also raises if the judge is silent, or if no step has made an update.

@@ -19,11 +19,11 @@ from raylrl.messages import as_turns
 from raylrl.records import ChatResult, Completion, Reply
 from raylrl.rollout.context import EpisodeContext, ModelClient
 from raylrl.rollout.pool_client import PoolClient
-from raylrl.rollout.sampler import dialogue_after
+from raylrl.rollout.sampler import dialogue_with_reply
 from raylrl.tasks.job import Job
 from raylrl.tasks.tools import CallFault, Toolbox
 
-OF_THE_TOOL_LOOP = {"turns": 1, "tool_calls": 0, "tool_errors": 0}
+DEFAULT_TOOL_LOOP_METRICS = {"turns": 1, "tool_calls": 0, "tool_errors": 0}
 """The metrics that `act` records on a reply, with the values that they have if the model answers at once."""
 
 
@@ -104,12 +104,12 @@ class PlayedModel(ModelClient):
         max_total_tokens: int | None = None,
         **sampling: Any,
     ) -> list[Reply]:
-        return self._play_first_turns(self.as_given(messages), n, parent=None)
+        return self._play_first_turns(self.prompt_for_model(messages), n, parent=None)
 
     async def continue_from(
         self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
     ) -> list[Reply]:
-        return self._play_first_turns(dialogue_after(reply, as_turns(messages)), n, parent=reply)
+        return self._play_first_turns(dialogue_with_reply(reply, as_turns(messages)), n, parent=reply)
 
     async def extend(
         self,
@@ -135,7 +135,7 @@ class PlayedModel(ModelClient):
         A tool that is a method of an object may have changed that object, which the reward may then read. So the calls
         to such tools are made again. Other tools, and the sandbox, are not called.
         """
-        replies = self._take_unplayed(n, self.as_given(messages))
+        replies = self._take_unplayed(n, self.prompt_for_model(messages))
         methods = [tool for tool in tools if inspect.ismethod(tool) and tool.__self__ is not self._ctx.sandbox]
         stateful_tools = Toolbox(methods, self._ctx.threads)
         tool_timeout_s = options.get("tool_timeout_s", 120)  # The default is that of `ModelClient.act`.
@@ -143,10 +143,10 @@ class PlayedModel(ModelClient):
             await _repeat_tool_calls(reply, stateful_tools, timeout_s=tool_timeout_s)
             # A reply from a user's file is only a final answer, and lacks what the tool loop would have recorded.
             if not reply.prompt:
-                reply.prompt = self.as_given(messages)
+                reply.prompt = self.prompt_for_model(messages)
             if not reply.ending:
                 reply.ending = "length" if reply.truncated else "answered"
-            reply.metrics = OF_THE_TOOL_LOOP | reply.metrics
+            reply.metrics = DEFAULT_TOOL_LOOP_METRICS | reply.metrics
         return self.episode.add_group(replies)
 
     def endpoint(self) -> NoReturn:

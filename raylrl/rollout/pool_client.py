@@ -14,9 +14,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from raylrl.cluster.balancer import POLL_S, Affinity, Balancer
+from raylrl.cluster.balancer import REPLICA_POLL_S, Affinity, Balancer
 from raylrl.cluster.replica import Replica
-from raylrl.cluster.waiting import stalls
+from raylrl.cluster.waiting import describe_stalls
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
 from raylrl.records import BusySpans
@@ -93,7 +93,7 @@ class PoolClient:
         report.demand = +self._slots_by_pool
         self._requests_by_pool_and_step = +self._requests_by_pool_and_step
         report.waiting = set(self._requests_by_pool_and_step)
-        report.stalls = stalls(self._settings.timeouts.stall_s)
+        report.stalls = describe_stalls(self._settings.timeouts.stall_s)
         if with_busy_spans:
             report.busy = {pool: balancer.busy_spans() for pool, balancer in self._balancer_by_pool.items()}
         return report
@@ -125,7 +125,7 @@ class PoolClient:
         started_at = time.monotonic()
         try:
             while pool not in self._roster:  # The driver starts a pool when it sees demand for it.
-                await asyncio.sleep(POLL_S)
+                await asyncio.sleep(REPLICA_POLL_S)
             if self._roster[pool] is None:
                 return None
             balancer = self._balancer_for(pool)

@@ -16,7 +16,7 @@ from raylrl.data.items import Item
 from raylrl.data.order import Mixture
 from raylrl.errors import RunError
 from raylrl.records import Episode, derive_seed, training_reward
-from raylrl.rollout.retirement import Retirement
+from raylrl.rollout.retirement import RetiredRows
 from raylrl.tasks.job import Job
 
 FLAT_GROUP_REASON = "equal rewards"  # The value of `dropped` on the replies of a flat group.
@@ -25,7 +25,7 @@ MAX_SPARE_DRAWS = 100  # How often a spare row is drawn again because it is reti
 RolloutFunction = Callable[[Item, str, int], Awaitable[Episode]]  # Takes a row, the episode's id, and the RL step.
 
 
-class Refill:
+class SlotFiller:
     """Fills a step's slots, and draws "spare" rows in place of those that would teach nothing.
 
     A spare row is drawn by seed from the same data source as the row that it replaces. Drawing it does not change the
@@ -39,11 +39,11 @@ class Refill:
         self._items = items
         self._rollout = rollout
         self._empty_steps_in_a_row = 0
-        self.retirement = Retirement(job, retired)
+        self.retirement = RetiredRows(job, retired)
 
-    def unless_retired(self, item: Item, slot: str) -> Item:
+    def replace_if_retired(self, item: Item, slot: str) -> Item:
         """Returns the row, or a spare if it is retired. With the chance `retire.comeback`, a retired row stays."""
-        if not self.retirement.has(item):
+        if not self.retirement.is_retired(item):
             return item
         generator = random.Random(derive_seed(self._settings.seed, "comeback", slot))
         if generator.random() < self._settings.retire.comeback:
@@ -73,7 +73,7 @@ class Refill:
             episodes.append(episode)
         return episodes
 
-    def check_not_starved(self, episodes: Sequence[Episode]) -> None:
+    def raise_if_steps_stay_empty(self, episodes: Sequence[Episode]) -> None:
         """Raises if, despite refills, `batch.max_empty_steps` steps in a row had nothing to train on.
 
         Call it once for each step, with that step's episodes.
@@ -107,7 +107,7 @@ class Refill:
             draw_name = episode_id + "'" * draw  # Each further draw adds an apostrophe, and so gets a new seed.
             seed = derive_seed(self._settings.seed, "refill", draw_name)
             spare = candidates[seed % len(candidates)]
-            if not self.retirement.has(spare):
+            if not self.retirement.is_retired(spare):
                 break
         return spare
 

@@ -25,7 +25,7 @@ SCORING_DIGEST_LENGTH = 8
 UNNAMED_SOURCE = ""  # The `source` of each row in a run whose data has no named sources.
 
 
-class Retirement:
+class RetiredRows:
     """The set of retired rows, which is updated from each step's rewards."""
 
     def __init__(self, job: Job, stored_keys: Iterable[str] = ()) -> None:
@@ -49,7 +49,7 @@ class Retirement:
                     self.retired.add(key)
         self._has_bare_row_hashes = any(":" not in key for key in self.retired)
 
-    def has(self, item: Item) -> bool:
+    def is_retired(self, item: Item) -> bool:
         """Returns whether the row is retired."""
         if not self.retired:
             return False

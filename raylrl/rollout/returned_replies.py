@@ -16,7 +16,7 @@ MAX_MAGNITUDE = 1e30
 FIELDS_OF_WHOLE_TRAJECTORY = ("reward", "credit", "dropped")
 
 
-def checked_replies(returned: Any, row_id: str) -> list[Reply]:
+def check_and_clean_replies(returned: Any, row_id: str) -> list[Reply]:
     """Returns the replies in `returned`, each once, with plain finite numbers. Raises if the task made a mistake."""
     if not isinstance(returned, list | tuple) or not all(isinstance(reply, Reply) for reply in returned):
         raise RunError(f"On row {row_id}, the task returned {returned!r:.80}; expected a list of replies.")

@@ -19,7 +19,7 @@ from raylrl.cluster.autoscaler import Autoscaler
 from raylrl.cluster.balancer import Balancer
 from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.nodes import Inventory, live_nodes
-from raylrl.cluster.placement import hardest_first, wait_for_room
+from raylrl.cluster.placement import in_placement_order, wait_for_room
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica, Service, Stub
 from raylrl.cluster.resources import Resources, worker_resources
@@ -29,12 +29,12 @@ from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import RoleFailure, RunError
 from raylrl.records import UNAPPLIED, BusySpans, Episode, Row
-from raylrl.rollout.episode import NO_STEP
+from raylrl.rollout.episode import NO_RL_STEP
 from raylrl.rollout.heartbeats import Heartbeats
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.row_retries import RowRetries
-from raylrl.rollout.worker import OBJECTS_PER_COLLECTION, RepliesByModel, RolloutWorker
+from raylrl.rollout.worker import GC_THRESHOLD_OBJECTS, RepliesByModel, RolloutWorker
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import SANDBOX, Roles
 
@@ -64,7 +64,7 @@ class Rollouts:
 
     async def __aenter__(self) -> Self:
         self._original_gc_threshold = gc.get_threshold()
-        gc.set_threshold(OBJECTS_PER_COLLECTION)  # Like a worker, the driver holds many episodes' lists of tokens.
+        gc.set_threshold(GC_THRESHOLD_OBJECTS)  # Like a worker, the driver holds many episodes' lists of tokens.
         settings = self.job.settings
         worker_service = Service(
             role="A rollout worker",
@@ -95,15 +95,15 @@ class Rollouts:
 
     # These methods each run the task on one row, in a worker.
 
-    async def rollout(self, item: Item, episode_id: str, step: int = NO_STEP) -> Episode:
+    async def rollout(self, item: Item, episode_id: str, step: int = NO_RL_STEP) -> Episode:
         """Returns the row's episode, which the RL step `step` will train on."""
         work = self._retrying_worker(item).rollout(item, episode_id, self.steps, step)
-        return await self._episode(work, item, episode_id)
+        return await self._await_episode(work, item, episode_id)
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
         """Returns the episode of a held-out row."""
         work = self._retrying_worker(item).evaluate(item, episode_id, self.steps)
-        return await self._episode(work, item, episode_id)
+        return await self._await_episode(work, item, episode_id)
 
     async def score(
         self, item: Item, given: RepliesByModel, episode_id: str = "", is_eval: bool = False
@@ -144,14 +144,14 @@ class Rollouts:
                 return self._balancer.call(method, arguments, timeout_key=timeout_key, request=request)
 
             async with self._rows_at_once:
-                return await self._retries.until_done(attempt)
+                return await self._retries.run_with_retries(attempt)
 
         return cast(RolloutWorker, Stub(send))
 
-    async def _episode(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
+    async def _await_episode(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
         """Returns the episode that `work` gives. In a training run, that is an empty one if the row is set aside."""
         if self._is_training_run:
-            episode = await self._retries.unless_set_aside(work, item, episode_id)
+            episode = await self._retries.await_or_set_aside(work, item, episode_id)
         else:
             episode = await work
         self._report_unapplied_fields(episode)
@@ -179,7 +179,7 @@ class Rollouts:
         `learners` has, by model, the function that places the model's learner.
         """
         await self._make_room(resources)
-        await self.pools.turn_gpus.held()
+        await self.pools.turn_gpus.wait_until_reserved()
         unplaced_roles = []
         for role in resources:
             if role.learner or (role.pool and role.pool not in self.pools.running):
@@ -190,8 +190,8 @@ class Rollouts:
         usable_node_count = sum("CPU" in node.resources for node in live_nodes())
         if usable_node_count < 2:  # With one node, the order cannot matter.
             return
-        early_roles = [role for role in unplaced_roles if role.goes_early]
-        for role in hardest_first(early_roles, Inventory(live_nodes())):
+        early_roles = [role for role in unplaced_roles if role.must_be_placed_early]
+        for role in in_placement_order(early_roles, Inventory(live_nodes())):
             pool = self.pools.get(role.pool) if role.pool else None  # This starts the pool.
             if pool:
                 await pool.placed()  # This waits until its replicas have their nodes, but not until they have loaded.
@@ -213,9 +213,9 @@ class Rollouts:
             return
         # If a role that needs certain nodes has yet to start, the pools that can run anywhere are stopped, as they
         # may be on those nodes. They start again on their next use.
-        if any(role.is_selective and role.pool not in self.pools.running for role in resources):
+        if any(role.needs_certain_nodes and role.pool not in self.pools.running for role in resources):
             for role in resources:
-                if role.pool and not role.is_selective:
+                if role.pool and not role.needs_certain_nodes:
                     await self.stop(role.pool)
 
     async def _wait_for_room(self, resources: Sequence[Resources]) -> None:
@@ -234,7 +234,7 @@ class Rollouts:
     async def start(self, name: str) -> list[Replica]:
         """Starts a pool without waiting for its first use. Returns its replicas once they have loaded."""
         if self.job.settings.takes_turns(name):
-            await self.pools.turn_gpus.held()
+            await self.pools.turn_gpus.wait_until_reserved()
         pool = self.pools.get(name)  # A reward model that is not trained yet has no pool.
         replicas = await pool.started() if pool else []
         await self._heartbeats.beat()  # This tells the workers of the new replicas at once.

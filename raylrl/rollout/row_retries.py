@@ -43,7 +43,7 @@ class RowRetries:
         self._rows_set_aside = 0
         self._has_reported_retry = False
 
-    async def until_done(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def run_with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Returns the result of `attempt()`, or raises its error once the row has no attempt left.
 
         A row may meet `recovery.retries` deaths. After a failed call it is tried only once more, since with the same
@@ -71,7 +71,7 @@ class RowRetries:
                     self._has_reported_retry = True
                     say(f"A row that fails is tried once more. The first to fail: {error}")
 
-    async def unless_set_aside(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
+    async def await_or_set_aside(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
         """Returns the episode that `work` gives or, if its row has failed for good, an episode with no replies.
 
         Raises if more than the share `recovery.max_set_aside` of all rows have failed for good.

@@ -58,8 +58,8 @@ class Sampler:
         """Returns `n` replies to the messages, as one group. Each must match the regular expression `pattern`."""
         if pattern and self._is_policy and not self.episode.is_eval:
             raise ValueError("a trained model cannot be held to a pattern: the learner would not apply the same mask")
-        prompt = self.as_given(messages)
-        query = ChatQuery(prompt, n, self.sampling(sampling), pattern)
+        prompt = self.prompt_for_model(messages)
+        query = ChatQuery(prompt, n, self.sampling_with(sampling), pattern)
         replies = await self._sample_replies(query, self._encode_prompt(prompt))
         return self.episode.add_group(replies)
 
@@ -68,17 +68,19 @@ class Sampler:
     ) -> list[Reply]:
         """Returns `n` replies to the dialogue of `reply` followed by `messages`, as a group of their own."""
         new_messages = as_turns(messages)
-        query = ChatQuery(dialogue_after(reply, new_messages), n, self.sampling(sampling))
-        replies = await self._sample_replies(query, self.ids_after(reply, new_messages), parent=reply.id)
+        query = ChatQuery(dialogue_with_reply(reply, new_messages), n, self.sampling_with(sampling))
+        replies = await self._sample_replies(query, self.next_prompt_ids(reply, new_messages), parent=reply.id)
         return self.episode.add_group(replies)
 
     async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
         """Returns the next turn after `reply` and `messages`. The new turn then stands for the whole dialogue."""
         new_messages = as_turns(messages)
         try:
-            prompt = dialogue_after(reply, new_messages)
-            prompt_ids = self.ids_after(reply, new_messages)
-            next_turn = await self.one_turn(prompt, prompt_ids, self.sampling(sampling), salt=reply.id)
+            prompt = dialogue_with_reply(reply, new_messages)
+            prompt_ids = self.next_prompt_ids(reply, new_messages)
+            next_turn = await self.sample_one_turn(
+                prompt, prompt_ids, self.sampling_with(sampling), dialogue_id=reply.id
+            )
             return self.episode.add_turn(reply, next_turn)
         except PromptTooLong as error:
             if not self._is_policy:  # Only a policy's trajectory can be blamed, or ended, for filling the context.
@@ -97,7 +99,7 @@ class Sampler:
         The model sees the dialogue with its roles swapped, and without system messages, tools or reasoning.
         """
         swapped_turns = []
-        for message in dialogue_after(reply, turns=[]):
+        for message in dialogue_with_reply(reply, turns=[]):
             if message["role"] in OPPOSITE_ROLE and "tool_calls" not in message:
                 swapped_turns.append({"role": OPPOSITE_ROLE[message["role"]], "content": message["content"]})
         swapped_turns[-1]["content"] = reply.answer  # This is the reply without its reasoning.
@@ -134,29 +136,29 @@ class Sampler:
 
     # What the tool loop, the agent endpoint and the judging code call.
 
-    def as_given(self, messages: Sequence[Message] | str) -> list[Message]:
+    def prompt_for_model(self, messages: Sequence[Message] | str) -> list[Message]:
         """Returns the prompt as the model gets it. A policy, and its frozen copy, get the run's system prompt."""
         turns = as_turns(messages)
         if self._is_policy_or_start_copy(self.name):
             return self.episode.job.prompt(turns)
         return turns
 
-    async def one_turn(
+    async def sample_one_turn(
         self,
         prompt: list[Message],
         ids: list[int],
         sampling: Sampling,
         max_tokens: int | None = None,
-        salt: str = "",
+        dialogue_id: str = "",
         stop: Sequence[str] = (),
     ) -> Reply:
         """Returns one reply to `prompt`, whose tokens are `ids`. The reply is in no group yet.
 
-        `max_tokens` may lower the limit in `sampling`. `salt` names the dialogue, and goes into
+        `max_tokens` may lower the limit in `sampling`. `dialogue_id` names the dialogue, and goes into
         the seed. If two dialogues have the same prompt, neither's seed then depends on which of them asks first.
         """
         query = ChatQuery(prompt, n=1, sampling=sampling.capped(max_tokens), stop=stop)
-        (reply,) = await self._sample_replies(query, ids, salt=salt)
+        (reply,) = await self._sample_replies(query, ids, dialogue_id=dialogue_id)
         # The loss and the overlong penalty read `max_tokens` from here. They need the run's limit, not the lowered one.
         reply.sampling = sampling
         return reply
@@ -174,7 +176,7 @@ class Sampler:
 
         The answers are only text, and are never trained on, even if the judge is the policy.
         """
-        sampling = self.sampling({})
+        sampling = self.sampling_with({})
         prompt_ids = self._encode_prompt(prompt)
         if verdict_format:
             pattern = verdict_format.pattern(sampling.max_tokens)
@@ -186,7 +188,7 @@ class Sampler:
         make_verdicts = partial(complete_verdicts, ask=ask_engine)
         return await self._with_usage(self.episode.verdicts.answer(self.name, query, make_verdicts), n)
 
-    def sampling(self, changes: dict[str, Any]) -> Sampling:
+    def sampling_with(self, changes: dict[str, Any]) -> Sampling:
         """Returns the model's sampling settings, with `changes` applied.
 
         In an evaluation, a policy's settings are first overridden by those under `eval.sampling`.
@@ -197,7 +199,7 @@ class Sampler:
             eval_changes = settings.eval.sampling.given()  # These are only the fields that the user has set.
         return settings.models[self.name].sampling.changed(eval_changes | changes)
 
-    def ids_after(self, reply: Reply, turns: list[Message]) -> list[int]:
+    def next_prompt_ids(self, reply: Reply, turns: list[Message]) -> list[int]:
         """Returns the next turn's prompt in tokens: the reply's own prompt and tokens, and then those of `turns`."""
         if reply.model != self._target:
             raise ValueError(f"{self.name} cannot continue from the tokens of {reply.model}")
@@ -245,7 +247,7 @@ class Sampler:
         return [first_message | {"chat_template_kwargs": variables}, *later_messages]
 
     async def _sample_replies(
-        self, query: ChatQuery, prompt_ids: list[int], *, parent: str | None = None, salt: str = ""
+        self, query: ChatQuery, prompt_ids: list[int], *, parent: str | None = None, dialogue_id: str = ""
     ) -> list[Reply]:
         """Asks the model, and returns its answers as replies that have neither an id nor a group yet."""
         if query.n < 1:
@@ -263,7 +265,7 @@ class Sampler:
             # the closing tag gives the model no way to end that block, so the whole reply then counts as the answer.
             may_reason = query.pattern is None or "</think>" in query.pattern
             starts_in_reasoning = may_reason and opens_reasoning(self.chat, prompt_ids, prefill)
-            answering = self._generate(query, prompt_ids, salt)
+            answering = self._generate(query, prompt_ids, dialogue_id)
         result = await self._with_usage(answering, query.n)
 
         replies = []
@@ -282,7 +284,7 @@ class Sampler:
             replies.append(reply)
         return replies
 
-    async def _generate(self, query: ChatQuery, prompt_ids: list[int], salt: str = "") -> ChatResult:
+    async def _generate(self, query: ChatQuery, prompt_ids: list[int], dialogue_id: str = "") -> ChatResult:
         """Samples the answers in one call to an engine, and counts the tokens that this took."""
         episode = self.episode
         max_tokens = query.sampling.max_tokens
@@ -293,7 +295,7 @@ class Sampler:
         engine: Engine = episode.service(
             self._target, load=len(prompt_ids) + query.n * max_tokens, slots=query.n, is_sticky=True
         )
-        seed = episode.next_seed(self.name + salt, prompt_ids)
+        seed = episode.next_seed(self.name + dialogue_id, prompt_ids)
         sampled = await engine.generate(Request(prompt_ids, query.n, query.sampling, seed, query.pattern, query.stop))
 
         completion_tokens = sum(len(completion.token_ids) for completion in sampled)
@@ -334,7 +336,7 @@ def _before_stop(text: str, stop_strings: Sequence[str]) -> str:
     return text[: min(stop_positions, default=len(text))]
 
 
-def dialogue_after(reply: Reply, turns: list[Message]) -> list[Message]:
+def dialogue_with_reply(reply: Reply, turns: list[Message]) -> list[Message]:
     """Returns the reply's prompt, then the reply (with its prefill) as an assistant message, and then `turns`."""
     prompt_without_prefill, _prefill = split_prefill(reply.prompt)
     return [*prompt_without_prefill, {"role": "assistant", "content": reply.prefill + reply.text}, *turns]

@@ -15,7 +15,7 @@ from raylrl.records import Episode, Reply
 from raylrl.rollout.context import EpisodeContext
 
 
-async def with_teacher(episode: Episode, ctx: EpisodeContext) -> Episode:
+async def add_teacher_logprobs(episode: Episode, ctx: EpisodeContext) -> Episode:
     """Gives each turn its `teacher_logprobs`, and each reply the metric `teacher_kl`. Returns the same episode."""
     # If the task has given a reply another prompt with `Reply.under`, the reply has no log-probs from the sampler to
     # compare with, and is left out.

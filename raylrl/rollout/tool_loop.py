@@ -27,7 +27,7 @@ CALL_ID_LENGTH = 9  # The strictest chat template takes exactly nine letters and
 
 
 @dataclass(frozen=True)
-class TurnLimits:
+class ToolLoopLimits:
     """The limits that a task has set on one trajectory with tools."""
 
     turns: int
@@ -36,18 +36,18 @@ class TurnLimits:
     tool_timeout_s: float
 
 
-def length_limit(reply: Reply, max_total_tokens: int | None) -> int | None:
+def trajectory_token_limit(reply: Reply, max_total_tokens: int | None) -> int | None:
     """Returns the most tokens that the trajectory may have, counting its first prompt, or None if it has no budget."""
     if not max_total_tokens:
         return None
     return len(reply.turns[0].prompt_ids) + max_total_tokens
 
 
-async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: TurnLimits) -> Reply:
+async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: ToolLoopLimits) -> Reply:
     """Continues a trajectory from its first turn, `reply`. Returns its last turn, with its `ending` and metrics."""
     assert reply.sampling is not None  # A reply that was sampled always records its sampling settings.
     sampling = reply.sampling
-    max_trajectory_tokens = length_limit(reply, limits.tokens)
+    max_trajectory_tokens = trajectory_token_limit(reply, limits.tokens)
     call_count = 0
     error_count = 0
     while not reply.ending:
@@ -70,7 +70,7 @@ async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: Tu
         call_count += len(results)
 
         try:
-            turn = await next_turn(model, reply, reply_message, results, sampling, max_trajectory_tokens)
+            turn = await sample_next_turn(model, reply, reply_message, results, sampling, max_trajectory_tokens)
         except PromptTooLong:
             reply.ending = "context"
             break
@@ -96,7 +96,7 @@ def _ending_of(reply: Reply, parsed: Parsed, max_turns: int, max_trajectory_toke
     return None
 
 
-async def next_turn(
+async def sample_next_turn(
     model: Sampler,
     reply: Reply,
     reply_message: Message,
@@ -113,7 +113,7 @@ async def next_turn(
     """
     prompt_room = _room_for_prompt(model, reply, sampling, max_trajectory_tokens)
     # The next prompt reuses the exact tokens of `reply` and its prompt. Only the results are newly tokenised.
-    encode_after_reply = partial(model.ids_after, reply)
+    encode_after_reply = partial(model.next_prompt_ids, reply)
     counters = model.episode.counts  # Each result that is cut is counted here, for the step's metrics.
     results, prompt_ids = cut_to_fit(results, encode_after_reply, prompt_room, counters, roles_to_cut)
     tokens_left = None
@@ -125,7 +125,7 @@ async def next_turn(
     # it belongs to the reply's own message.
     earlier_messages, _ = split_prefill(reply.prompt)
     prompt = [*earlier_messages, reply_message, *results]
-    turn = await model.one_turn(prompt, prompt_ids, sampling, max_tokens=tokens_left, salt=reply.id)
+    turn = await model.sample_one_turn(prompt, prompt_ids, sampling, max_tokens=tokens_left, dialogue_id=reply.id)
     return model.episode.add_turn(reply, turn)
 
 

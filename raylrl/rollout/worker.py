@@ -16,23 +16,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Literal
 
-from raylrl.cluster.jobs import enter, leave_uploaded_folder, uploaded_folder
+from raylrl.cluster.jobs import chdir_if_exists, leave_uploaded_folder, uploaded_folder
 from raylrl.data.items import Item
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, RunError, SandboxFailure, UsageError
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
-from raylrl.rollout.episode import NO_STEP
-from raylrl.rollout.failures import rank_failures
+from raylrl.rollout.episode import NO_RL_STEP
+from raylrl.rollout.failures import rank_failed_replies_last
 from raylrl.rollout.playback import PlaybackContext, TrialContext
 from raylrl.rollout.pool_client import PoolClient, Roster, WorkerReport
-from raylrl.rollout.returned_replies import checked_replies
-from raylrl.rollout.task_errors import COSTS_ONE_ROW, error_to_report
-from raylrl.rollout.teacher import with_teacher
+from raylrl.rollout.returned_replies import check_and_clean_replies
+from raylrl.rollout.task_errors import ROW_LEVEL_ERRORS, error_to_report
+from raylrl.rollout.teacher import add_teacher_logprobs
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import TaskSpec
 
 # A process that holds many episodes would otherwise scan their token lists for garbage after every 700 new objects.
-OBJECTS_PER_COLLECTION = 50_000
+GC_THRESHOLD_OBJECTS = 50_000
 SPARE_THREADS = 32  # Threads for all other work. Python's default executor has at most this many.
 
 Hook = Literal["rollout", "evaluate", "prepare", "preferences"]
@@ -46,7 +46,7 @@ class RolloutWorker:
         """`spec` says how to build the task. `pools` is the client through which the task's models are called."""
         # On a cluster, Ray uploads the user's working folder. A task's own code may name files relative to it.
         self._working_folder = uploaded_folder()
-        enter(self._working_folder)
+        chdir_if_exists(self._working_folder)
         self.job = Job(spec.build(), spec)
         self._task = self.job.task
         self._settings = self.job.settings
@@ -60,7 +60,7 @@ class RolloutWorker:
         Each reply in progress may run an agent with `asyncio.to_thread`, so the executor gets a thread for each
         reply.
         """
-        gc.set_threshold(OBJECTS_PER_COLLECTION)
+        gc.set_threshold(GC_THRESHOLD_OBJECTS)
         replies_at_once = self._settings.rollout.concurrency * self._settings.batch.group_size
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(replies_at_once + SPARE_THREADS))
 
@@ -91,7 +91,7 @@ class RolloutWorker:
     # The task's hooks, each on one row.
 
     async def rollout(
-        self, item: Item, episode_id: str, total_steps: int | None = None, step: int = NO_STEP
+        self, item: Item, episode_id: str, total_steps: int | None = None, step: int = NO_RL_STEP
     ) -> Episode:
         """Returns the row's episode, to be trained on in RL step `step` of `total_steps`."""
         episode = await self._sample_episode("rollout", item, episode_id, total_steps, step)
@@ -105,7 +105,7 @@ class RolloutWorker:
 
     async def evaluate(self, item: Item, episode_id: str, total_steps: int | None = None) -> Episode:
         """Returns the episode of a held-out row."""
-        return await self._sample_episode("evaluate", item, episode_id, total_steps, NO_STEP)
+        return await self._sample_episode("evaluate", item, episode_id, total_steps, NO_RL_STEP)
 
     async def score(
         self, item: Item, given: RepliesByModel, episode_id: str = "", is_eval: bool = False
@@ -125,7 +125,7 @@ class RolloutWorker:
         ctx = self._context(item, f"prepare/{item.id}")
         try:
             rows = list(await self._call_hook("prepare", item, ctx))
-        except COSTS_ONE_ROW:
+        except ROW_LEVEL_ERRORS:
             return [], Counter(failed=1)
         return rows, ctx.counts
 
@@ -133,7 +133,7 @@ class RolloutWorker:
         """Returns the row's (chosen, rejected) texts for the reward model, or none if a model or the sandbox failed."""
         try:
             pairs = list(await self._call_hook("preferences", item, self._context(item, episode_id)))
-        except COSTS_ONE_ROW:
+        except ROW_LEVEL_ERRORS:
             return []
         if not all(_is_pair_of_texts(pair) for pair in pairs):
             raise RunError(f"On row {item.id}, preferences returned {pairs!r:.80}; expected (chosen, rejected) texts.")
@@ -169,7 +169,7 @@ class RolloutWorker:
             ctx = new_context(truncates_on_overflow=True)
             episode = await self._run_episode(hook, item, ctx)
         if self._settings.distill.coef:  # The run distils from a teacher model.
-            return await with_teacher(episode, ctx)
+            return await add_teacher_logprobs(episode, ctx)
         return episode
 
     def _encode_replaced_prompts(self, reply: Reply, item: Item) -> None:
@@ -204,7 +204,7 @@ class RolloutWorker:
         failure = None
         try:
             returned = await self._call_hook(hook, item, ctx)
-            replies = checked_replies(returned, item.id)
+            replies = check_and_clean_replies(returned, item.id)
         except ContextOverflow as error:
             if not ctx.truncates_on_overflow:  # `_sample_episode` then runs the row once more.
                 raise
@@ -215,7 +215,7 @@ class RolloutWorker:
                 raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
             replies = []
             ctx.count("rows/skipped")
-        except COSTS_ONE_ROW as error:
+        except ROW_LEVEL_ERRORS as error:
             replies = _unscored_replies(ctx, error)
             failure = str(error)
 
@@ -234,7 +234,7 @@ class RolloutWorker:
             prefill_tokens=ctx.prefill_tokens,
             identity=item.identity,  # A digest of what the row asks.
         )
-        rank_failures([episode])
+        rank_failed_replies_last([episode])
         return episode
 
     def _apply_and_count_failures(self, replies: list[Reply], ctx: EpisodeContext) -> None:
@@ -252,7 +252,9 @@ class RolloutWorker:
 
     async def _call_hook(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Any:
         """Returns what the task's method returns. Whatever escapes from it is raised as one of raylrl's errors."""
-        enter(self._working_folder)  # The worker leaves this folder as it starts and as it takes the tokenizers.
+        chdir_if_exists(
+            self._working_folder
+        )  # The worker leaves this folder as it starts and as it takes the tokenizers.
         try:
             task_method = getattr(ctx.job.task, hook)
             return await task_method(item.row, ctx)

@@ -143,8 +143,7 @@ async def prepare_rows(rollouts: Rollouts, source: Source, journal: Journal, pro
 
     with rollouts.scaling:  # Within this context, the number of each model's replicas follows the demand.
         preparations = (prepare_one(index, item) for index, item in enumerate(source.items))
-        # This awaits all of them at once, as `asyncio.gather` does, and shows how many are done.
-        results = await progress.each(f"Preparing {source.name}", preparations)
+        results = await progress.gather(f"Preparing {source.name}", preparations)
     rows = []
     counts: Counter[str] = Counter()
     for rows_of_item, counts_of_item in results:

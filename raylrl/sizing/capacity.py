@@ -13,7 +13,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raylrl.cluster.gpu_memory import GB, smallest
+from raylrl.cluster.gpu_memory import GB, smallest_if_all_known
 from raylrl.cluster.hardware import Hardware
 from raylrl.errors import UsageError
 from raylrl.sizing.engine_memory import fixed_cache_bytes
@@ -58,7 +58,7 @@ def capacities_of(roles: Sequence[SizedRole], hardware: Hardware) -> dict[str, C
     capacities = {}
     for role in roles:
         nodes = hardware.nodes_for(role.resources)
-        gpu_gb = smallest([node.card_gb for node in nodes])  # This is None if any node's GPU size is unknown.
+        gpu_gb = smallest_if_all_known([node.card_gb for node in nodes])
         if not gpu_gb:
             raise UsageError(
                 f"Cannot learn how much memory the GPUs for the {role} have, from nvidia-smi or from Ray's "

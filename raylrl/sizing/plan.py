@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from raylrl.cluster.hardware import Hardware, found_hardware
+from raylrl.cluster.hardware import Hardware, find_hardware
 from raylrl.config.overrides import Tree, merge
 from raylrl.errors import UsageError
 from raylrl.sizing.capacity import HIGH_FILL, Capacity, cache_gb, capacities_of, offloaded_gb, taken_gb, utilization
@@ -73,7 +73,7 @@ class Plan:
 
         Roles for which the size of the real GPUs is unknown are not checked.
         """
-        hardware = found_hardware()
+        hardware = find_hardware()
         checked_roles = [role for role in self.roles if _are_gpu_sizes_known(role, hardware)]
         real_capacities = capacities_of(checked_roles, hardware)
         is_host_memory_declared = bool(self.work.settings.cluster.host_memory_gb)

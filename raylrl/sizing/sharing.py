@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from raylrl.cluster.placement import SLACK
+from raylrl.cluster.placement import ROUNDING_TOLERANCE
 from raylrl.sizing.capacity import Capacity, fits_on_host, has_pinned_memory, taken_gb
 from raylrl.sizing.engine_memory import context_cache_bytes
 from raylrl.sizing.engine_options import AMPLE_CONTEXTS, least_taken_gb, sized_within
@@ -187,7 +187,7 @@ def load_gb(gpu: RolesOnGpu, gb_by_role: Mapping[str, float]) -> float:
 
 def _add_to_first_gpu_with_room(process: SizedRole, gpus: list[RolesOnGpu]) -> None:
     for gpu in gpus:
-        if _claimed_fraction(gpu) + process.gpus <= 1 + SLACK:  # SLACK allows for rounding in the sum.
+        if _claimed_fraction(gpu) + process.gpus <= 1 + ROUNDING_TOLERANCE:  # SLACK allows for rounding in the sum.
             gpu.append(process)
             return
     gpus.append([process])

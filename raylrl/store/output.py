@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from raylrl.cluster.jobs import why_it_would_vanish
+from raylrl.cluster.jobs import why_path_is_temporary
 from raylrl.cluster.nodes import live_nodes
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
@@ -155,7 +155,7 @@ def lasting_path(output: str) -> Path:
     A folder can be lost if it lies in the temporary working directory of a Ray job, for example.
     """
     path = Path(output).expanduser().resolve()
-    cause_of_loss = why_it_would_vanish(path)
+    cause_of_loss = why_path_is_temporary(path)
     if cause_of_loss:
         raise UsageError(f"output={output} would be lost: {cause_of_loss}. {ADVICE_TO_SHARE}")
     folder = _nearest_existing(path.parent if path.is_file() else path)

@@ -15,13 +15,13 @@ from typing import Any, Protocol
 
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica, SharedGpu
-from raylrl.cluster.turns import Sleeper, Turns
+from raylrl.cluster.turns import Turns, TurnTaker
 from raylrl.config.settings import Settings
 from raylrl.errors import ChannelBroken, EngineFailure, RoleFailure, RunError, SyncError
 from raylrl.sync.messages import Delivery, TransportCall
 
 
-class LearnerHandle(Sleeper, Protocol):
+class LearnerHandle(TurnTaker, Protocol):
     """What a sync needs of a learner. `raylrl.learner.group.LearnerGroup` implements it."""
 
     @property

@@ -28,7 +28,7 @@ from raylrl.config.settings import Settings
 from raylrl.learner.custom import CustomAdvantage
 from raylrl.records import Batch, Episode, Example, ForwardOutput, Reply, training_reward
 from raylrl.records.tokens import ADVANTAGES, OLD_LOGPROBS, OLD_VALUES, RETURNS, TEACHER_ADVANTAGES, join_arrays
-from raylrl.rollout.failures import rank_failures, score_cut_short_groups
+from raylrl.rollout.failures import rank_failed_replies_last, score_cut_short_groups
 from raylrl.training.policy import Policy
 
 
@@ -45,7 +45,9 @@ async def batches_with_advantages(
         # If one reply's timeout left its whole group unscored, the others get a stand-in reward, so that the culprit
         # can rank below them. That is harmless only where the group's own baseline cancels the stand-in.
         score_cut_short_groups(episodes)
-    rank_failures(episodes)  # A reply that is to blame for having no score gets the lowest reward among its peers.
+    rank_failed_replies_last(
+        episodes
+    )  # A reply that is to blame for having no score gets the lowest reward among its peers.
 
     batches = await gather_or_cancel(_make_batch(episodes, policy, step, steps) for policy in policies)
     batches_by_policy = {}

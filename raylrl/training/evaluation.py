@@ -17,9 +17,9 @@ from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import Episode, Metrics, Reply
-from raylrl.report.metrics import episode_metrics, named_apart, with_counters
+from raylrl.report.metrics import episode_metrics, with_episode_counters, without_name_clashes
 from raylrl.report.progress import Progress
-from raylrl.rollout.failures import count_failures_against
+from raylrl.rollout.failures import penalize_failures_in_eval
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.tasks.job import Job
@@ -38,12 +38,14 @@ async def evaluate(
     a run's evaluations come from the weights alone.
     """
     calls = (rollouts.evaluate(item, f"eval-{number}") for number, item in enumerate(items))
-    episodes = await progress.each("Evaluating", calls)
+    episodes = await progress.gather("Evaluating", calls)
     judge_outage = OutageWatch(job.settings).record_step(episodes)  # If the judge gave no usable verdict, this is why.
     if judge_outage:
         say(f"This evaluation has no reward, because {judge_outage}.")
     else:
-        count_failures_against(episodes)  # A reply that broke its own scoring gets a low reward, and is not left out.
+        penalize_failures_in_eval(
+            episodes
+        )  # A reply that broke its own scoring gets a low reward, and is not left out.
 
     episodes_by_set = defaultdict(list)
     for episode in episodes:
@@ -57,15 +59,15 @@ async def evaluate(
     if not episodes_by_set:
         # With named sets, the task's metrics are given for each set below, as each set may have a task of its own.
         # If one of the task's metrics has the name of a standard metric, it gets the prefix "task/".
-        metrics |= named_apart(_task_metrics(job, episodes), standard_metrics)
+        metrics |= without_name_clashes(_task_metrics(job, episodes), standard_metrics)
     metrics |= standard_metrics
     for source, set_episodes in episodes_by_set.items():
         set_metrics = _headline_metrics(job, [] if judge_outage else set_episodes)
-        set_metrics |= named_apart(_task_metrics(job.of(source), set_episodes), set_metrics)
+        set_metrics |= without_name_clashes(_task_metrics(job.of(source), set_episodes), set_metrics)
         for name, value in set_metrics.items():
             metrics[f"{name_of_source(source)}/{name}"] = value
 
-    metrics = with_counters(metrics, episodes)  # This adds what the task counted with `ctx.count`.
+    metrics = with_episode_counters(metrics, episodes)  # This adds what the task counted with `ctx.count`.
     return {f"eval/{name}": value for name, value in metrics.items()}, episodes
 
 

@@ -142,7 +142,7 @@ class Policies:
         The autoscaler counts this time as learning. Under colocation, the GPUs go to no other role until it ends.
         """
         async with self.checkpointer.holding_saves():
-            with self._rollouts.scaling.learning(), self._rollouts.pools.turn_gpus.turns.reserved():
+            with self._rollouts.scaling.learning(), self._rollouts.pools.turn_gpus.turns.without_offers():
                 yield
 
     async def train(self, batches: Mapping[str, Batch], version: int | None = None) -> dict[str, float]:

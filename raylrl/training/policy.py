@@ -127,7 +127,9 @@ class Policy:
             if not engines:
                 return {}
             try:
-                with self._turn_gpus.turns.reserved():  # Under colocation, no other model takes the GPUs meanwhile.
+                with (
+                    self._turn_gpus.turns.without_offers()
+                ):  # Under colocation, no other model takes the GPUs meanwhile.
                     await self.sync.connect(engines)
                     logprob_gap = await self.sync.send(version)
                     self.engines.end_sync()

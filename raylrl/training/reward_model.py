@@ -82,7 +82,7 @@ async def _build_pairs(run: Run, rows: Sequence[Item], name: str, rollouts: Roll
         return stored_pairs
     calls = (rollouts.preferences(item, episode_id=f"pairs-{number}") for number, item in enumerate(rows))
     pairs = []
-    for pairs_of_row in await report.progress.each("Building pairs", calls):
+    for pairs_of_row in await report.progress.gather("Building pairs", calls):
         for chosen, rejected in pairs_of_row:
             if chosen != rejected:
                 pairs.append((chosen, rejected))

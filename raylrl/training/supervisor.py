@@ -13,7 +13,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from raylrl.cluster.nodes import draining_nodes, node_name
-from raylrl.cluster.waiting import stalls
+from raylrl.cluster.waiting import describe_stalls
 from raylrl.console import say
 from raylrl.errors import BudgetSpent, NodeDraining, RoleFailure
 from raylrl.rollout.rollouts import Rollouts
@@ -118,7 +118,9 @@ class Supervisor:
     def _report_stalls(self) -> None:
         """Tells the user which roles have not answered for `timeouts.stall_s`, at most once in that time."""
         stall_s = self._run.settings.timeouts.stall_s
-        stall_sentences = stalls(stall_s) + self._rollouts.stalls()  # The driver's waits, and the rollout workers'.
+        stall_sentences = (
+            describe_stalls(stall_s) + self._rollouts.stalls()
+        )  # The driver's waits, and the rollout workers'.
         self._run.stalls = stall_sentences
         if stall_sentences and time.monotonic() - self._reported_stalls_at > stall_s:
             self._reported_stalls_at = time.monotonic()

@@ -80,8 +80,8 @@ def submitted(environment, folder, *words, ignored=""):
         print((folder / "log").read_text())
 
 
-def elastic(llama, name, most):
-    words = f"replicas=[1,{most}]", "cpus=1", "engine_kwargs.max_num_seqs=4"
+def elastic(llama, name, max_total):
+    words = f"replicas=[1,{max_total}]", "cpus=1", "engine_kwargs.max_num_seqs=4"
     return [*tiny(llama, name), *(f"models.{name}.{word}" for word in words)]
 
 

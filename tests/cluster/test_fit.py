@@ -4,7 +4,7 @@ import pytest
 
 from raylrl.cluster import nodes
 from raylrl.cluster.nodes import Inventory, Node, with_node_types
-from raylrl.cluster.placement import check_fit, shortfall
+from raylrl.cluster.placement import check_fit, describe_shortfall
 from raylrl.cluster.resources import job_resources, learner_resources, pool_resources, run_resources
 from raylrl.errors import UsageError
 from tests.support.local import job_of
@@ -27,7 +27,7 @@ def up(gpus, cpus=32, accelerator=None, **labels):
 def lack(nodes, *words, profile="paper"):
     job = job_of(f"profile={profile}", *SIZES[profile], *words)
     resources = job_resources(job, job.roles)
-    return shortfall(resources, nodes if isinstance(nodes, Inventory) else Inventory([HEAD, *nodes]))
+    return describe_shortfall(resources, nodes if isinstance(nodes, Inventory) else Inventory([HEAD, *nodes]))
 
 
 def autoscaled(limit=9, running=(), **kinds):
@@ -110,8 +110,8 @@ def test_a_range_of_replicas_must_rise_from_one(replicas):
 
 def test_nodes_that_the_autoscaler_could_bring_count_up_to_both_of_its_limits():
     node = {"GPU": 4, "CPU": 8}
-    assert [autoscaled(limit, a=node, b=node).most("GPU") for limit in (1, 3, 9)] == [4, 12, 16]
-    assert autoscaled(running=["a"], a=node).most("GPU") == 8 + 4
+    assert [autoscaled(limit, a=node, b=node).max_total("GPU") for limit in (1, 3, 9)] == [4, 12, 16]
+    assert autoscaled(running=["a"], a=node).max_total("GPU") == 8 + 4
     assert lack(autoscaled(2, a=node, b=node), "models.judge.labels.kind=b") is None
     assert "no node type declares" in lack(autoscaled(a=node, b=node), "models.judge.accelerator=H100")
     assert "at most 4 GPUs" in lack(autoscaled(1, a=node, b=node))
@@ -120,15 +120,15 @@ def test_nodes_that_the_autoscaler_could_bring_count_up_to_both_of_its_limits():
 def test_an_autoscaler_whose_node_types_are_unknown_is_no_laptop(monkeypatch):
     from raylrl.cluster import connection
 
-    assert not autoscaled(a={}).is_whole
+    assert not autoscaled(a={}).lists_all_nodes
     monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start --head --no-monitor")
     monkeypatch.delenv("RAY_CLUSTER_NAME", raising=False)
-    monkeypatch.setattr(connection, "is_attached", lambda: True)
+    monkeypatch.setattr(connection, "connect_if_cluster_runs", lambda: True)
     monkeypatch.setattr(
-        connection, "inventory", lambda: with_node_types([HEAD], Counter(), nodes.autoscaler_config(""))
+        connection, "cluster_inventory", lambda: with_node_types([HEAD], Counter(), nodes.autoscaler_config(""))
     )
     with pytest.raises(UsageError, match="Set profile="):
-        connection.cluster_gpus()
+        connection.count_cluster_gpus()
 
 
 def test_a_role_claims_a_cpu_for_each_gpu_and_all_gpus_of_a_tensor_parallel_engine_at_once():

@@ -32,7 +32,7 @@ def nvidia_smi(tmp_path, monkeypatch):
     program.write_text(f"#!/bin/sh\nprintf '{LISTING}'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(hardware, "is_attached", lambda: False)
+    monkeypatch.setattr(hardware, "connect_if_cluster_runs", lambda: False)
 
 
 @pytest.fixture
@@ -46,10 +46,10 @@ def ray_cluster(monkeypatch):
             for name, resources in kinds.items()
         }
         nodes = with_node_types(live, Counter(), {"available_node_types": types}) if kinds else Inventory(live)
-        monkeypatch.setattr(hardware, "is_attached", lambda: True)
-        monkeypatch.setattr(hardware, "inventory", lambda: nodes)
-        monkeypatch.setattr(hardware, "free_room", lambda: Inventory(live[: len(live) - busy]))
-        monkeypatch.setattr(cards, "_asked", lambda nodes: nodes)
+        monkeypatch.setattr(hardware, "connect_if_cluster_runs", lambda: True)
+        monkeypatch.setattr(hardware, "cluster_inventory", lambda: nodes)
+        monkeypatch.setattr(hardware, "unclaimed_inventory", lambda: Inventory(live[: len(live) - busy]))
+        monkeypatch.setattr(cards, "_with_reported_sizes", lambda nodes: nodes)
 
     return describe
 
@@ -74,7 +74,7 @@ def test_a_machines_cards_are_those_that_cuda_would_show(monkeypatch, visible, s
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert cards.local_cards_gb() == pytest.approx(sizes_gb, abs=1e-3)
+    assert cards.local_gpu_sizes_gb() == pytest.approx(sizes_gb, abs=1e-3)
 
 
 @pytest.mark.usefixtures("nvidia_smi")
@@ -156,4 +156,4 @@ def test_a_node_that_is_up_is_asked_for_its_cards_and_its_host_memory():
     script += "print([[node.gpus, node.card_gb, node.host_gb] for node in found_hardware().gpu_nodes]); "
     script += "ray.shutdown()"
     output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"CUDA_VISIBLE_DEVICES": "1"})
-    assert json.loads(output.splitlines()[-1]) == [[1, 23034 / 1024, cards.host_gb()]]
+    assert json.loads(output.splitlines()[-1]) == [[1, 23034 / 1024, cards.local_host_memory_gb()]]

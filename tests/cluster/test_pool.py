@@ -12,7 +12,7 @@ from raylrl.cluster.balancer import Affinity, Balancer
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica, Service
 from raylrl.cluster.resources import Resources
-from raylrl.cluster.waiting import stalls
+from raylrl.cluster.waiting import describe_stalls
 from raylrl.config.settings import Settings
 from raylrl.config.supervision import Timeouts
 from raylrl.errors import CallFailed, ReplicaFailure, RoleFailure, RoleTimeout, RunError
@@ -54,9 +54,9 @@ async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_reques
         assert len(set(await asyncio.gather(*(call("sleep", 0.1, affinity=affinity) for _ in range(4))))) == 1
         waiting = asyncio.ensure_future(call("sleep", 30, timeout_key="sync_s", request="a nap"))
         await asyncio.sleep(0.7)
-        (stall,) = stalls(0.5)
+        (stall,) = describe_stalls(0.5)
         assert lines_naming(stall, "The sleeper", "not answered", "1 s", *where)
-        assert not stalls(5)
+        assert not describe_stalls(5)
         with pytest.raises(CallFailed) as caught:
             await waiting
         assert lines_naming(str(caught.value), "The sleeper", "no progress", "1 s", *where)
@@ -65,7 +65,7 @@ async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_reques
         with pytest.raises(RunError, match=r"^bad \\ud83d$"):
             await call("stammer")
         assert "replaced" not in capsys.readouterr().err
-        assert not [stall for stall in stalls(0) if "health" not in stall]
+        assert not [stall for stall in describe_stalls(0) if "health" not in stall]
 
 
 async def test_time_in_a_moving_queue_does_not_count_and_silence_does():
@@ -197,5 +197,5 @@ async def test_a_newcomer_that_finds_no_room_costs_the_run_nothing():
     async with sleepers(1, service={"resources": Resources("sleepers", "", {"CPU": 1.5})}) as (pool, call):
         pool._settings = Settings(timeouts=Timeouts(start_s=1))
         pool.resize(2)
-        await until(lambda: pool.stats().has_failed)
+        await until(lambda: pool.stats().has_start_failed)
         assert (pool.stats().serving, pool.stats().coming) == (1, 0) and await twice(call, 0)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from raylrl.cluster.pool import PoolStats
-from raylrl.cluster.scaling_policy import ScalingPolicy, Snapshot
+from raylrl.cluster.scaling_policy import LoadSnapshot, ScalingPolicy
 from raylrl.config.infrastructure import ClusterSettings
 
 
@@ -26,7 +26,7 @@ def play(load, seconds, *, start_s=10, size=1, step_s=10, left_s=1e9, has_nodes=
             pool.needed_replica_s += need
             pool.queued_s += need > pool.serving
             pool.tight_s += need > pool.serving - 1
-        now = Snapshot(second, learning_s, {name: replace(pool) for name, pool in pools.items()})
+        now = LoadSnapshot(second, learning_s, {name: replace(pool) for name, pool in pools.items()})
         for change in scaler.decide(now, last_step_s=step_s, this_step_s=second % step_s, left_s=left_s):
             pool = pools[change.pool]
             arrivals[change.pool] = second + start_s

@@ -53,7 +53,7 @@ async def test_the_oldest_step_decides_and_the_holder_wins_a_tie():
 
     assert await awake_after({policy: 1}) == "policy wakes"
     assert await awake_after({judge: 1, policy: 1}) == "policy wakes"
-    with turns.reserved():
+    with turns.without_offers():
         assert await awake_after({policy: 2, judge: 1}) == "policy wakes"
     assert await awake_after({policy: 2, judge: 1}) == "judge wakes"
 

@@ -11,7 +11,7 @@ import sys
 import pytest
 import ray
 
-from raylrl.cluster.connection import cluster_gpus
+from raylrl.cluster.connection import count_cluster_gpus
 from raylrl.commands.rows import LengthCheck
 from raylrl.rows.sources import read_source
 from raylrl.training.preflight import check_columns
@@ -124,7 +124,7 @@ def test_a_job_servers_address_is_explained(raylrl, monkeypatch):
 @pytest.mark.usefixtures("cluster")
 def test_another_commands_private_cluster_is_not_joined(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS")
-    assert cluster_gpus() == 0
+    assert count_cluster_gpus() == 0
 
 
 @pytest.mark.parametrize("replies", [None, ["a"], {"policy": []}, {"polcy": ["a"]}, {"policy": [1]}, {"judge": ["a"]}])

@@ -2,7 +2,7 @@ from collections import Counter
 
 from raylrl import Episode, Reply
 from raylrl.records import Usage
-from raylrl.report.metrics import policy_metrics, source_metrics, usage_metrics, with_counters
+from raylrl.report.metrics import policy_metrics, source_metrics, usage_metrics, with_episode_counters
 
 
 def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours():
@@ -19,7 +19,7 @@ def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours():
 
 def test_a_counter_with_one_of_our_names_does_not_replace_ours():
     episodes = [Episode("", "", {}, [], Counter(step=2, own=1))] * 2
-    assert with_counters({"step": 7}, episodes) == {"step": 7, "task/step": 4, "own": 2}
+    assert with_episode_counters({"step": 7}, episodes) == {"step": 7, "task/step": 4, "own": 2}
 
 
 def test_a_steps_usage_is_the_sum_of_its_episodes_and_leaves_theirs_unchanged():

@@ -10,9 +10,9 @@ from raylrl.config.settings import Settings
 from raylrl.filesystem import Store
 from raylrl.report.metrics import policy_metrics
 from raylrl.report.page import document
-from raylrl.report.page.curves import concerns, read_series
-from raylrl.report.page.samples import SampleChunks
-from raylrl.report.report import publishing
+from raylrl.report.page.curves import describe_concerns, read_curves_by_stage
+from raylrl.report.page.samples import SamplePacker
+from raylrl.report.report import updating_page_and_wandb
 from raylrl.store.output import Output
 from tests.support.messages import lines_naming
 from tests.support.page import add_step, episode_of, new_run, wordy_run
@@ -31,7 +31,11 @@ def texts_on(page):
 
 def test_a_line_that_is_cut_short_or_not_ours_is_passed_over():
     lines = b'{"warmup_step": 1, "p/loss": 2}\n[]\n{"note": 1}\n{"step": 1, "a": 0.5, "b": null}\n{"step": 2, "a'
-    assert read_series(lines) == {"rl": {"a": ([1], [0.5])}, "warmup": {"p/loss": ([1], [2])}, "reward_model": {}}
+    assert read_curves_by_stage(lines) == {
+        "rl": {"a": ([1], [0.5])},
+        "warmup": {"p/loss": ([1], [2])},
+        "reward_model": {},
+    }
 
 
 @pytest.mark.parametrize(
@@ -51,7 +55,7 @@ def test_a_line_that_is_cut_short_or_not_ours_is_passed_over():
 )
 def test_a_concern_is_raised_only_by_its_sign(metrics, facts):
     values = {key: [value] for key, value in HEALTHY.items()} | metrics
-    found = list(concerns({key: (list(range(len(series))), series) for key, series in values.items()}))
+    found = list(describe_concerns({key: (list(range(len(series))), series) for key, series in values.items()}))
     if facts is None:
         assert not found
     else:
@@ -69,15 +73,15 @@ def test_a_lone_reply_is_no_group_with_equal_rewards():
 
 def test_a_long_runs_samples_are_thinned_evenly_and_keep_their_ends(tmp_path):
     stores = [Store(wordy_run(tmp_path, steps=12, groups=2).path)]
-    size = max(len(chunk.content) for chunk in SampleChunks(stores).chunks())
-    assert [chunk.step for chunk in SampleChunks(stores, 5 * size).chunks()] == [1, 5, 9, 12]
-    assert [chunk.step for chunk in SampleChunks(stores, 1).chunks()] == [1, 12]
+    size = max(len(chunk.content) for chunk in SamplePacker(stores).chunks())
+    assert [chunk.step for chunk in SamplePacker(stores, 5 * size).chunks()] == [1, 5, 9, 12]
+    assert [chunk.step for chunk in SamplePacker(stores, 1).chunks()] == [1, 12]
 
 
 def test_a_resumed_run_in_a_bucket_keeps_the_samples_that_only_the_bucket_has(tmp_path):
     wordy_run(tmp_path / "bucket", steps=2, groups=1)
     add_step(new_run(tmp_path / "local"), 2, [episode_of("2-0", "q", ["a"], [0])])
-    chunks = SampleChunks([Store(tmp_path / "local"), Store(tmp_path / "bucket")]).chunks()
+    chunks = SamplePacker([Store(tmp_path / "local"), Store(tmp_path / "bucket")]).chunks()
     assert [(chunk.step, chunk.replies) for chunk in chunks] == [(1, 5), (2, 1)]
 
 
@@ -88,7 +92,7 @@ def test_the_page_follows_a_run_and_its_rollback(tmp_path, monkeypatch):
     monkeypatch.setattr(document, "MAX_TIME_SHARE", 1)
     output = Output(Settings(output=str(tmp_path)), "made")
     page = tmp_path / "report.html"
-    with publishing(output):
+    with updating_page_and_wandb(output):
         folder = new_run(tmp_path)
         add_step(folder, 1, [episode_of("1-0", "q", ["lost"], [0])])
         deadline = time.monotonic() + 30
@@ -110,7 +114,7 @@ def test_the_samples_that_are_shown_first_come_first_in_the_file(raylrl, tmp_pat
 
 
 def test_a_page_that_cannot_be_written_is_no_fault(tmp_path, capsys):
-    with publishing(Output(Settings(output=str(tmp_path)), "made")):
+    with updating_page_and_wandb(Output(Settings(output=str(tmp_path)), "made")):
         (tmp_path / "report.html").mkdir()
         wordy_run(tmp_path, steps=1, groups=1)
     assert lines_naming(capsys.readouterr().err, "report.html", "not written")

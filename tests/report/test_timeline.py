@@ -1,7 +1,7 @@
 import pytest
 
 from raylrl.cluster.balancer import BusyTime
-from raylrl.report.timeline import event, idle_metrics
+from raylrl.report.timeline import idle_metrics, trace_line
 from raylrl.store.folder import RunFolder
 from tests.support.runs import events_in
 
@@ -29,6 +29,6 @@ def test_idle_is_the_share_of_all_replicas_time_within_the_step():
 
 def test_a_resumed_run_adds_to_its_timeline_and_names_stay_text(tmp_path):
     for start in (1, 2):
-        RunFolder(tmp_path, str(tmp_path)).add_events([event('pool "a"', "a 0", "Busy", start, start + 0.5)])
+        RunFolder(tmp_path, str(tmp_path)).add_events([trace_line('pool "a"', "a 0", "Busy", start, start + 0.5)])
     found = [(span["pid"], span["ts"], span["dur"]) for span in events_in(tmp_path / "timeline.json")]
     assert found == [('pool "a"', 1_000_000, 500_000), ('pool "a"', 2_000_000, 500_000)]

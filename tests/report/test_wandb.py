@@ -8,7 +8,7 @@ import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 from raylrl.config.supervision import WandbSettings
-from raylrl.report.tracker import GRACE_S, tracked
+from raylrl.report.tracker import GRACE_S, sending_to_wandb
 from tests.support.messages import lines_naming
 from tests.support.page import add_step, episode_of, new_run
 
@@ -50,7 +50,7 @@ def values_of(items):
 
 def test_no_text_leaves_the_machine_unless_it_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    with tracked(WandbSettings(project="trial"), tmp_path / "run", "first"):
+    with sending_to_wandb(WandbSettings(project="trial"), tmp_path / "run", "first"):
         add_step(new_run(tmp_path / "run"), 1, [episode_of("1-0", "q", ["my diagnosis"], [1])])
     sent = b"".join(path.read_bytes() for path in tmp_path.glob("wandb/**/*") if path.is_file())
     assert b"policy/reward" in sent and b"my diagnosis" not in sent
@@ -60,11 +60,11 @@ def test_an_offline_run_holds_the_metrics_settings_and_tables_once_across_a_resu
     monkeypatch.setenv("WANDB_MODE", "offline")
     settings = WandbSettings(project="trial", tags="a,b", samples_every=25)
     secret = {"judge": {"extra_body": {"api_key": "hunter2"}}}
-    with tracked(settings, tmp_path / "run", "first"):
+    with sending_to_wandb(settings, tmp_path / "run", "first"):
         folder = new_run(tmp_path / "run", seed=7, models=secret)
         folder.add_metrics({"warmup_step": 1, "policy/loss": 3})
         add_step(folder, 1, [episode_of("1-0", "q", ["yes", "no"], [1, None])])
-    with tracked(settings, tmp_path / "run", "first"):
+    with sending_to_wandb(settings, tmp_path / "run", "first"):
         add_step(folder, 2, [episode_of("2-0", "q", ["later"], [2])])
         folder.add_samples(2, [episode_of("eval-0", "held", ["out"], [5])], "eval")
         folder.add_metrics({"step": 2, "eval/reward": 5})
@@ -105,7 +105,7 @@ def test_a_server_that_never_answers_holds_up_no_step_and_leaves_no_process(tmp_
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         server.settimeout(60)
         before = set(psutil.Process().children(recursive=True))
-        with tracked(WandbSettings(project="trial", finish_s=1), tmp_path / "run", "first"):
+        with sending_to_wandb(WandbSettings(project="trial", finish_s=1), tmp_path / "run", "first"):
             folder = new_run(tmp_path / "run")
             add_step(folder, 1, [episode_of("1-0", "q", ["a"], [1])])
             caller, _ = server.accept()

@@ -4,7 +4,7 @@ import cloudpickle
 import pytest
 
 from raylrl import UsageError
-from raylrl.rollout.main_thread import MainThread
+from raylrl.rollout.main_thread import MainThreadRunner
 from raylrl.tasks.threads import Threads
 from raylrl.tasks.user_code import UserModule
 from tests.support.messages import naming
@@ -73,7 +73,7 @@ async def test_a_moved_function_sees_the_globals_and_may_not_change_them(tmp_pat
     (tmp_path / "kept_beside.py").write_text("KEYS = []")
     file = module_of(tmp_path, STATEFUL)
     module = file.load()
-    threads = Threads(MainThread((file,), 1).call)
+    threads = Threads(MainThreadRunner((file,), 1).call)
     await threads.call(module.keep, "rope")
     assert await threads.call(module.get, "rope") == 1
     for function, name in [(module.put, "STORE"), (module.put_beside, "KEYS"), (module.insert, "DATABASE")]:
@@ -86,4 +86,4 @@ async def test_nor_may_a_function_that_was_passed_to_train(tmp_path):
     exec("import signal\nSTORE = {}\ndef put(key): signal.alarm(5); signal.alarm(0); STORE[key] = 1", script)
     table = UserModule(str(tmp_path / "given.pickle"), cloudpickle.dumps({"put": script["put"]}))
     with pytest.raises(UsageError, match=naming("changes", "variable", "STORE")):
-        await Threads(MainThread((table,), 1).call).call(table.load().put, "sail")
+        await Threads(MainThreadRunner((table,), 1).call).call(table.load().put, "sail")

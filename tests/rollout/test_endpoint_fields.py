@@ -53,7 +53,7 @@ async def test_the_run_names_once_the_fields_that_it_does_not_apply(llama, capsy
 
     rollouts = Rollouts(ctx.job)
     for _ in range(2):
-        await rollouts._episode(played(), Item("row", {}), "1-0")
+        await rollouts._await_episode(played(), Item("row", {}), "1-0")
     fields = "logprobs, min_p, presence_penalty, seed, temperature"  # None of the harmless ones is among them.
     (notice,) = lines_naming(capsys.readouterr().err, "endpoint", fields)
     assert not any(field in notice for field in harmless)

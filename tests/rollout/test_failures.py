@@ -9,7 +9,7 @@ from raylrl.config.settings import Settings
 from raylrl.data.items import Item
 from raylrl.records import Episode, Reply, training_reward
 from raylrl.report.progress import Progress
-from raylrl.rollout.failures import rank_failures, score_cut_short_groups
+from raylrl.rollout.failures import rank_failed_replies_last, score_cut_short_groups
 from raylrl.rollout.outage import OutageWatch
 from raylrl.training.evaluation import evaluate, value_to_rank_by
 from tests.support.judge import Answer, longer_wins, sections_of
@@ -57,7 +57,7 @@ def test_the_work_of_ranking_failures_grows_no_faster_than_the_step():
                 Episode(f"cut short {row}", "", {}, cut_short, failure="cut"),
             ]
         score_cut_short_groups(episodes)
-        rank_failures(episodes)
+        rank_failed_replies_last(episodes)
         assert [reply.reward for episode in episodes[-2:] for reply in episode.replies] == [0, 0, 0]
         return Counted.reads
 
@@ -96,7 +96,7 @@ async def test_in_a_comparison_only_the_reply_that_is_refused_with_every_partner
 def test_a_failure_is_below_peers_that_score_alike_and_takes_the_steps_worst_if_it_has_none():
     episodes = [episode_of("a", 5, 5, "refused"), episode_of("b", -2, 7, "timeout"), episode_of("c", "context")]
     for _ in range(2):  # A rollout worker ranks each episode, and the driver then the whole step.
-        rank_failures(episodes)
+        rank_failed_replies_last(episodes)
         assert [(episode.replies[-1].reward, training_reward(episode.replies[-1])) for episode in episodes] == [
             (5, 4),
             (-2, -2),
@@ -108,7 +108,7 @@ def test_a_timeout_that_the_task_did_not_catch_still_ranks_below_its_group():
     episodes = [episode_of("a", -2, 7), episode_of("b", None, "timeout")]
     episodes[1].failure = episodes[1].replies[0].dropped = "check did not finish"
     score_cut_short_groups(episodes)
-    rank_failures(episodes)
+    rank_failed_replies_last(episodes)
     assert [(reply.reward, training_reward(reply), reply.dropped) for reply in episodes[1].replies] == [
         (-2, -2, None),
         (-2, -3, None),

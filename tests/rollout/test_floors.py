@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from raylrl import Episode, Reply
 from raylrl.records import training_reward
 from raylrl.report.progress import Progress
-from raylrl.rollout.failures import rank_failures, score_cut_short_groups
+from raylrl.rollout.failures import rank_failed_replies_last, score_cut_short_groups
 from raylrl.training.evaluation import evaluate
 from tests.support.local import PLAIN_TASK, job_of
 
@@ -31,7 +31,7 @@ async def test_a_failure_in_one_evaluation_set_takes_no_floor_from_another():
 
 def test_a_failure_in_training_takes_its_own_sources_worst_reward_and_never_gains():
     episodes = episodes_of(("a", 2), ("a", 3), ("b", -100), ("b", -99), ("a", "refused"), ("c", "refused"))
-    rank_failures(episodes)
+    rank_failed_replies_last(episodes)
     failed = [episode.replies[0] for episode in episodes[-2:]]
     assert [(reply.reward, training_reward(reply)) for reply in failed] == [(2, 2), (0, -100)]
 
@@ -41,5 +41,5 @@ def test_a_group_that_a_timeout_cut_short_takes_its_own_sources_worst_reward():
     cut_short.failure = "too slow"
     cut_short.replies.append(Reply("policy", "", "stop", dropped="too slow"))
     score_cut_short_groups([*scored, cut_short])
-    rank_failures([*scored, cut_short])
+    rank_failed_replies_last([*scored, cut_short])
     assert [(reply.reward, training_reward(reply)) for reply in cut_short.replies] == [(2, 1), (2, 2)]

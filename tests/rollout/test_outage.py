@@ -48,10 +48,10 @@ def test_episodes_that_all_fail_before_any_reply_are_an_outage():
 def test_an_outage_that_lasts_ends_the_run_with_its_cause(steps, at_last_step):
     watch = OutageWatch(Settings(judge_outage_steps=2))
     held_back(watch, steps[0])
-    watch.check_not_lasting(at_last_step=at_last_step)
+    watch.raise_if_outage_lasts(at_last_step=at_last_step)
     held_back(watch, steps[1])
     with pytest.raises(RunError, match="timed out"):
-        watch.check_not_lasting(at_last_step=at_last_step)
+        watch.raise_if_outage_lasts(at_last_step=at_last_step)
 
 
 def test_a_step_that_fails_for_no_judges_fault_holds_back_no_later_one():

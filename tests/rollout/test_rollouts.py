@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from raylrl import Reply
-from raylrl.cluster.nodes import free_room
-from raylrl.cluster.placement import shortfall
+from raylrl.cluster.nodes import unclaimed_inventory
+from raylrl.cluster.placement import describe_shortfall
 from raylrl.cluster.resources import learner_resources, pool_resources
 from raylrl.data.items import Item
 from raylrl.errors import RunError
@@ -82,7 +82,7 @@ async def test_a_pool_that_grew_for_preparation_gives_its_room_back_to_the_learn
     async with Rollouts(job) as rollouts:
         await rollouts.start("judge")
         rollouts.pools.running["judge"].resize(2)
-        while not shortfall([learner_resources(job.settings, "policy")], free_room()):
+        while not describe_shortfall([learner_resources(job.settings, "policy")], unclaimed_inventory()):
             await asyncio.sleep(0.1)
         await rollouts.place([pool_resources(job.settings, "judge"), learner_resources(job.settings, "policy")])
         assert len(await rollouts.start("judge")) == 1

@@ -16,8 +16,8 @@ async def set_aside(work, rows):
     attempts = RowRetries(RecoverySettings(), OutageWatch(Settings()))
     runs = []
     for row in rows:
-        with_retries = attempts.until_done(lambda row=row: work(row))
-        runs.append(attempts.unless_set_aside(with_retries, Item(str(row), {}), ""))
+        with_retries = attempts.run_with_retries(lambda row=row: work(row))
+        runs.append(attempts.await_or_set_aside(with_retries, Item(str(row), {}), ""))
     return {result.row_id: result.failure for result in await asyncio.gather(*runs) if result.counts[SET_ASIDE]}
 
 

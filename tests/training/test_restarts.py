@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from raylrl.cluster.waiting import Wait
+from raylrl.cluster.waiting import PendingRequest
 from raylrl.errors import LearnerFailure, RoleFailure, RunError
 from raylrl.store.checkpoints import MAIN_STAGE, RunState
 from raylrl.training import restarts
@@ -17,7 +17,7 @@ async def attempts_until_the_end(monkeypatch, script, stage=MAIN_STAGE, retries=
         seen.pools.append(pools)
         for event in events:
             if event != "commit":
-                failure = Wait("The learner of policy", nodes=[event]).death("its last words")
+                failure = PendingRequest("The learner of policy", nodes=[event]).death("its last words")
                 raise failure if event == "other" else LearnerFailure(failure)
             seen.commits += 1
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from raylrl.cluster.connection import cluster_gpus, is_attached, run_on_cluster
+from raylrl.cluster.connection import connect_if_cluster_runs, count_cluster_gpus, run_on_cluster
 from raylrl.commands.selftest.checks import check_engine, check_learner
 from raylrl.commands.selftest.results import Results
 from raylrl.commands.selftest.template_checks import TEMPLATE_CHECKS
@@ -136,13 +136,13 @@ def _count_gpus(gpus_option: str) -> int:
     """Returns the number that the option `gpus` gives, or else the number of GPUs in the cluster."""
     if gpus_option and not gpus_option.isdecimal():
         raise UsageError(f"gpus={gpus_option} must be a count.")
-    # `is_attached` is called for its side effect, which is to connect to any running cluster. It is outside the `try`
+    # The next call is for its side effect, which is to connect to any running cluster. It is outside the `try`
     # below, because the advice to give gpus=N would not help with a failed connection.
-    is_attached()
+    connect_if_cluster_runs()
     if gpus_option:
         return int(gpus_option)
     try:
-        return int(cluster_gpus())
+        return int(count_cluster_gpus())
     except UsageError as error:
         raise UsageError(f"{first_sentence(error)} Give their number as gpus=N.") from None
 

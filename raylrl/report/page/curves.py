@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from raylrl.store.checkpoints import MAIN_STAGE, STEP_KEYS
 
 Curve = tuple[list[int], list[float]]  # The steps, and the metric's value at each.
-Series = dict[str, dict[str, Curve]]  # By stage, and then by the metric's name.
+CurvesByStage = dict[str, dict[str, Curve]]  # By stage, and then by the metric's name.
 
 # Each line of metrics.jsonl has one key that counts the steps of its stage, such as "warmup_step". This maps that key
 # to the name under which the stage is shown: "warmup", "reward_model" or "rl".
@@ -67,12 +67,12 @@ def _empty_curve() -> Curve:
     return [], []
 
 
-def read_series(content: bytes) -> Series:
+def read_curves_by_stage(content: bytes) -> CurvesByStage:
     """Returns the curves in the content of a metrics.jsonl, with their finite values rounded to six digits.
 
     A line that raylrl did not write is skipped. So is a line that is cut short, as the run may be writing it.
     """
-    series: Series = {stage: defaultdict(_empty_curve) for stage in STAGE_BY_STEP_KEY.values()}
+    series: CurvesByStage = {stage: defaultdict(_empty_curve) for stage in STAGE_BY_STEP_KEY.values()}
     for line in content.splitlines():
         with suppress(ValueError, TypeError, AttributeError):  # The line is not JSON, or not an object with a step.
             metrics = json.loads(line)
@@ -89,7 +89,7 @@ def read_series(content: bytes) -> Series:
     return {stage: dict(curves) for stage, curves in series.items()}
 
 
-def concerns(curves: dict[str, Curve]) -> Iterator[str]:
+def describe_concerns(curves: dict[str, Curve]) -> Iterator[str]:
     """Yields a sentence for each warning sign in the curves of the RL stage."""
     recent_means = {}
     for key, (_, values) in curves.items():

@@ -20,8 +20,8 @@ import yaml
 from raylrl.console import say
 from raylrl.errors import first_line
 from raylrl.filesystem import Store, last_name, write_whole
-from raylrl.report.page.curves import concerns, read_series
-from raylrl.report.page.samples import MAX_BYTES, Chunk, SampleChunks, read_from_first_store
+from raylrl.report.page.curves import describe_concerns, read_curves_by_stage
+from raylrl.report.page.samples import MAX_SAMPLE_BYTES, SampleChunk, SamplePacker, read_from_first_store
 from raylrl.store.folder import METRICS, PAGE, SETTINGS
 from raylrl.store.output import Output
 
@@ -38,32 +38,32 @@ LAST_WRITE_TIMEOUT_S = 30  # How long a run that has ended waits for its page.
 class RunView:
     """What the page shows of one run. Each of `stores` holds a copy of the run's folder, locally or in a bucket."""
 
-    def __init__(self, name: str, stores: Sequence[Store], max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, name: str, stores: Sequence[Store], max_bytes: int = MAX_SAMPLE_BYTES) -> None:
         """A file is read from the first of `stores` that has it. `max_bytes` is the budget for the samples."""
         self._name = name
         self._stores = stores
-        self._samples = SampleChunks(stores, max_bytes)
+        self._samples = SamplePacker(stores, max_bytes)
 
-    def facts_and_chunks(self) -> tuple[dict[str, Any], list[Chunk]]:
+    def facts_and_chunks(self) -> tuple[dict[str, Any], list[SampleChunk]]:
         """Reads the run as it stands. Returns the JSON for the page's scripts, and the chunks of samples."""
         metrics_content = b""
         if any(store.has(METRICS) for store in self._stores):
             metrics_content = read_from_first_store(self._stores, METRICS)
-        series = read_series(metrics_content)
+        series = read_curves_by_stage(metrics_content)
         settings = yaml.safe_load(read_from_first_store(self._stores, SETTINGS))
         chunks = self._samples.chunks()
         facts = {
             "name": self._name,
             "settings": settings,
             "series": series,  # The curve of each metric, by stage.
-            "concerns": list(concerns(series["rl"])),  # Sentences that warn of signs of trouble.
+            "concerns": list(describe_concerns(series["rl"])),  # Sentences that warn of signs of trouble.
             "chunks": [{"kind": chunk.kind, "step": chunk.step, "replies": chunk.replies} for chunk in chunks],
             "stride": self._samples.stride,  # The page has the samples of one step in this many.
         }
         return facts, chunks
 
 
-def document(runs: Sequence[RunView]) -> bytes:
+def render_page(runs: Sequence[RunView]) -> bytes:
     """Returns the page's HTML, for one run or for several that are compared."""
     facts_of_runs = []
     chunk_elements = []
@@ -85,7 +85,7 @@ def document(runs: Sequence[RunView]) -> bytes:
     return page.encode()
 
 
-def _chunk_elements(run_index: int, chunks: list[Chunk]) -> list[str]:
+def _chunk_elements(run_index: int, chunks: list[SampleChunk]) -> list[str]:
     """Returns a <template> element for each chunk: first the evaluations, then training, each from its latest step.
 
     These elements are at the end of the page. The chunks that the page shows on opening come first, so that the
@@ -156,5 +156,5 @@ class PageWriter:
         file_status = metrics_file.stat()
         metrics_stamp = (file_status.st_size, file_status.st_mtime_ns)
         if metrics_stamp != self._shown_metrics_stamp:
-            write_whole(self._folder / PAGE, document([self._view]))
+            write_whole(self._folder / PAGE, render_page([self._view]))
             self._shown_metrics_stamp = metrics_stamp

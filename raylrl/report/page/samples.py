@@ -24,7 +24,7 @@ KINDS = ("base", "eval", "train")
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?step-(?P<step>\d+)\.jsonl")
 # A JSON string that is the path of a picture which a reply's `info` refers to.
 PICTURE_PATH = re.compile(rb'"(samples/files/[0-9a-f]+\.(?:png|jpe?g|gif|webp|svg))"')
-MAX_BYTES = 40 * 2**20  # The budget for all chunks of one page.
+MAX_SAMPLE_BYTES = 40 * 2**20  # The budget for all chunks of one page.
 GZIP_LEVEL = 4
 
 
@@ -37,7 +37,7 @@ class SampleFile(NamedTuple):
     step: int
 
 
-class Chunk(NamedTuple):
+class SampleChunk(NamedTuple):
     kind: str
     step: int
     replies: int
@@ -49,22 +49,22 @@ class Chunk(NamedTuple):
     """
 
 
-class SampleChunks:
+class SamplePacker:
     """Packs a run's samples within a budget, and keeps the chunks for the next time that the page is written.
 
     If all steps together exceed the budget, only every second step is taken, then every fourth, and so on. The first
     and the last step are always taken.
     """
 
-    def __init__(self, stores: Sequence[Store], max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, stores: Sequence[Store], max_bytes: int = MAX_SAMPLE_BYTES) -> None:
         """A file is read from the first of `stores` that has it."""
         self._stores = stores
         self._max_bytes = max_bytes
-        self._chunk_by_file: dict[SampleFile, Chunk] = {}
+        self._chunk_by_file: dict[SampleFile, SampleChunk] = {}
         self.stride = 1
         """One step in this many is taken."""
 
-    def chunks(self) -> list[Chunk]:
+    def chunks(self) -> list[SampleChunk]:
         """Returns the chunks of the steps that are taken, by kind and then by step."""
         files_by_kind = self._list_files()
         most_files_of_a_kind = max(len(files) for files in files_by_kind.values())
@@ -93,7 +93,7 @@ class SampleChunks:
             files.sort(key=lambda file: file.step)
         return files_by_kind
 
-    def _cached_chunks_of(self, files: list[SampleFile]) -> dict[SampleFile, Chunk]:
+    def _cached_chunks_of(self, files: list[SampleFile]) -> dict[SampleFile, SampleChunk]:
         """Returns the chunks of those files that have been packed, in the order of `files`."""
         return {file: self._chunk_by_file[file] for file in files if file in self._chunk_by_file}
 
@@ -109,7 +109,7 @@ class SampleChunks:
                 return False
         return True
 
-    def _pack(self, file: SampleFile) -> Chunk:
+    def _pack(self, file: SampleFile) -> SampleChunk:
         """Reads a sample file and the pictures that it refers to, and returns them as one chunk."""
         lines = read_from_first_store(self._stores, f"samples/{file.path}")
         picture_paths = {path.decode() for path in PICTURE_PATH.findall(lines)}
@@ -118,7 +118,9 @@ class SampleChunks:
             with suppress(StorageError):  # A picture that cannot be read is left out.
                 pictures[path] = base64.b64encode(read_from_first_store(self._stores, path)).decode()
         compressed = gzip.compress(json.dumps(pictures).encode() + b"\n" + lines, GZIP_LEVEL)
-        return Chunk(file.kind, file.step, replies=lines.count(b"\n"), content=base64.b64encode(compressed).decode())
+        return SampleChunk(
+            file.kind, file.step, replies=lines.count(b"\n"), content=base64.b64encode(compressed).decode()
+        )
 
 
 def read_from_first_store(stores: Sequence[Store], path: str) -> bytes:
