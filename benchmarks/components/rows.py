@@ -92,7 +92,7 @@ def private_bytes(parent):
 
 def read(file, with_tokenizer):
     """Validates, splits and shuffles the file's rows, up to a run's first batch. Prints how many rows there are."""
-    job = learn2ask_job().changed({"data": {"train": file}})
+    job = learn2ask_job().with_settings({"data": {"train": file}})
     length_check = check_length if with_tokenizer else LengthCheck()
     source = read_source(job, "data.train", measure=length_check)
     dataset = split(job, source)

@@ -66,7 +66,7 @@ def planned_job(case, model_folders):
     job = fit_to_gpus(load_job(settings, count_cluster_gpus))
 
     most_replicas = {name: {"replicas": model.max_replicas} for name, model in job.settings.models.items()}
-    job = job.changed({"models": most_replicas})
+    job = job.with_settings({"models": most_replicas})
     job.task.reward_model = None  # A reward model that is still to be trained would get no pool.
     return job
 

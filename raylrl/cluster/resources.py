@@ -83,7 +83,7 @@ def run_resources(job: Job) -> list[Resources]:
 
     A reward model is trained first and served afterwards, so its learner is listed with its scorer as `alternative`.
     """
-    models_trained_early = [role.name for role in job.roles.learners if job.roles.main_stage not in role.stages]
+    models_trained_early = [role.name for role in job.roles.learner_roles if job.roles.main_stage not in role.stages]
     all_resources = []
     for resources in job_resources(job, job.roles):
         if resources.pool in models_trained_early:
@@ -103,13 +103,13 @@ def job_resources(job: Job, roles: Roles, *, with_on_demand: bool = False) -> li
     holders = holder_resources(job, roles)
     if holders:
         all_resources.append(holders)
-    for role in roles.pools:
+    for role in roles.pool_roles:
         if with_on_demand or not role.is_on_demand:
             pool = pool_resources(job.settings, role.name)
             # The replicas that take turns are on the holders' GPUs, which are counted above.
             replicas_with_own_gpus = pool.count - colocated_replicas(job, roles, role.name)
             all_resources.append(replace(pool, count=replicas_with_own_gpus))
-    for role in roles.learners:
+    for role in roles.learner_roles:
         if roles.main_stage in role.stages:
             all_resources.append(learner_resources(job.settings, role.name))
     workers = worker_resources(job.settings)

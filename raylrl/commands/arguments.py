@@ -62,7 +62,7 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     pinned = pinned_models(task_arguments.task_type.defaults(profile), asked, command)
     for name, model in spec.settings["models"].items():
         _unset_untouched_defaults(model, set_for_model=pinned.get(name, {}))
-    return Job(spec.build(), spec, asked, arguments, pinned, given=task_arguments.given)
+    return Job(spec.build(), spec, asked, arguments, pinned, settings_by_origin=task_arguments.given)
 
 
 def _with_what_the_run_keeps(

@@ -184,7 +184,7 @@ class Checks:
         should_start_all = self.options.smoke and not self.findings.faults
         if not should_start_all:
             # Default settings put the rollout workers on this node, so the trials below need no other node.
-            self.job = self.job.changed({"rollout": RolloutSettings()})
+            self.job = self.job.with_settings({"rollout": RolloutSettings()})
 
         async with AsyncExitStack() as stack:
             # `Rollouts` owns the workers that run the task, and the pools of the models that those workers call.

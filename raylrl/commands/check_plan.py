@@ -47,12 +47,12 @@ def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: C
     if cluster.gpus or options.plan:
         default_name = f"{job.spec.code.name}-{cluster.gpus}gpu.yaml"
         file = Path(options.plan or default_name).expanduser()
-        # `job.asked` has the settings that the user gave, and `plan.changes` has those that the plan chose.
-        asked_and_planned = merge(job.asked, {"profile": job.settings.profile}, plan.changes)
+        # `job.user_settings` has the settings that the user gave, and `plan.changes` has those that the plan chose.
+        asked_and_planned = merge(job.user_settings, {"profile": job.settings.profile}, plan.changes)
         without_secrets = storable(job, asked_and_planned)
         _write_config(file, without_secrets, plan.gpus)
         show(f"to keep these sizes, run `raylrl run config={file}`")
-    return job.changed(plan.changes)
+    return job.with_settings(plan.changes)
 
 
 def show_memory(job: Job, show: Callable[[str], None]) -> None:

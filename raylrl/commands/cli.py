@@ -148,7 +148,7 @@ def _run_with_a_task(command_name: str, words: list[str]) -> None:
 
     job = in_effect(job, command_name)  # This raises for a setting that would have no effect.
     if not only_reads_rows:
-        source_jobs = job.of_sources  # Each set of rows, such as data.train.math, may have a task of its own.
+        source_jobs = job.source_jobs  # Each set of rows, such as data.train.math, may have a task of its own.
         for source_job in source_jobs:
             source_job.spec.code.check_installed()  # This raises if the task needs a package that is missing.
         notes = []  # These are what the tasks want to tell the user before the command starts.

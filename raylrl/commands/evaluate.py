@@ -84,7 +84,7 @@ def _with_start_models(job: Job) -> Job:
         start_name = name + START
         start_settings = start_of(job.settings.models[name])  # Only a model that raylrl exported records its start.
         if start_settings:
-            job = job.with_model(start_name, **start_settings)
+            job = job.with_model_settings(start_name, **start_settings)
             say(f"{start_name} is {start_settings['path']}, from which {name} was trained.")
         else:
             say(f"{start_name} is {name} itself. To compare it with another model, set models.{start_name}.path.")
@@ -139,7 +139,7 @@ def _save_results(job: Job, output: Output, sources: list[Source], metrics: Metr
     """Writes the output folder like that of a run which was evaluated at step 0, and never trained."""
     folder = RunFolder(output.local_folder)
     row_counts = {"rows_eval": len(episodes), "rows_skipped": sum(source.skipped for source in sources)}
-    folder.write_settings(job.settings, metadata=row_counts, asked=job.asked, sources=source_types(job))
+    folder.write_settings(job.settings, metadata=row_counts, asked=job.user_settings, sources=source_types(job))
     step = 0
     folder.add_metrics({"step": step, **metrics})
     folder.add_samples(step, episodes, "eval")

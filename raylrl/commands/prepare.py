@@ -39,7 +39,7 @@ def main(job: Job) -> None:
         write_output = _checked_writer(job.settings.output, raw_file=source.name)
 
     # Preparation may call the models that generate and are never trained. It needs no policy and no reward model.
-    model_names = [name for name in job.roles.frozen_models if name not in job.roles.scorers]
+    model_names = [name for name in job.roles.frozen_models if name not in job.roles.scorer_models]
     roles = job.serving_roles(model_names)
     check_models(job, roles)
     job = fit_to_gpus(job, roles)

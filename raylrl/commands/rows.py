@@ -63,7 +63,7 @@ def _surely_fits(job: Job, prompts: Prompts) -> bool:
     max_prompt_tokens = job.settings.data.max_prompt_tokens
     for policy_name, messages in prompts.items():
         most_tokens = TEMPLATE_TOKENS
-        for message in job.prompt(messages):  # This adds the run's system prompt, if it has one.
+        for message in job.with_system_prompt(messages):  # This adds the run's system prompt, if it has one.
             most_tokens += len(message["content"].encode()) + TEMPLATE_TOKENS_PER_MESSAGE
 
         model = job.settings.models[policy_name]

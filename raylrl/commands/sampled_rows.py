@@ -106,13 +106,13 @@ class SampledRows:
             yield Mark(source, "identity", sample["identity"])
             return
         yield Mark(source, "place", sample["row_id"])
-        system_prompt = self._job.of(source).settings.system_prompt
+        system_prompt = self._job.for_source(source).settings.system_prompt
         yield Mark(source, "prompt", identity_of(first_prompt(sample), system_prompt))
         yield Mark(source, "id", sample["row_id"])
 
     def _marks_for_older_samples(self, item: Item, source_is_unchanged: bool) -> Iterator[Mark]:
         """Yields those of the row's marks by which a sample without an identity can find it."""
-        source_job = self._job.of(item.source)  # A source may have its own task and settings.
+        source_job = self._job.for_source(item.source)  # A source may have its own task and settings.
         if source_is_unchanged:
             yield Mark(item.source, "place", item.id)
         for prompt in source_job.task.first_prompts(item.row).values():

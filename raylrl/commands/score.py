@@ -140,7 +140,7 @@ def _play_back(
     from raylrl.training.preflight import check_models
     from raylrl.training.reward_model import say_if_untrained
 
-    reward_models = [name for name in job.roles.frozen_models if name in job.roles.scorers]
+    reward_models = [name for name in job.roles.frozen_models if name in job.roles.scorer_models]
     check_models(job, job.serving_roles(reward_models))
     say_if_untrained(job)  # This warns if the task's reward model has yet to be trained.
     # NAME@start, the frozen copy of a policy, is called only by evaluations, so no GPU is planned for it.
@@ -152,7 +152,7 @@ def _play_back(
 def _models_that_may_be_called(job: Job, replies_by_row: list[RepliesByModel]) -> list[str]:
     """Returns the models for which some row has no replies. If the task calls such a model, it must really run."""
     names = []
-    for name in job.serving_roles().models:
+    for name in job.serving_roles().required_models:
         # Only training calls the teacher of distillation.
         if name == TEACHER or not job.settings.has_model(name):
             continue
@@ -184,7 +184,7 @@ async def _score_in_ray_workers(job: Job, make_calls: Callable[[ScoreFunction], 
 def _parse_line(job: Job, line: Row) -> Row:
     """Returns a line's validated `row`, its `source` and its `replies`. Raises ValueError if the line is faulty."""
     source_key = _source_of(job, line)
-    source_job = job.of(source_key)
+    source_job = job.for_source(source_key)
     line = read_options(source_job).columns.applied(line)  # This applies the user's `data.columns`.
     _check_replies_column(source_job, line["replies"])
 

@@ -109,7 +109,7 @@ def _largest_examples(job: Job, policy_name: str, items: Sequence[Item]) -> list
 def _first_prompts(job: Job, policy_name: str, items: Sequence[Item]) -> Iterator[list[Message]]:
     """Yields the policy's first prompt for each row whose task states it."""
     for item in items:
-        source_job = job.of(item.source)  # Each source of rows may have a task of its own.
+        source_job = job.for_source(item.source)  # Each source of rows may have a task of its own.
         prompt = source_job.first_prompts(item.row).get(policy_name)
         if prompt:
             yield prompt

@@ -284,7 +284,7 @@ class TaskArguments:
         source_spec = TaskSpec(source.code, overrides, prompts={}, functions={})
         run_spec = TaskSpec(self.code, settings.model_dump(), prompts={}, functions={}, sources={key: source_spec})
         with _errors_naming_source(key):
-            source_settings = validated(source.task_type.settings_type, run_spec.of(key).settings)
+            source_settings = validated(source.task_type.settings_type, run_spec.for_source(key).settings)
         if has_another_task:  # The run's `prompts` replace prompts of the run's task, which this source's task lacks.
             source_settings = source_settings.model_copy(update={"prompts": overrides.get("prompts", {})})
         return source_settings, overrides

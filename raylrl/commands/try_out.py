@@ -79,7 +79,7 @@ async def _try_rows(job: Job, picked_items: list[Item], pools: PoolClient, optio
 
 async def _prepare_if_raw(job: Job, worker: RolloutWorker, item: Item) -> Item | None:
     """Returns the row itself or, if it is raw, the first training row that it gives. None if it gives none."""
-    task = job.of(item.source).task  # Each source may have a task of its own.
+    task = job.for_source(item.source).task  # Each source may have a task of its own.
     if not task.is_raw(item.row):
         return item
     rows, _counts = await worker.prepare(item)
@@ -99,7 +99,7 @@ async def _score_again_after_each_edit(
         save_times = await _wait_for_edit(save_times)
         try:
             # The profile chooses the defaults for the hardware. Naming it keeps them, and `count_gpus` is never called.
-            words = [*job.words, f"profile={job.settings.profile}"]
+            words = [*job.command_line_words, f"profile={job.settings.profile}"]
             edited_job = load_job(words, count_gpus=lambda: 0, command="try")
             edited_save_times = _save_times(_watched_files(edited_job))  # The edit may have named other files.
             worker = RolloutWorker(edited_job.spec, pools)
@@ -137,10 +137,10 @@ async def _score_again(worker: RolloutWorker, item: Item, episode: Episode) -> l
 def _watched_files(job: Job) -> list[Path]:
     """Returns the files that the rewards depend on: the config, and each source's task, functions and prompts."""
     files = []
-    config_file = split_words(job.words).get("config")
+    config_file = split_words(job.command_line_words).get("config")
     if config_file:
         files.append(Path(config_file).expanduser())
-    for source_job in job.of_sources:
+    for source_job in job.source_jobs:
         files.extend(source_job.spec.code.module.files)
         for function in source_job.spec.functions.values():
             files.extend(function.module.files)
@@ -185,7 +185,7 @@ def _describe_rows(
                 for message in first_prompt:
                     if message["content"]:
                         yield _labelled(message["role"], message["content"])
-                gold_answer = job.of(item.source).task.gold_answer(item.row)
+                gold_answer = job.for_source(item.source).task.gold_answer(item.row)
                 if gold_answer is not None and reply_index == 0:
                     yield _labelled("gold", gold_answer)
 

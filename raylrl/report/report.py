@@ -81,7 +81,7 @@ class Report:
         say(f"Writing to {self._run.output.destination}")
         job = self._run.job
         metadata = {**row_counts, "steps": steps}
-        chosen_by_user = job.asked  # These are the settings without any defaults.
+        chosen_by_user = job.user_settings  # These are the settings without any defaults.
         settings_class_by_source = source_types(job)  # These say which settings of a data source are secrets to mask.
         self._folder.write_settings(job.settings, metadata, chosen_by_user, settings_class_by_source)
         if self._run.settings.checkpoint.every:

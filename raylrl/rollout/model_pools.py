@@ -186,7 +186,7 @@ class ModelPools:
             return Service(f"The client of {name}", REMOTE_MODEL_CLASS, arguments, slots=model.concurrency)
 
         credentials = model_credentials(settings)  # These are environment variables, such as the hub's token.
-        if name in self.roles.scorers:
+        if name in self.roles.scorer_models:
             return Service(
                 role=f"The scorer {name}",
                 import_path=SCORER_CLASS,

@@ -41,7 +41,7 @@ class RetiredRows:
             # A source's key is "data.train.NAME", or just `TRAIN`, which is "data.train", if the source has no name.
             for source in job.settings.data.sources(TRAIN) or [TRAIN]:
                 source_of_rows = source if name_of_source(source) else UNNAMED_SOURCE
-                job_of_source = job.of(source)  # Each source may have a task and settings of its own.
+                job_of_source = job.for_source(source)  # Each source may have a task and settings of its own.
                 self._scoring_by_source[source_of_rows] = _scoring_digest(job_of_source)
             for key in stored_keys:
                 scoring, _, _ = key.rpartition(":")  # This is empty for a bare `row_hash`.

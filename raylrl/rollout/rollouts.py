@@ -248,13 +248,13 @@ class Rollouts:
         if not roles.runs_rollouts:
             return
         pool_names = []
-        for name in roles.models:  # A model behind a URL has a pool too, which is its client.
+        for name in roles.required_models:  # A model behind a URL has a pool too, which is its client.
             target = settings.target_of(name)  # An alias shares the pool of the model that it refers to.
             if target not in pool_names:
                 pool_names.append(target)
         chats_by_model = {}
         for name in pool_names:
-            if settings.models[name].is_hosted and name not in roles.scorers:
+            if settings.models[name].is_hosted and name not in roles.scorer_models:
                 chats_by_model[name] = job.chat(name)  # This is the model's tokenizer and chat template.
         if roles.uses_sandbox:
             pool_names.append(SANDBOX)

@@ -116,7 +116,7 @@ class Sampler:
     async def logprobs(self, reply: Reply) -> list[float]:
         """Returns this model's log-prob of each token that was sampled for `reply`, over all of its turns."""
         job = self.episode.job
-        job.check_reads_tokens_of(self.name, reply.model)  # This raises unless this model can read those token ids.
+        job.check_can_give_logprobs(self.name, reply.model)  # This raises unless this model can read those token ids.
         reply_logprobs: list[float] = []
         scored_ids: list[int] = []  # The sequence that the engine computed log-probs for last.
         scored_logprobs: list[float] = []  # There is one for each token of `scored_ids` after the first.
@@ -140,7 +140,7 @@ class Sampler:
         """Returns the prompt as the model gets it. A policy, and its frozen copy, get the run's system prompt."""
         turns = as_turns(messages)
         if self._is_policy_or_start_copy(self.name):
-            return self.episode.job.prompt(turns)
+            return self.episode.job.with_system_prompt(turns)
         return turns
 
     async def sample_one_turn(

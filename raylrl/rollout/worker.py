@@ -111,12 +111,14 @@ class RolloutWorker:
         self, item: Item, given: RepliesByModel, episode_id: str = "", is_eval: bool = False
     ) -> RepliesByModel:
         """Runs the task with the `given` replies in place of sampled ones, and returns them scored."""
-        ctx = PlaybackContext(self.job.of(item.source), self.pools, episode_id or item.id, given, is_eval=is_eval)
+        ctx = PlaybackContext(
+            self.job.for_source(item.source), self.pools, episode_id or item.id, given, is_eval=is_eval
+        )
         return await self._play_back(item, given, ctx)
 
     async def try_reward(self, item: Item, given: RepliesByModel) -> RepliesByModel:
         """Scores the `given` replies as `score` does, but with no call to any other model."""
-        ctx = TrialContext(self.job.of(item.source), self.pools, episode_id="trial", given=given)
+        ctx = TrialContext(self.job.for_source(item.source), self.pools, episode_id="trial", given=given)
         ctx.steps = ctx.steps or 1  # The run's steps may not be known yet, and a reward function may need a number.
         return await self._play_back(item, given, ctx)
 
@@ -142,7 +144,7 @@ class RolloutWorker:
     # The steps that the methods above share.
 
     def _context(self, item: Item, episode_id: str, *, is_eval: bool = False) -> EpisodeContext:
-        job_of_source = self.job.of(item.source)  # Each data source may have a task and settings of its own.
+        job_of_source = self.job.for_source(item.source)  # Each data source may have a task and settings of its own.
         return EpisodeContext(job_of_source, self.pools, episode_id, is_eval=is_eval)
 
     async def _sample_episode(
@@ -178,7 +180,9 @@ class RolloutWorker:
             if turn.prompt_ids:
                 continue
             chat = self.job.chat(turn.model)
-            turn.prompt = self.job.of(item.source).prompt(turn.prompt)  # This adds the run's system prompt.
+            turn.prompt = self.job.for_source(item.source).with_system_prompt(
+                turn.prompt
+            )  # This adds the run's system prompt.
             turn.prompt_ids = chat.encode_prompt(turn.prompt)
             if len(turn.prompt_ids) + len(turn.token_ids) > chat.max_length:
                 reply.dropped = "too long under its new prompt"

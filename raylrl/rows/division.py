@@ -166,7 +166,7 @@ def divide(job: Job, train: Sequence[Source], eval_sets: Sequence[Source], rule:
     def identities_to_compare(part: Part) -> np.ndarray:
         if may_differ_by_source and part.source.key.startswith(EVAL):
             rows = (item.row for item in part.source.items)
-            return possible_identities(job.of(part.source.key), rows)
+            return possible_identities(job.for_source(part.source.key), rows)
         return part.source_identities
 
     return without_evaluated(Division.of_whole_sources(train, eval_sets), identities_to_compare)
@@ -338,7 +338,7 @@ def fraction_to_hold_out(job: Job, eval_sets: Sequence[Source]) -> float:
     fraction = job.settings.data.eval_fraction
     if job.settings.eval.every:
         return fraction
-    asked_data = job.asked.get("data", {})  # `job.asked` has only the settings that the user gave.
+    asked_data = job.user_settings.get("data", {})  # `job.user_settings` has only the settings that the user gave.
     if "eval_fraction" not in asked_data:
         return 0.0
     # The user may pass an earlier run's config.yaml, which lists every setting and must give the same run again. So the

@@ -48,8 +48,8 @@ def written_example(job: Job, name: str, conversation: Conversation, limit: floa
     prompt_messages = conversation.without_last_turn().messages()
     answer = conversation.turns[-1]
     try:
-        # `job.prompt` adds the run's system prompt.
-        prompt_ids, answer_ids = chat.encode_demonstration([*job.prompt(prompt_messages), answer.message()])
+        # `job.with_system_prompt` adds the run's system prompt.
+        prompt_ids, answer_ids = chat.encode_demonstration([*job.with_system_prompt(prompt_messages), answer.message()])
         length: float = len(prompt_ids) + len(answer_ids)
     except PromptTooLong:
         length = math.inf  # One of the next two checks then ends the function, before the missing ids are used.

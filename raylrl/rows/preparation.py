@@ -89,7 +89,7 @@ def as_prepared(job: Job, source: Source, stored: bytes, taken_from: Path | None
     if taken_from:
         say(f"{_summary(source, rows, counts)} Taken from {taken_from}.")
     check_enough(source, rows, counts)
-    source_job = job.of(source.key)
+    source_job = job.for_source(source.key)
     name_in_errors = f"{source.name} (prepared)"
 
     def validate_rows() -> Source:
@@ -184,7 +184,7 @@ def _summary(source: Source, rows: list[Row], counts: Counter[str]) -> str:
 
 def _cache_key(job: Job, source: Source) -> str:
     """Returns a digest of the source's raw rows, and of all that decides what the task makes of them."""
-    content_hash = hashlib.sha256(preparation_key(job.of(source.key)).encode())
+    content_hash = hashlib.sha256(preparation_key(job.for_source(source.key)).encode())
     for item in source.items:
         content_hash.update(to_json(item.row).encode())
     return content_hash.hexdigest()[:CACHE_KEY_DIGITS]

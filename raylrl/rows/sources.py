@@ -2,8 +2,8 @@
 
 A job is a task together with its settings. A source is the file, folder or data set that one setting names, and that
 setting is the source's key: `data.train`, `data.eval`, or a named one such as `data.train.math`. A named source may
-have a task and settings of its own, and `job.of(key)` is the job as that source sees it. `measure` is a function
-that checks a row's length in tokens. It loads tokenizers, but no weights.
+have a task and settings of its own, and `job.for_source(key)` is the job as that source sees it. `measure` is a
+function that checks a row's length in tokens. It loads tokenizers, but no weights.
 
 A record is a row together with its place in its file. An item is a valid row together with its id. Rows are held out
 for evaluation by their *ranks*, which are hashes of the conversations that they belong to.
@@ -79,7 +79,7 @@ def ranks_of(job: Job, source: Source) -> Sequence[int]:
     """Returns the rank of each item's conversation. The items with the lowest ranks are held out for evaluation."""
     if source.hold_out_ranks:
         return source.hold_out_ranks
-    task = job.of(source.key).task
+    task = job.for_source(source.key).task
     ranks = array(UINT64)
     named_flags = []
     for item in source.items:
@@ -106,7 +106,7 @@ def read_sources(job: Job) -> list[Source]:
     for key in source_keys(job, EVAL):
         if job.settings.eval.every:
             sources.append(read_source(job, key, measure=measure))
-        elif job.asked.get("data", {}).get("eval"):  # The user named the set. It is not a default of the task.
+        elif job.user_settings.get("data", {}).get("eval"):  # The user named the set. It is not a default of the task.
             unused_set = read_source(job, key, measure=None)
             sources.append(replace(unused_set, raw_rows=0))  # With no raw rows, the set is not prepared.
     return sources
@@ -127,7 +127,7 @@ def read_options(job: Job) -> ReadOptions:
 def read_source(job: Job, key: str, *, measure: Measure | None) -> Source:
     """Returns the source `key`, from the cache if nothing that it depends on has changed since it was last read."""
     name = job.settings.data.sources(TRAIN, EVAL)[key].path
-    source_job = job.of(key)
+    source_job = job.for_source(key)
 
     def digest_content() -> str | None:
         return content_digest(name, source_job.settings.data.revisions, min_bytes=MIN_CACHED_BYTES)
@@ -245,7 +245,7 @@ def check_length(job: Job, row: Row, prompts: Prompts) -> None:
         if max_prompt_tokens:
             room = min(room, max_prompt_tokens)
         # A prompt that surely fits the room is not tokenised, and gets an upper bound for its length.
-        length = chat.prompt_length(job.prompt(messages), exact_above=room)
+        length = chat.prompt_length(job.with_system_prompt(messages), exact_above=room)
         if max_prompt_tokens and length > max_prompt_tokens:
             raise PromptTooLong(
                 f"the prompt is too long: {length} tokens, and data.max_prompt_tokens is {max_prompt_tokens}"

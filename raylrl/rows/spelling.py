@@ -36,7 +36,7 @@ def ranks_by_spelling(job: Job, source: Source, seed: int | None) -> Sequence[in
     """Returns the rank of each row's conversation, which is a hash. The rows with the lowest ranks are held out."""
 
     def compute_ranks() -> Sequence[int]:
-        earlier_rows = EarlierRows(job.of(source.key))
+        earlier_rows = EarlierRows(job.for_source(source.key))
         keys = _keys_of_rows(job, source, earlier_rows.conversation_id)
         return array(UINT64, (rank_of(key, seed) for key in keys))
 
@@ -48,7 +48,7 @@ def prompt_digests(job: Job, source: Source) -> np.ndarray:
 
     Release 0.1.0 left a row of `data.train` out of training if a row of `data.eval` had the same digest.
     """
-    earlier_rows = EarlierRows(job.of(source.key))
+    earlier_rows = EarlierRows(job.for_source(source.key))
 
     def compute_digests() -> Sequence[int]:
         hex_digests = _keys_of_rows(job, source, partial(_hex_digest_of_prompts, earlier_rows))
@@ -64,7 +64,7 @@ def prompt_digests_of_skipped(job: Job, source: Source) -> np.ndarray:
         return np.asarray(digests)
     if not source.digest or not isinstance(source.items, Items):  # Prepared rows have no digest, and no file to read.
         return np.asarray(digests)
-    source_job = job.of(source.key)
+    source_job = job.for_source(source.key)
     earlier_rows = EarlierRows(source_job)
     valid_places = {place for place, _row in source.items.with_places()}
     for record in named_records(source_job, source.name, earlier_rows.with_named_columns):
@@ -122,7 +122,7 @@ def _rows_as_spelled(job: Job, source: Source) -> Iterator[Row]:
     The file is read again, as today's rows have lost some of its spelling, such as the nulls that Parquet adds.
     `earlier_rows.validated` takes the row `as_read` from the file, and falls back on `as_now`, which is today's row.
     """
-    source_job = job.of(source.key)
+    source_job = job.for_source(source.key)
     earlier_rows = EarlierRows(source_job)
     if not source.digest or not isinstance(source.items, Items):  # Prepared rows have no digest, and no file to read.
         for item in source.items:

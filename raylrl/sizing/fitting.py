@@ -25,7 +25,7 @@ def fit_to_gpus(job: Job, roles: Roles | None = None) -> Job:
     say("\n".join(plan.table()))
     if job.settings.cluster.gpu_memory_gb:  # The plan rests on a size that the user stated, and not on a measured one.
         plan.check_against_found_gpus()
-    planned_job = job.changed(plan.changes)
+    planned_job = job.with_settings(plan.changes)
     estimated_step_s = plan.step.seconds if plan.step else None
     return replace(planned_job, estimated_step_s=estimated_step_s)
 

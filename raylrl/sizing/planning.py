@@ -38,9 +38,9 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
     This reads the models' configs, and no weights.
     """
     colocate: Colocate = job.settings.colocate
-    job = job.changed({"colocate": False})  # Each role's needs are first worked out as if it had GPUs of its own.
+    job = job.with_settings({"colocate": False})  # Each role's needs are first worked out as if it had GPUs of its own.
     # An on-demand model starts only when the task first calls it, but needs room in the plan all the same.
-    called_models = [*job_roles.models, *job_roles.on_demand_models]
+    called_models = [*job_roles.required_models, *job_roles.on_demand_models]
     gpu_roles = [role for role in roles_for(job, job_roles, with_on_demand=True) if role.gpus]
     all_resources = job_resources(job, job_roles, with_on_demand=True)
     cpu_resources = [resources for resources in all_resources if not resources.gpus]
@@ -105,7 +105,7 @@ def _plan_in_turns(planner: Planner, job: Job, job_roles: Roles) -> Plan | str:
     hardware = planner.hardware
     try:
         plan = _timed_plan(planner, sized_for_turns(planner), hardware.gpus, colocate=True)
-        resources = job_resources(job.changed(plan.changes), job_roles, with_on_demand=True)
+        resources = job_resources(job.with_settings(plan.changes), job_roles, with_on_demand=True)
     except UsageError as error:
         return str(error)
 

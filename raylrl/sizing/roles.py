@@ -114,7 +114,7 @@ def roles_for(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[Sized
     Roles that start only when a task first calls them are left out, unless `with_on_demand` is set.
     """
     settings = job.settings
-    for name in job_roles.models:
+    for name in job_roles.required_models:
         # raylrl must load a model's weights itself to train it, so a URL or an alias will not do.
         is_trained_without_weights = name in job_roles.trained_models and not settings.models[name].is_hosted
         if not settings.has_model(name) or is_trained_without_weights:
@@ -129,8 +129,8 @@ def roles_for(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[Sized
 def _with_shape(job: Job, job_role: Role, *, is_policy: bool) -> SizedRole:
     name = job_role.name
     model = job.settings.models[name]
-    shape = shape_of(model, is_language_model=name not in job.roles.scorers, is_policy=is_policy)
-    pinned = job.pinned.get(name, {})
+    shape = shape_of(model, is_language_model=name not in job.roles.scorer_models, is_policy=is_policy)
+    pinned = job.pinned_settings_by_model.get(name, {})
     if job_role.kind == "learner":
         pinned = pinned.get("learner", {})
     return SizedRole(

@@ -153,7 +153,7 @@ def _names_of_code(job: Job) -> dict[str, str]:
 def _functions_and_models_named(job: Job) -> set[str]:
     """Returns each function, and each model's path, that the job's task or a source's task finds in its settings."""
     references: set[str] = set()
-    for each_job in (job, *job.of_sources):
+    for each_job in (job, *job.source_jobs):
         references.update(each_job.spec.functions)
         # These are the models that are named outside `models`, as in reward=model:PATH.
         paths_by_model_name = each_job.settings.implied_models(each_job.settings.model_dump())

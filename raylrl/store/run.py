@@ -241,12 +241,12 @@ class Run:
         """Prints the command that resumes this run."""
         job = self.job
         has_stored_settings = self.output.store.has(DESCRIPTION)
-        # `job.asked` has the settings that the user gave.
-        has_secrets = storable(job, job.asked) != job.asked
+        # `job.user_settings` has the settings that the user gave.
+        has_secrets = storable(job, job.user_settings) != job.user_settings
         command = ["raylrl", "run"]
         # Naming the output is enough, unless the folder lacks some of what the user gave.
         if has_secrets or not has_stored_settings:
-            for word in job.words:  # These are the arguments of the original command line.
+            for word in job.command_line_words:  # These are the arguments of the original command line.
                 if not word.removeprefix("--").startswith("output="):
                     command.append(word_without_secrets(word, type(job.settings), source_types(job)))
         command.append(f"output={self.output.destination}")

@@ -31,19 +31,19 @@ from raylrl.tasks.user_code import UserFunction
 
 @dataclass
 class Job:
-    """A task that is ready to run. To change a setting, call `changed`, which returns another job."""
+    """A task that is ready to run. To change a setting, call `with_settings`, which returns another job."""
 
     task: Task
     spec: TaskSpec
     """The task's code and settings, in a form from which another process can build the same task."""
-    asked: Tree = field(default_factory=dict)
+    user_settings: Tree = field(default_factory=dict)
     """The settings that the user chose, without any defaults. On a resume, these include the stored choices."""
-    words: Sequence[str] = ()
+    command_line_words: Sequence[str] = ()
     """The arguments on the command line, such as "steps=10". The hint on how to resume the run repeats them."""
-    pinned: Tree = field(default_factory=dict)
+    pinned_settings_by_model: Tree = field(default_factory=dict)
     """For each model, the settings that the user or the task gave. The memory plan must not change those."""
-    given: Given = field(default_factory=Given)
-    """The part of `asked` that came from this command's own config file and arguments."""
+    settings_by_origin: Given = field(default_factory=Given)
+    """The user's settings, split by origin: the config file, the command line, or the run that is resumed."""
     estimated_step_s: float | None = None
     """How long the memory plan expects a step to take. A job without GPUs has no plan."""
     chats: dict[str, Chat] = field(default_factory=dict)
@@ -78,7 +78,7 @@ class Job:
             models = [*self.task.policies, *self.roles.frozen_models]
         return Roles(self.task, self._source_tasks(), served_models=models)
 
-    def of(self, source: str) -> "Job":
+    def for_source(self, source: str) -> "Job":
         """Returns the job for the rows of `source`, which has that source's own task, rewards and columns.
 
         For a source that overrides nothing, this job itself is returned.
@@ -86,21 +86,21 @@ class Job:
         if source not in self.spec.sources:
             return self
         if source not in self._jobs_by_source:
-            self._jobs_by_source[source] = self._rebuilt_from(self.spec.of(source))
+            self._jobs_by_source[source] = self._rebuilt_from(self.spec.for_source(source))
         return self._jobs_by_source[source]
 
     @property
-    def of_sources(self) -> list["Job"]:
+    def source_jobs(self) -> list["Job"]:
         """The job for each source of training or evaluation rows, without repeats."""
         jobs: list[Job] = []
         for source in self.settings.data.sources(TRAIN, EVAL):
-            source_job = self.of(source)
+            source_job = self.for_source(source)
             if not any(source_job is listed_job for listed_job in jobs):
                 jobs.append(source_job)
         return jobs or [self]
 
     def _source_tasks(self) -> list[Task]:
-        return [source_job.task for source_job in self.of_sources]
+        return [source_job.task for source_job in self.source_jobs]
 
     def chat(self, name: str) -> Chat:
         """Returns the tokenizer and chat template of the model `name`, and loads them on the first call."""
@@ -112,7 +112,7 @@ class Job:
         """Takes tokenizers that another process has loaded. Loading one here would import torch, which is slow."""
         self.chats |= chats
 
-    def check_reads_tokens_of(self, reader: str, writer: str) -> None:
+    def check_can_give_logprobs(self, reader: str, writer: str) -> None:
         """Raises unless the model `reader` can give log-probs for the tokens that the model `writer` samples."""
         hosted_reader = self.settings.target_of(reader)  # This resolves an alias, and leaves any other name as it is.
         hosted_writer = self.settings.target_of(writer)
@@ -121,7 +121,7 @@ class Job:
         if self.chat(hosted_reader).vocabulary != self.chat(hosted_writer).vocabulary:
             raise UsageError(f"{reader} and {writer} have different tokenizers, so one cannot read the other's tokens.")
 
-    def prompt(self, messages: list[Message]) -> list[Message]:
+    def with_system_prompt(self, messages: list[Message]) -> list[Message]:
         """Returns `messages` with the setting `system_prompt` as their system message, unless they have one already."""
         return with_system(messages, self.settings.system_prompt)
 
@@ -129,10 +129,10 @@ class Job:
         """Returns each policy's first prompt for `row`. This is empty if the task does not say what they are."""
         prompts = {}
         for name, messages in self.task.first_prompts(row).items():
-            prompts[name] = self.prompt(messages)
+            prompts[name] = self.with_system_prompt(messages)
         return prompts
 
-    def function(self, reference: str | None) -> UserFunction | None:
+    def user_function(self, reference: str | None) -> UserFunction | None:
         """Returns the user's function that a setting names as `./file.py:function`, or None if the setting is unset."""
         if not reference:
             return None
@@ -152,19 +152,19 @@ class Job:
                     raise UsageError(f"models.{name}.api_key_env must name an environment variable that is set.")
         return keys
 
-    def changed(self, changes: Tree) -> "Job":
+    def with_settings(self, changes: Tree) -> "Job":
         """Returns a job like this one, with `changes` merged into its settings."""
         settings = merge(self.spec.settings, changes)
         return self._rebuilt_from(replace(self.spec, settings=settings))
 
-    def with_model(self, name: str, **changes: object) -> "Job":
+    def with_model_settings(self, name: str, **changes: object) -> "Job":
         """Returns a job with other settings for one model, such as the path of weights that a stage has trained."""
-        return self.changed({"models": {name: changes}})
+        return self.with_settings({"models": {name: changes}})
 
     def with_verdict_cache_in(self, run_folder: Path) -> "Job":
         """Returns a job that caches its judges' answers in `run_folder`, unless the setting `verdicts` is set."""
         cache_folder = self.settings.verdicts or str(run_folder / "verdicts")
-        return self.changed({"verdicts": cache_folder})
+        return self.with_settings({"verdicts": cache_folder})
 
     def _rebuilt_from(self, spec: TaskSpec) -> "Job":
         return replace(self, task=spec.build(), spec=spec, _jobs_by_source={})

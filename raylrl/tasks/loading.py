@@ -210,7 +210,7 @@ class TaskSpec:
     """The specs of named sources of rows, by keys such as "data.train.math". A source may have a task or rewards of
     its own. The `settings` of its spec hold only the values that differ from the run's."""
 
-    def of(self, source: str) -> "TaskSpec":
+    def for_source(self, source: str) -> "TaskSpec":
         """Returns the complete spec for one named source, whose own settings override the run's."""
         source_spec = self.sources[source]
         if source_spec.code == self.code:

@@ -102,7 +102,7 @@ class Roles:
         return _without_repeats(names)
 
     @cached_property
-    def models(self) -> list[str]:
+    def required_models(self) -> list[str]:
         """The models that the command needs from its start."""
         if self._served_models is not None:
             return list(self._served_models)
@@ -110,8 +110,8 @@ class Roles:
 
     @cached_property
     def hosted_models(self) -> list[str]:
-        """The models that raylrl must host to serve `models`. Aliases are resolved, and remote models left out."""
-        return self._models_to_host(self.models)
+        """The `required_models` that raylrl must host. Aliases are resolved, and remote models left out."""
+        return self._models_to_host(self.required_models)
 
     @cached_property
     def on_demand_models(self) -> list[str]:
@@ -130,7 +130,7 @@ class Roles:
         return names
 
     @cached_property
-    def scorers(self) -> list[str]:
+    def scorer_models(self) -> list[str]:
         """The models that the tasks use as encoders or reward models, and not to sample text."""
         names: list[str] = []
         for task in self._source_tasks:
@@ -174,18 +174,18 @@ class Roles:
         return iter(self._roles)
 
     @property
-    def learners(self) -> list[Role]:
+    def learner_roles(self) -> list[Role]:
         """The roles that train a model."""
         return [role for role in self if role.kind == "learner"]
 
     @property
-    def pools(self) -> list[Role]:
+    def pool_roles(self) -> list[Role]:
         """The roles that answer a task's calls. Each is a pool of Ray actors."""
         return [role for role in self if role.kind != "learner"]
 
     def has_pool(self, name: str) -> bool:
         """Returns whether engines or a scorer serve the model `name`."""
-        return any(role.name == name for role in self.pools)
+        return any(role.name == name for role in self.pool_roles)
 
     def _models_to_host(self, names: Sequence[str]) -> list[str]:
         """Returns the models that raylrl must host to serve `names`, once each."""
@@ -201,7 +201,7 @@ class Roles:
     @cached_property
     def _roles(self) -> list[Role]:
         roles = []
-        for name in self._models_to_host([*self.models, *self.on_demand_models]):
+        for name in self._models_to_host([*self.required_models, *self.on_demand_models]):
             roles.extend(self._roles_of_model(name, is_on_demand=name not in self.hosted_models))
         if self.uses_sandbox:
             roles.append(Role(SANDBOX, "sandbox", self.stages))
@@ -221,7 +221,7 @@ class Roles:
             if name not in self._task.policies:  # Nothing samples from this model.
                 return roles
         if self.runs_rollouts or not self.is_training:
-            kind: RoleKind = "scorer" if name in self.scorers else "engines"
+            kind: RoleKind = "scorer" if name in self.scorer_models else "engines"
             roles.append(Role(name, kind, self.stages, is_on_demand))
         return roles
 

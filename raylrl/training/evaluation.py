@@ -2,7 +2,7 @@
 
 An *episode* holds the replies to one row. Every row counts alike in a mean, however many replies it has. An `Item` is a
 row with its id. A row's *source* is the setting that names its set, such as `data.eval.math`. A *job* is a task with
-its settings, and `job.of(source)` is the job with the task and the rewards that this source uses.
+its settings, and `job.for_source(source)` is the job with the task and the rewards that this source uses.
 """
 
 import math
@@ -63,7 +63,7 @@ async def evaluate(
     metrics |= standard_metrics
     for source, set_episodes in episodes_by_set.items():
         set_metrics = _headline_metrics(job, [] if judge_outage else set_episodes)
-        set_metrics |= without_name_clashes(_task_metrics(job.of(source), set_episodes), set_metrics)
+        set_metrics |= without_name_clashes(_task_metrics(job.for_source(source), set_episodes), set_metrics)
         for name, value in set_metrics.items():
             metrics[f"{name_of_source(source)}/{name}"] = value
 

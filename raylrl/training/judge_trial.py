@@ -3,8 +3,8 @@
 No policy is loaded yet. Instead, stock replies are *played back* to the task: its rollout runs as usual, but is handed
 those replies where it would sample. So the task's own prompt goes to the judge, and its own parser reads the verdict.
 
-A *job* is a task with its settings, and an `Item` is a data row with its id. `job.of(item.source)` is the job with the
-task that the row's data set uses. `Rollouts` runs the task's code in worker processes.
+A *job* is a task with its settings, and an `Item` is a data row with its id. `job.for_source(item.source)` is the job
+with the task that the row's data set uses. `Rollouts` runs the task's code in worker processes.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -75,7 +75,7 @@ async def _prepared_rows(job: Job, rollouts: Rollouts, items: Sequence[Item]) ->
     """
     consecutive_failures = 0
     for item in items:
-        task = job.of(item.source).task
+        task = job.for_source(item.source).task
         if not task.is_raw(item.row):
             consecutive_failures = 0
             yield Item(item.id, item.row, item.source)
@@ -113,7 +113,7 @@ async def _judged_stock_replies(job: Job, rollouts: Rollouts, item: Item) -> lis
 
 def _trial_texts(job: Job, item: Item, name: str) -> list[str]:
     """Returns replies that the policy `name` might give. The row's own demonstration comes first, if it has one."""
-    conversations = job.of(item.source).task.demonstrations(item.row).get(name, [])
+    conversations = job.for_source(item.source).task.demonstrations(item.row).get(name, [])
     if not conversations:
         return list(STOCK_REPLIES)
     last_message = conversations[0][-1]  # A demonstration is a conversation that ends with the reply to imitate.

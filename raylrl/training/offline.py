@@ -121,7 +121,7 @@ def _log_ratios(outputs: list[ForwardOutput]) -> torch.Tensor:
 
 def _examples_of(job: Job, policy: Policy, item: Item) -> list[Example]:
     """Returns one row's examples for `policy`. There are none if the row has answers only for other policies."""
-    source_job = job.of(item.source)  # Each data set may have a task and columns of its own.
+    source_job = job.for_source(item.source)  # Each data set may have a task and columns of its own.
     examples_by_policy = offline_examples(source_job, item.row)
     return examples_by_policy.get(policy.name, [])
 

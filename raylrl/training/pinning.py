@@ -28,15 +28,15 @@ def pin_data(job: Job) -> Job:
             commits[repo] = revision.resolved
     if not commits:
         return job
-    return job.changed({"data": {"revisions": commits}})
+    return job.with_settings({"data": {"revisions": commits}})
 
 
 def pin_models(job: Job) -> Job:
     """Returns the job with `models.NAME.revisions` set to the present commit of each hub repository that NAME loads."""
     changes = {}
-    for name_or_alias in job.roles.models:  # These are the models that the run uses.
+    for name_or_alias in job.roles.required_models:  # These are the models that the run uses.
         name = job.settings.target_of(name_or_alias)
         model = job.settings.models[name]
         if model.is_hosted and name not in changes:  # A hosted model is one that raylrl loads, and is not behind a URL.
             changes[name] = {"revisions": hub_commits(model)}
-    return job.changed({"models": changes})
+    return job.with_settings({"models": changes})

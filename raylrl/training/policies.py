@@ -169,7 +169,7 @@ class Policies:
     async def serve_reward_model(self, name: str) -> None:
         """Makes the scorer of the reward model `name` load the weights that this run has trained."""
         trained_path = join_path(self._run.folder.stages, name)
-        job = self._run.job.with_model(name, path=trained_path)
+        job = self._run.job.with_model_settings(name, path=trained_path)
         await self._rollouts.set_model(name, job.settings.models[name])
 
     async def export(self) -> None:
@@ -225,7 +225,7 @@ def _shared_system_prompts(job: Job, items: Sequence[Item]) -> dict[str, str]:
     texts_by_policy: dict[str, set[str | None]] = defaultdict(set)
     stride = max(len(items) // ROWS_READ_FOR_SYSTEM_PROMPT, 1)
     for item in items[::stride]:
-        for name, prompt in job.of(item.source).first_prompts(item.row).items():
+        for name, prompt in job.for_source(item.source).first_prompts(item.row).items():
             texts_by_policy[name].add(_system_text_of(prompt))
     if not texts_by_policy:  # The task does not say what its prompts are, so only the setting is known.
         for name in job.task.policies:

@@ -155,12 +155,14 @@ class Policy:
         self._start_model = {"path": join_path(folder, self.name), "adapter": None}
         if self.job.settings.uses_start_model(self.name):
             start_name = self.name + START
-            job_with_start = self.job.with_model(start_name, **self._start_model)
+            job_with_start = self.job.with_model_settings(start_name, **self._start_model)
             await self._rollouts.set_model(start_name, job_with_start.settings.models[start_name])
         if not self.job.settings.merges_warmup(self.name):
             return False
         await self.learner.stop()
-        self.job = self.job.with_model(self.name, **self._start_model, merge_folder=_merge_folder(folder, self.name))
+        self.job = self.job.with_model_settings(
+            self.name, **self._start_model, merge_folder=_merge_folder(folder, self.name)
+        )
         self.learner = self._new_learner()
         await self._rollouts.set_model(self.name, self.job.settings.models[self.name])
         return True
@@ -168,7 +170,7 @@ class Policy:
     def _new_learner(self) -> LearnerGroup:
         settings = self.job.settings
         stop_ids = self.job.chat(self.name).stop_ids
-        custom_loss = self.job.function(settings.loss.custom)  # The user's own function, or None.
+        custom_loss = self.job.user_function(settings.loss.custom)  # The user's own function, or None.
         return LearnerGroup(self.name, settings, stop_ids, custom_loss, self._turn_gpus)
 
 

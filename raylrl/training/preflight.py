@@ -41,7 +41,7 @@ def check_columns(job: Job, *sources: Source) -> None:
     for source in sources:
         if not source.key.startswith(TRAIN):
             continue
-        source_job = job.of(source.key)  # Each source may have a task and columns of its own.
+        source_job = job.for_source(source.key)  # Each source may have a task and columns of its own.
         first_item = source.items[0]
         if source_job.task.first_prompts(first_item.row) or source_job.task.is_raw(first_item.row):
             continue
@@ -70,10 +70,10 @@ def _begin_rollout(job: Job, item: Item) -> None:
 
 def check_custom_functions(job: Job) -> None:
     """Calls a user's own loss and advantage functions once, on made-up tensors, so that a fault in them shows now."""
-    loss = job.function(job.settings.loss.custom)
+    loss = job.user_function(job.settings.loss.custom)
     if loss:
         CustomLoss(loss, job.settings).try_out()
-    advantage = job.function(job.settings.advantage.custom)
+    advantage = job.user_function(job.settings.advantage.custom)
     if advantage:
         CustomAdvantage(advantage, job.settings).try_out()
 
@@ -89,27 +89,27 @@ def check_models(job: Job, roles: Roles) -> None:
     """Raises unless each model that `roles` names can be loaded. This reads configs and tokenizers, but no weights."""
     settings = job.settings
     job.api_keys()  # This raises if a key is missing from the environment.
-    for name in roles.models:
+    for name in roles.required_models:
         if not settings.has_model(name):
             raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
         if name in roles.trained_models and not settings.models[name].is_hosted:
             raise UsageError(f"{name} is trained, so it needs models.{name}.path, and can have no url or alias.")
-        if name in roles.scorers:
+        if name in roles.scorer_models:
             _check_scorer(job, name)
 
     for name in roles.hosted_models:
         model = settings.models[name]
         check_adapter_has_its_base(model)
-        if name not in roles.scorers:
+        if name not in roles.scorer_models:
             job.chat(name)  # This raises if the tokenizer or the chat template does not load.
             _check_quantization(model, name, is_trained=name in roles.trained_models)
             if settings.deterministic:
                 _check_can_be_deterministic(model, name)
 
-    if TEACHER in roles.models and settings.distill.coef:
+    if TEACHER in roles.required_models and settings.distill.coef:
         for name in job.task.policies:
             _check_can_distill_into(job, name)
-    for learner in roles.learners:
+    for learner in roles.learner_roles:
         is_reward_model = learner.name == roles.untrained_reward_model
         _check_long_sequence_settings(settings.models[learner.name], learner.name, is_reward_model=is_reward_model)
 
@@ -138,7 +138,7 @@ def _base_folder_without_weights(model: ModelSettings) -> Path:
 
 def _check_can_distill_into(job: Job, name: str) -> None:
     """Raises unless the teacher's log-probs can be compared with those of the policy `name`."""
-    job.check_reads_tokens_of(TEACHER, name)
+    job.check_can_give_logprobs(TEACHER, name)
     sampling = job.settings.models[name].sampling
     if not sampling.matches_learner or sampling.temperature != 1:
         raise UsageError(
@@ -153,7 +153,7 @@ def _check_lora(job: Job, name: str) -> None:
     A task's own defaults are not checked, as they may name modules that only other models have.
     """
     model = job.settings.models[name]
-    users_settings = job.asked  # These are only what the user has set, without any defaults.
+    users_settings = job.user_settings  # These are only what the user has set, without any defaults.
     users_lora = users_settings.get("models", {}).get(name, {}).get("lora", {})
     if not model.lora.rank or not (users_lora.get("targets") or users_lora.get("layers")):
         return

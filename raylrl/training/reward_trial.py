@@ -4,7 +4,8 @@ A reward that crashes on every row that is tried stops the run. A reward that gi
 gets a warning. The replies are *played back*: the task's rollout runs as usual, but gets them where it would sample.
 
 A *job* is a task with its settings, and an `Item` is a data row with its id. A *source* is one data set, and a
-*mixture* is several sources that are trained on together. `job.of(source)` is the job with that source's rewards.
+*mixture* is several sources that are trained on together. `job.for_source(source)` is the job with that source's
+rewards.
 """
 
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ async def try_rewards(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> No
     for source, source_items in items_by_source.items():
         first_items = list(islice(source_items, ROWS_TRIED))
         with suppress(CannotPlayBack):  # Some tasks must really sample, as an agent with tools does.
-            await _try_source(job.of(source), rollouts, first_items)
+            await _try_source(job.for_source(source), rollouts, first_items)
 
 
 async def _try_source(job: Job, rollouts: Rollouts, items: list[Item]) -> None:

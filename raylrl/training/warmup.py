@@ -3,8 +3,9 @@
 A demonstration is a conversation that shows a policy what to write. This stage has nothing to do with the learning
 rate's own warm-up, which is the setting `lr_ramp_steps`.
 
-A *job* is a task with its settings, and an `Item` is a data row with its id. `job.of(item.source)` is the job with the
-task that the row's data set uses. A *policy* is a trained model. Its weights' *version* counts RL steps, and is 0 here.
+A *job* is a task with its settings, and an `Item` is a data row with its id. `job.for_source(item.source)` is the job
+with the task that the row's data set uses. A *policy* is a trained model. Its weights' *version* counts RL steps, and
+is 0 here.
 """
 
 import math
@@ -143,7 +144,7 @@ def _demonstrated_rows(job: Job, items: Sequence[Item]) -> Sequence[tuple[Item, 
 
     def each_demonstrated_row() -> Iterator[tuple[Item, Demonstrations]]:
         for item in items:
-            demonstrations = job.of(item.source).task.demonstrations(item.row)
+            demonstrations = job.for_source(item.source).task.demonstrations(item.row)
             if demonstrations:
                 yield item, demonstrations
 
@@ -178,7 +179,7 @@ def _needs_warmup(job: Job, name: str) -> bool:
 
 def _examples_of(job: Job, name: str, item: Item, demonstrations: Demonstrations) -> list[Example | None]:
     """Returns the examples that one row gives the policy `name`. None stands for a demonstration that is skipped."""
-    source_job = job.of(item.source)
+    source_job = job.for_source(item.source)
     try:
         conversations = taught(demonstrations.get(name, []))  # Only those whose last turn is to be trained on.
         return [_example_of(source_job, name, conversation) for conversation in conversations]

@@ -82,12 +82,12 @@ def test_a_machine_is_planned_for_its_smallest_card_and_a_declared_size_must_be_
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     job = one_policy(folders["1.5B"], profile="gpu")
     assert gpus_of(job) == 2 and lines_naming(capsys.readouterr().err, "2", "2 x 22.5 GB")
-    assert gpus_of(job.changed({"cluster": {"gpus": 1}})) == pytest.approx(1, abs=0.01)
-    assert gpus_of(job.changed({"cluster": {"gpu_memory_gb": 24}})) == 2
+    assert gpus_of(job.with_settings({"cluster": {"gpus": 1}})) == pytest.approx(1, abs=0.01)
+    assert gpus_of(job.with_settings({"cluster": {"gpu_memory_gb": 24}})) == 2
     with pytest.raises(UsageError, match=naming("gpu_memory_gb", "80", "policy learner", "22.5")):
-        fit_to_gpus(job.changed({"cluster": {"gpus": 2, "gpu_memory_gb": 80}}))
+        fit_to_gpus(job.with_settings({"cluster": {"gpus": 2, "gpu_memory_gb": 80}}))
     with pytest.raises(UsageError, match=naming("cluster.gpus", "3", "machine", "2")):
-        fit_to_gpus(job.changed({"cluster": {"gpus": 3}}))
+        fit_to_gpus(job.with_settings({"cluster": {"gpus": 3}}))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
     with pytest.raises(UsageError, match=naming("memory", "nvidia-smi", "gpu_memory_gb=")):
         fit_to_gpus(job)
@@ -96,7 +96,7 @@ def test_a_machine_is_planned_for_its_smallest_card_and_a_declared_size_must_be_
 def test_an_autoscaler_starts_the_profiles_gpus_or_the_least_that_fit_or_those_asked_for(folders, ray_cluster):
     ray_cluster(a=H100)
     job = one_policy(folders["7B"])
-    assert gpus_of(job) == 8 and gpus_of(job.changed({"cluster": {"gpus": 24}})) == 24
+    assert gpus_of(job) == 8 and gpus_of(job.with_settings({"cluster": {"gpus": 24}})) == 24
     assert gpus_of(one_policy(folders["32B"], "learner.offload=false")) == 16
     ray_cluster(a={"GPU": 1, "CPU": 4, "accelerator_type:L4": 1})
     assert gpus_of(one_policy(folders["1.5B"], profile="gpu")) == pytest.approx(1, abs=0.01)
@@ -127,7 +127,7 @@ def test_a_type_of_two_sizes_takes_that_of_a_node_that_is_up_or_must_be_declared
     ray_cluster(a=a100)
     with pytest.raises(UsageError, match=naming("nvidia-smi", "gpu_memory_gb=80")):
         fit_to_gpus(job)
-    assert gpus_of(job.changed({"cluster": {"gpu_memory_gb": 80}})) == 8
+    assert gpus_of(job.with_settings({"cluster": {"gpu_memory_gb": 80}})) == 8
     ray_cluster(Node(a100, card_gb=80), a=a100)
     assert gpus_of(job) == 8
 
@@ -136,9 +136,9 @@ def test_nodes_that_are_yet_to_join_are_taken_to_be_like_those_that_have(folders
     ray_cluster(Node(H100))
     job = one_policy(folders["7B"], "learner.workers=8")
     with pytest.raises(UsageError, match=naming("GPUs", "1 more", "8")):
-        fit_to_gpus(job.changed({"colocate": False}))
+        fit_to_gpus(job.with_settings({"colocate": False}))
     assert gpus_of(job) == 8  # In turns.
-    assert gpus_of(job.changed({"cluster": {"wait_for_nodes": True}})) == 16
+    assert gpus_of(job.with_settings({"cluster": {"wait_for_nodes": True}})) == 16
 
 
 def test_offload_on_declared_gpus_is_refused_if_the_real_hosts_are_too_small(folders, ray_cluster):

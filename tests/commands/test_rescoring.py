@@ -38,7 +38,7 @@ def stored_run(llama, tmp_path):
         folder = RunFolder(tmp_path / name)
         items = read_source(job, "data.train", measure=None).items
         worker = local_worker(job)
-        folder.write_settings(job.settings, {}, job.asked)
+        folder.write_settings(job.settings, {}, job.user_settings)
         folder.add_samples(1, [await worker.rollout(item, f"1-{place}") for place, item in enumerate(items)], kind)
         for file in folder.path.rglob("step-*.jsonl"):
             write_lines(file, [{key: line[key] for key in line.keys() - without} for line in read_lines(file)])

@@ -39,7 +39,7 @@ async def stored_run(folder, *words, task="prompts"):
     items = read_source(job, "data.train", measure=None).items
     worker = local_worker(job)
     episodes = [await worker.rollout(item, f"1-{n}") for n, item in enumerate(items[:3])]
-    run.write_settings(job.settings, {"steps": 4}, job.asked)
+    run.write_settings(job.settings, {"steps": 4}, job.user_settings)
     run.add_samples(1, episodes)
     return [reply for episode in episodes for reply in episode.replies]
 

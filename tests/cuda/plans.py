@@ -26,4 +26,4 @@ def planned(words):
     plan = plan_for(job)
     print("\n".join(plan.table()))
     allowed_gb = {str(role): taken_gb(role, plan.capacities[str(role)]) for role in plan.roles}
-    return job.changed(plan.changes).settings, allowed_gb
+    return job.with_settings(plan.changes).settings, allowed_gb

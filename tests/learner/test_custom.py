@@ -79,7 +79,7 @@ def test_a_custom_loss_is_normalised_over_the_whole_batch_and_sees_replies_with_
 def test_grpo_as_a_custom_advantage_gives_the_built_in_ones(rewards):
     job = job_of(f"advantage.custom={EXAMPLE}:advantage", task=PLAIN_TASK)
     found = []
-    for custom in (None, CustomAdvantage(job.function(job.settings.advantage.custom), job.settings)):
+    for custom in (None, CustomAdvantage(job.user_function(job.settings.advantage.custom), job.settings)):
         group = [
             Reply("policy", "", "stop", prompt_ids=[1], token_ids=[2], sampling=Sampling(), reward=reward)
             for reward in rewards

@@ -132,7 +132,7 @@ def test_a_rank_with_no_work_gets_zeros_for_every_array(process_group, llama, mo
 def test_the_arrays_do_not_upset_the_trial_of_a_loss(tmp_path, name):
     (tmp_path / "losses.py").write_text(LOSSES)
     job = job_of(f"loss.custom={tmp_path}/losses.py:{name}", task=PLAIN_TASK)
-    CustomLoss(job.function(job.settings.loss.custom), job.settings).try_out()
+    CustomLoss(job.user_function(job.settings.loss.custom), job.settings).try_out()
 
 
 def test_a_replys_token_fields_are_its_own_and_keep_their_order():

@@ -34,4 +34,4 @@ def test_the_names_of_a_mixtures_fused_experts_pass(tmp_path):
 
 def test_a_tasks_default_targets_may_suit_other_models(llama):
     job = job_with(llama, "lora.alpha=8")
-    check_run_models(job.with_model("policy", lora={"targets": ["q_proj", "query_key_value"], "layers": 8}))
+    check_run_models(job.with_model_settings("policy", lora={"targets": ["q_proj", "query_key_value"], "layers": 8}))

@@ -78,7 +78,7 @@ async def test_four_workers_respect_one_limit(judge):
 @pytest.mark.slow
 async def test_a_pool_that_grew_for_preparation_gives_its_room_back_to_the_learner(llama):
     job = job_of(f"models.judge.path={llama}", "models.judge.replicas=[1,2]", "models.judge.cpus=0.9")
-    job = job.changed({"models": {"policy": {"learner": {"cpus": 1}}}, "timeouts": {"start_s": 120}})
+    job = job.with_settings({"models": {"policy": {"learner": {"cpus": 1}}}, "timeouts": {"start_s": 120}})
     async with Rollouts(job) as rollouts:
         await rollouts.start("judge")
         rollouts.pools.running["judge"].resize(2)

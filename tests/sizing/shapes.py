@@ -117,7 +117,7 @@ def own_models(folders, *words):
 
 def on(job, gpus, gpu_memory_gb=80, **cluster):
     """Returns the job on this hardware, with its roles side by side. test_colocation.py has them take turns."""
-    return job.changed({"colocate": False, "cluster": {"gpus": gpus, "gpu_memory_gb": gpu_memory_gb, **cluster}})
+    return job.with_settings({"colocate": False, "cluster": {"gpus": gpus, "gpu_memory_gb": gpu_memory_gb, **cluster}})
 
 
 def filled_gb(engines, gpu_gb):

@@ -12,7 +12,7 @@ from tests.sizing.shapes import assert_names, filled_gb, numbers_in, on, one_pol
 
 
 def plan_on(job, gpus, gb=80, colocate="auto", host_gb=1024):
-    return plan_for(on(job, gpus, gb, host_memory_gb=host_gb).changed({"colocate": colocate}))
+    return plan_for(on(job, gpus, gb, host_memory_gb=host_gb).with_settings({"colocate": colocate}))
 
 
 def learn2ask(folders):
@@ -38,10 +38,12 @@ def test_the_usual_jobs_get_a_plan_with_no_size_set(folders, model, profile, tok
     for colocate in ("auto", True):
         plan = plan_on(job, gpus, gb, colocate)
         print("\n".join(plan.table()))
-        assert total_gpus(run_resources(job.changed(plan.changes))) == pytest.approx(gpus, abs=0.01)
+        assert total_gpus(run_resources(job.with_settings(plan.changes))) == pytest.approx(gpus, abs=0.01)
         assert bool(plan.roles[0].model.lora.rank) == (profile == "gpu")
-        kept = replace(job.changed(plan.changes), pinned=plan.changes["models"])  # As from the run's config.yaml.
-        assert kept.changed(plan_on(kept, gpus, gb, plan.colocate).changes).settings == kept.settings
+        kept = replace(
+            job.with_settings(plan.changes), pinned_settings_by_model=plan.changes["models"]
+        )  # As from the run's config.yaml.
+        assert kept.with_settings(plan_on(kept, gpus, gb, plan.colocate).changes).settings == kept.settings
     for role in plan.roles:  # In turns, each has every GPU, beside at least a GB for each that sleeps.
         taken = filled_gb(role, gb) if role.is_vllm else estimate_of(role).gb
         assert role.processes * role.width == gpus and taken + len(plan.roles) - 1 <= 0.95 * gb
@@ -104,10 +106,10 @@ def test_the_estimate_matches_a_step_worked_out_by_hand_and_reaches_the_run(fold
 
 def test_further_engines_get_gpus_of_their_own_and_a_reward_model_takes_turns_too(folders):
     job = one_policy(folders["1.5B"], "learner.workers=2", "replicas=3")
-    holders, engines, _ = run_resources(job.changed(plan_on(job, 4, colocate=True).changes))
+    holders, engines, _ = run_resources(job.with_settings(plan_on(job, 4, colocate=True).changes))
     assert (holders.count, holders.gpus, engines.count, engines.gpus) == (2, 1, 1, 1)
     job = with_reward_model(folders, "1.5B")
-    assert total_gpus(run_resources(job.changed(plan_on(job, 2, colocate=True).changes))) == 2
+    assert total_gpus(run_resources(job.with_settings(plan_on(job, 2, colocate=True).changes))) == 2
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def test_turns_that_cannot_be_had_are_refused_with_the_cause(folders, words, hos
 
 
 def test_an_engine_that_is_wider_than_a_node_is_refused_for_that(folders):
-    job = on(one_policy(folders["Qwen/Qwen3-32B"], "tensor_parallel=16"), 32).changed({"colocate": True})
+    job = on(one_policy(folders["Qwen/Qwen3-32B"], "tensor_parallel=16"), 32).with_settings({"colocate": True})
     with pytest.raises(UsageError) as raised:
         plan_for(job)
     assert_names(str(raised.value), "policy engines", "node")

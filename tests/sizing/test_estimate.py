@@ -78,7 +78,7 @@ def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
     def saved_bytes(layers):
         model = tiny_model(num_hidden_layers=layers, intermediate_size=256, head_dim=16)
         job = one_policy(save(model, tmp_path / str(layers)), "dtype=float32", *words, profile="cpu")
-        job = job.changed({"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}})
+        job = job.with_settings({"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}})
         role = roles_of(job)[0]
         model = load_model(tmp_path / str(layers), getattr(torch, role.model.dtype))
         if role.model.lora.rank:
@@ -159,7 +159,7 @@ def test_a_mixture_has_its_published_sizes_and_trains_on_one_gpu_only_in_4_bits(
     assert shape.frozen == 48 * 128 * 2048  # The routers.
     with pytest.raises(UsageError, match=r"quantization=int4"):
         plan_for(on(job, 1))
-    assert plan_for(on(job.changed({"models": {"policy": {"quantization": "int4"}}}), 1))
+    assert plan_for(on(job.with_settings({"models": {"policy": {"quantization": "int4"}}}), 1))
 
 
 def test_a_quantised_judge_is_counted_at_its_bits(folders):

@@ -52,9 +52,11 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
     """The job under its plan, which must fit, keep what is pinned, and change nothing but sizes."""
     job = on(job, gpus, gpu_memory_gb, **cluster)
     changes = plan_for(job).changes
-    planned_job = job.changed(changes)
+    planned_job = job.with_settings(changes)
     assert all(model_changes.keys() <= SIZES for model_changes in changes["models"].values())
-    assert merge(changes["models"], job.pinned) == merge(job.pinned, changes["models"])
+    assert merge(changes["models"], job.pinned_settings_by_model) == merge(
+        job.pinned_settings_by_model, changes["models"]
+    )
     assert total_gpus(run_resources(planned_job)) <= gpus
     assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(planned_job, gpu_memory_gb))
     for role in vllm_roles(planned_job):
@@ -118,7 +120,7 @@ def test_the_shapes_are_the_published_models(folders):
     billions = {"Qwen/Qwen3-0.6B": 0.6, "Qwen/Qwen3-8B": 8.2, "Qwen/Qwen3-32B": 32.8}
     job = one_policy(folders["7B"])
     for name, size in billions.items():
-        learner = roles_of(job.with_model("policy", path=str(folders[name])))[0]
+        learner = roles_of(job.with_model_settings("policy", path=str(folders[name])))[0]
         assert round(learner.shape.parameters / 1e9, 1) == size
 
 
@@ -174,7 +176,7 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
             continue
         planned_job = planned(job, gpus, gb)
         for role in vllm_roles(planned_job):
-            settings = planned_job.with_model(role.name, dtype="bfloat16").settings
+            settings = planned_job.with_model_settings(role.name, dtype="bfloat16").settings
             sizes = role.model.engine_kwargs
             arguments = merge(vllm_arguments(VllmEngine(role.name, settings, role.is_policy)), sizes)
             config = AsyncEngineArgs(**arguments).create_engine_config()
@@ -302,7 +304,7 @@ def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word
     job = with_judge(folders, "1.5B", "1.5B", word, profile="gpu")
     planned_job = planned(job, gpus)
     models = planned_job.settings.model_dump(mode="json")["models"]
-    assert merge(models, job.asked["models"]) == models
+    assert merge(models, job.user_settings["models"]) == models
     for role in vllm_roles(planned_job):
         sizes = role.model.engine_kwargs
         assert sizes["max_num_seqs"] <= sizes["max_num_batched_tokens"]

@@ -21,7 +21,7 @@ TWO_AND_TWO = "learner.workers=2", "replicas=2", "/staleness=0"
 def plan_of(folders):
     def planned(model, *words, gpus=8, gb=80, colocate=False, **cluster):
         job = on(one_policy(folders[model], *words), gpus, gb, **({"host_memory_gb": 2048} | cluster))
-        return plan_for(job.changed({"colocate": colocate}))
+        return plan_for(job.with_settings({"colocate": colocate}))
 
     return planned
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("process_group")
 async def saved_run(llama, output, steps, *words):
     job = job_of(f"models.policy.path={llama}", f"output={output}", "data.train=rows", *words, task=PLAIN_TASK)
     run, trainer = run_of(job), trainer_of(llama)
-    run.folder.write_settings(job.settings, {}, job.asked)
+    run.folder.write_settings(job.settings, {}, job.user_settings)
     for step in range(1, steps + 1):
         trainer.step(Batch("rl", random_groups(seed=step), 1e-2))
         run.folder.add_metrics({"step": step, "time/step_s": 1})
@@ -91,6 +91,6 @@ async def test_a_fork_that_never_began_is_made_anew_and_one_that_did_keeps_its_p
     assert forked(f"start_from={tmp_path}/late", f"output={tmp_path}/fork").state.step == 2
     run = forked(f"start_from={tmp_path}/early", f"output={tmp_path}/fork", "seed=3")
     assert run.state.step == 1
-    run.folder.write_settings(run.settings, {}, run.job.asked)
+    run.folder.write_settings(run.settings, {}, run.job.user_settings)
     with pytest.raises(UsageError, match="did not start from"):
         forked(f"start_from={tmp_path}/late", f"output={tmp_path}/fork")

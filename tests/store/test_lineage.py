@@ -44,7 +44,7 @@ def saved(run, steps, **state):
     """Commits a checkpoint with no weights, as if the run had made that many more steps."""
     rows = run.state.rows_trained + steps * run.settings.batch.prompts
     run.advance(stage="step", step=run.state.step + steps, rows_trained=rows, **state)
-    run.folder.write_settings(run.settings, {}, run.job.asked)
+    run.folder.write_settings(run.settings, {}, run.job.user_settings)
     run.checkpoints.commit(run.new_checkpoint())
 
 

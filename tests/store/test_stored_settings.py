@@ -92,7 +92,7 @@ def test_a_resume_from_another_folder_finds_its_code_and_notices_other_prose(pro
     (project / "scorer").mkdir()
     words = "reward=code.py:f,model:./scorer", "data.train.a.path=a.csv", "data.train.a.task=own.py"
     first = job_from("task=prompts", *words, "system_prompt=Be kind about src/a.py: it is new")
-    run = stored(tmp_path / "run", *first.words)
+    run = stored(tmp_path / "run", *first.command_line_words)
     settings = first.settings.model_dump(mode="json")
     inputs = input_digests(first, {})
     checkpoint = Checkpoint(state=RunState(), settings=settings, inputs=inputs, policies=[], models={})

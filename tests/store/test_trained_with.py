@@ -63,7 +63,7 @@ def job_on(base, output, *words):
 async def trained(base, output, *words):
     job = job_on(base, output, *words)
     run, trainer = run_of(job), trainer_of(base, LORA)
-    run.folder.write_settings(job.settings, {}, job.asked)
+    run.folder.write_settings(job.settings, {}, job.user_settings)
     trainer.step(Batch("rl", random_groups(), 1e-2))
     run.advance(stage="step", step=1)
     checkpointer = checkpointer_of(run, {"policy": trainer})

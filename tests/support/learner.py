@@ -15,7 +15,9 @@ SHOW_GRADIENTS = ("models.policy.betas=[0,0.999]", "models.policy.max_grad_norm=
 def trainer_of(folder, *words):
     job = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words, task=PLAIN_TASK)
     torch.manual_seed(0)
-    return Learner("policy", job.settings, [EOS], torch.device("cpu"), job.function(job.settings.loss.custom)).trainer
+    return Learner(
+        "policy", job.settings, [EOS], torch.device("cpu"), job.user_function(job.settings.loss.custom)
+    ).trainer
 
 
 def with_targets(trainer, examples, kl_coef=None):

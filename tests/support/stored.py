@@ -13,7 +13,7 @@ def job_from(*words, command="run"):
 def stored(folder, *words):
     """Writes the settings of a run with these words, and returns its folder."""
     job = job_from(*words, f"output={folder}")
-    RunFolder(folder).write_settings(job.settings, {}, job.asked, source_types(job))
+    RunFolder(folder).write_settings(job.settings, {}, job.user_settings, source_types(job))
     return folder
 
 

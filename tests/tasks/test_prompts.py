@@ -101,7 +101,7 @@ async def test_trls_own_reward_functions_give_the_values_that_they_give_under_tr
     encode = job.chat("policy").encode_reply
     config = GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to=[], reward_weights=weights)
     trl = GRPOTrainer(
-        str(llama), [job.function(name).load() for name in names], config, datasets.Dataset.from_list(rows)
+        str(llama), [job.user_function(name).load() for name in names], config, datasets.Dataset.from_list(rows)
     )
     for row in rows:
         completions = [[{"role": "assistant", "content": text}] for text in texts]

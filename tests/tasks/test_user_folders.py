@@ -185,4 +185,4 @@ def test_a_sources_own_reward_does_not_take_the_weights_of_the_runs():
     sources = "data.train.a=examples/sums.jsonl", "data.train.b=examples/questions.jsonl"
     rewards = "reward=examples/rewards.py:correct", "data.train.b.reward=examples/rewards.py:brief"
     job = job_of(*sources, *rewards, "reward_weights=-5", task="prompts")
-    assert [job.of(f"data.train.{name}").settings.reward_weights for name in "ab"] == [[-5], []]
+    assert [job.for_source(f"data.train.{name}").settings.reward_weights for name in "ab"] == [[-5], []]

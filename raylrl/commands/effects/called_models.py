@@ -18,7 +18,7 @@ PACKAGES_THAT_CALL_NO_OTHER_MODEL = ("raylrl", "builtins", "abc", "typing")
 
 def may_call(job: Job, model_name: str) -> bool:
     """Returns False only if it is certain that none of the user's tasks in this job calls the model."""
-    for source_job in job.of_sources:
+    for source_job in job.source_jobs:
         if is_built_in_task(source_job):
             continue
         if _code_may_call(source_job, model_name) or _settings_mention(source_job, model_name):

@@ -46,7 +46,7 @@ def in_effect(job: Job, command: str) -> Job:
     keys_to_list = []
     if not usage.given.resumes:  # A run that has begun is not stopped for its task's defaults or its words.
         check_task_defaults(job)
-        keys_to_list += replaced_words(job.words)
+        keys_to_list += replaced_words(job.command_line_words)
 
     deliberate_keys = _deliberate_keys(usage)
     refusals_by_key: dict[str, str] = {}

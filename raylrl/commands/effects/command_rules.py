@@ -165,4 +165,4 @@ def with_given_sampling(usage: Usage) -> Job:
                 changes = merge(changes, nested(["models", name, "sampling", option], task_default))
     if not changes:
         return job
-    return job.changed(changes)
+    return job.with_settings(changes)

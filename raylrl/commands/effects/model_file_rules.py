@@ -33,7 +33,7 @@ def model_file_rules(usage: Usage, name: str, model: ModelSettings) -> Iterator[
     job = usage.job
     serving_name = job.settings.target_of(name)  # For an alias, this is the model that it stands for.
     serving_model = job.settings.models[serving_name]
-    has_template = serving_model.is_hosted and name not in job.roles.scorers
+    has_template = serving_model.is_hosted and name not in job.roles.scorer_models
     is_trained_policy = usage.trains and name in job.task.policies and model.is_hosted
     try:
         if model.is_hosted and model.revisions and usage.gave(f"models.{name}.revisions"):

@@ -96,7 +96,7 @@ def _temperature_rules(usage: Usage) -> Iterator[Unread]:
         return
     evaluates = usage.command == "eval" or (usage.trains and settings.eval.every)
     temperatures_by_key = {}
-    for name in job.roles.models:
+    for name in job.roles.required_models:
         if not _is_sampled_by_vllm(job, name):
             continue
         temperatures_by_key[f"models.{name}.sampling.temperature"] = settings.models[name].sampling.temperature
@@ -109,7 +109,7 @@ def _temperature_rules(usage: Usage) -> Iterator[Unread]:
 
 
 def _is_sampled_by_vllm(job: Job, name: str) -> bool:
-    if name not in job.settings.models or name in job.roles.scorers:
+    if name not in job.settings.models or name in job.roles.scorer_models:
         return False
     serving_model = job.settings.models.get(job.settings.target_of(name))  # An alias is served by another model.
     return serving_model is not None and serving_model.is_hosted and serving_model.engine_name == "vllm"
@@ -136,8 +136,8 @@ def _rule_if_not_called(usage: Usage, name: str) -> Unread | None:
 
     if settings.is_offline:  # SFT and DPO call no model but those that they train.
         return Unread(keys)
-    if usage.has_only_built_in_tasks and (name == "judge" or name in job.roles.scorers):
-        is_called = name in _declared_models(job) and name in job.roles.models
+    if usage.has_only_built_in_tasks and (name == "judge" or name in job.roles.scorer_models):
+        is_called = name in _declared_models(job) and name in job.roles.required_models
         if not is_called:
             return Unread(keys)
     return None
@@ -157,8 +157,8 @@ def _is_unknown_to_the_task(usage: Usage, name: str) -> bool:
 
 def _declared_models(job: Job) -> set[str]:
     """Returns the names of the models that the run's task declares, and those that its sources' tasks declare."""
-    names = {*job.roles.scorers, *job.roles.trained_models}
-    for each_job in (job, *job.of_sources):
+    names = {*job.roles.scorer_models, *job.roles.trained_models}
+    for each_job in (job, *job.source_jobs):
         names.update(each_job.task.policies, each_job.task.judges, each_job.task.scorers)
     return names
 
@@ -175,7 +175,7 @@ def _rules_by_kind(usage: Usage, name: str, model: ModelSettings) -> Iterator[Un
         refusal = f"all weights of {name} are trained. For LoRA, set models.{name}.lora.rank."
         yield Unread(["lora"], refusal, causes=["lora.rank", "profile"])
 
-    is_judge = name == "judge" or any(name in source_job.task.judges for source_job in job.of_sources)
+    is_judge = name == "judge" or any(name in source_job.task.judges for source_job in job.source_jobs)
     if usage.has_only_built_in_tasks and not is_judge:
         yield Unread(["attempts"], f"{name} is asked for no verdict. Set it for a judge, as in models.judge.attempts.")
 
@@ -191,7 +191,7 @@ def _rules_by_kind(usage: Usage, name: str, model: ModelSettings) -> Iterator[Un
         refusal = f"raylrl hosts {name} itself. To call a server, set models.{name}.url."
         yield Unread(REFUSED_UNLESS_REMOTE, refusal, causes=["url"])
         yield Unread(LISTED_UNLESS_REMOTE)
-        if name in job.roles.scorers:
+        if name in job.roles.scorer_models:
             yield from _scorer_rules(name, model)
         elif model.engine_name != "vllm":
             yield from _transformers_engine_rules(name, model)

@@ -70,7 +70,7 @@ def _no_row_matches(job: Job, matches: Callable[[Row], bool]) -> bool:
         path = Path(source.path)
         if path.is_fifo() or path.is_char_device():  # A pipe can be read only once.
             return False
-        source_job = job.of(key)  # Each source of rows may have its own settings, such as its encoding.
+        source_job = job.for_source(key)  # Each source of rows may have its own settings, such as its encoding.
         options = read_options(source_job)
         rename_columns = options.columns.applied
         try:

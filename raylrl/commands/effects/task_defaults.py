@@ -28,7 +28,7 @@ MISSPELLING_SIMILARITY = 0.8  # A section's name that is this similar to a known
 def check_task_defaults(job: Job) -> None:
     """Raises if the run's task, or that of any source of rows, has defaults under an unknown section or case."""
     task_types = []
-    for each_job in (job, *job.of_sources):
+    for each_job in (job, *job.source_jobs):
         if type(each_job.task) not in task_types:
             task_types.append(type(each_job.task))
 

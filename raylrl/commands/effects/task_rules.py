@@ -8,9 +8,9 @@ in a note. The `causes` are the settings that make the keys unread. A key is als
 `usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
 KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
 
-Each *source* of rows, such as data.train.math, has a job of its own, which `run_job.of(KEY)` returns. It may have
-another task than the run's. One of the run's settings counts as read if the task of any source reads it. The *sandbox*
-runs programs that a model wrote. Alpaca and ShareGPT are common layouts of chat data sets.
+Each *source* of rows, such as data.train.math, has a job of its own, which `run_job.for_source(KEY)` returns. It may
+have another task than the run's. One of the run's settings counts as read if the task of any source reads it. The
+*sandbox* runs programs that a model wrote. Alpaca and ShareGPT are common layouts of chat data sets.
 """
 
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def task_rules(usage: Usage) -> Iterator[Unread]:
     source_keys = list(run_job.settings.data.sources(TRAIN, EVAL)) or [TRAIN]
     rules_by_source = {}
     for source_key in source_keys:
-        rules_by_source[source_key] = list(_rules_of(run_job.of(source_key), usage))
+        rules_by_source[source_key] = list(_rules_of(run_job.for_source(source_key), usage))
         is_named_source = source_key not in (TRAIN, EVAL)
         if is_named_source:
             yield from _for_keys_of_source(source_key, rules_by_source[source_key], run_job)
@@ -80,7 +80,7 @@ def _any_source_reads(key: str, rules_by_source: dict[str, list[Unread]], run_jo
     # The settings that the run's task adds, and its prompts, reach only the sources that have that same task.
     belongs_to_the_runs_task = section not in Settings.model_fields or section == "prompts"
     for source_key, rules in rules_by_source.items():
-        has_another_task = run_job.of(source_key).spec.code != run_job.spec.code
+        has_another_task = run_job.for_source(source_key).spec.code != run_job.spec.code
         if has_another_task and belongs_to_the_runs_task:
             continue
         if not any(is_under(key, rule.keys) for rule in rules):

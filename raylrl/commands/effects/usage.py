@@ -30,8 +30,8 @@ class Usage:
 
         `raylrl.train` and `raylrl.evaluate` pass their keywords as a file on standard input, and those count as words.
         """
-        given = self.job.given
-        if split_words(self.job.words).get("config") != STANDARD_INPUT:
+        given = self.job.settings_by_origin
+        if split_words(self.job.command_line_words).get("config") != STANDARD_INPUT:
             return given
         return replace(given, from_file={}, from_words=merge(given.from_file, given.from_words))
 
@@ -52,7 +52,7 @@ class Usage:
     @property
     def has_only_built_in_tasks(self) -> bool:
         """Whether all rows use built-in tasks. A user's own task might read any setting and call any model."""
-        return all(is_built_in_task(source_job) for source_job in self.job.of_sources)
+        return all(is_built_in_task(source_job) for source_job in self.job.source_jobs)
 
     def gave(self, *keys: str) -> bool:
         """Returns whether the user's file or words give any of `keys`, or a setting under one of them."""
