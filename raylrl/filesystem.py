@@ -63,14 +63,14 @@ def join_path(place: str | Path, *names: str) -> str:
     return "/".join([path.rstrip("/"), *names]) + options
 
 
-def absolute(place: str) -> str:
+def absolute_place(place: str) -> str:
     """Returns a local path in its absolute form, with links resolved. Returns a URL unchanged."""
     if is_url(place):
         return place
     return str(Path(place).expanduser().resolve())
 
 
-def last_name(place: str) -> str:
+def base_name(place: str) -> str:
     """Returns the last part of a path or a URL, such as "run" for s3://bucket/run?region=a."""
     if is_url(place):
         place, _ = _split_off_options(place)
@@ -91,7 +91,7 @@ def _split_off_options(url: str) -> tuple[str, str]:
 
 
 @contextmanager
-def storage_errors(action: str, place: str | Path) -> Iterator[None]:
+def as_storage_errors(action: str, place: str | Path) -> Iterator[None]:
     """Turns the file system's errors into a `StorageError` that says "Cannot `action` `place`", and why."""
     from pyarrow import ArrowException
 
@@ -106,7 +106,7 @@ def storage_errors(action: str, place: str | Path) -> Iterator[None]:
         raise StorageError(f"Cannot {action} {place}: {cause}.") from None
 
 
-def write_whole(file: Path, *content: bytes | memoryview, flush: bool = False) -> None:
+def write_atomically(file: Path, *content: bytes | memoryview, flush: bool = False) -> None:
     """Writes the pieces of `content` to a local file, which appears whole or not at all.
 
     With `flush`, the contents are on the disk before the file appears.
@@ -177,19 +177,19 @@ class Store:
             raise UsageError(f"{place_without_password} holds a key, which would be stored. Set it in the environment.")
         _, _, bucket_name = url.netloc.rpartition("@")  # A user's name may precede it.
         self._root = f"{bucket_name}{unquote(url.path)}".rstrip("/")
-        with storage_errors("reach", place):
+        with as_storage_errors("reach", place):
             bucket_url = url._replace(path="").geturl()  # `_replace` is a named tuple's public method.
             self._file_system, _ = FileSystem.from_uri(bucket_url)
 
-    def listing(self) -> dict[str, Any]:
+    def list_entries(self) -> dict[str, Any]:
         """Returns pyarrow's `FileInfo` for each file and folder directly in this place, by its name."""
         entries = self._list(folder="", recursive=False)
         return {name: entry for name, entry in entries.items() if not name.startswith(PROBE_PREFIX)}
 
-    def sizes(self, folder: str = "") -> dict[str, int]:
+    def file_sizes(self, folder: str = "") -> dict[str, int]:
         """Returns the size of every file below `folder`, by its name relative to that folder."""
         if self._is_local:
-            with storage_errors("list", self.place):
+            with as_storage_errors("list", self.place):
                 return _local_sizes(Path(self._path(folder)))
         entries = self._list(folder, recursive=True)
         return {name: entry.size for name, entry in entries.items() if entry.is_file}
@@ -204,45 +204,49 @@ class Store:
 
     def read(self, name: str = "") -> bytes:
         """Returns the contents of the named file, or by default of the place itself."""
-        with storage_errors("read", self.place), self._open_to_read(name) as stream:
+        with as_storage_errors("read", self.place), self._open_to_read(name) as stream:
             return bytes(stream.read())
 
     @contextmanager
-    def opened(self, name: str) -> Iterator[BinaryIO]:
+    def open_seekable(self, name: str) -> Iterator[BinaryIO]:
         """Yields a stream that can seek, for reading parts of a large file."""
-        with storage_errors("read", self.place), self._file_system.open_input_file(self._path(name)) as stream:
+        with as_storage_errors("read", self.place), self._file_system.open_input_file(self._path(name)) as stream:
             yield stream
 
     def write(self, name: str, content: bytes) -> None:
         """Writes a file, which appears whole or not at all, and outlasts a crash of this machine."""
-        with storage_errors("write to", self.place):
+        with as_storage_errors("write to", self.place):
             if not self._is_local:
                 with self._open_to_write(name) as stream:
                     stream.write(content)
                 return
             file = Path(self._path(name))
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(file, content, flush=True)
+            write_atomically(file, content, flush=True)
             with suppress(OSError):  # Some file systems cannot flush a folder.
                 flush_to_disk(file.parent)
 
     def remove(self, *names: str) -> None:
         """Removes the named files, in the order given. A file that does not exist is skipped."""
         for name in names:
-            with storage_errors("remove from", self.place), suppress(FileNotFoundError):
+            with as_storage_errors("remove from", self.place), suppress(FileNotFoundError):
                 self._file_system.delete_file(self._path(name))
             if self._is_local:
                 self._remove_empty_parents(name)
 
     def upload(self, name: str, file: Path) -> None:
         """Copies a local file into this place, under `name`."""
-        with file.open("rb") as source, storage_errors("write to", self.place), self._open_to_write(name) as target:
+        with file.open("rb") as source, as_storage_errors("write to", self.place), self._open_to_write(name) as target:
             shutil.copyfileobj(source, target, COPY_CHUNK_BYTES)
 
     def download(self, name: str, file: Path) -> None:
         """Copies the named file to a local file, which appears whole or not at all."""
         partial_file = file.with_name(f".{file.name}.partial")
-        with storage_errors("read", self.place), self._open_to_read(name) as source, partial_file.open("wb") as target:
+        with (
+            as_storage_errors("read", self.place),
+            self._open_to_read(name) as source,
+            partial_file.open("wb") as target,
+        ):
             shutil.copyfileobj(source, target, COPY_CHUNK_BYTES)
         partial_file.replace(file)
 
@@ -277,14 +281,14 @@ class Store:
         from pyarrow.fs import FileSelector
 
         path = self._path(folder)
-        with storage_errors("list", self.place), suppress(NotADirectoryError):
+        with as_storage_errors("list", self.place), suppress(NotADirectoryError):
             entries = self._file_system.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
             return {entry.path.removeprefix(f"{path}/"): entry for entry in entries}
         return {}
 
     def _file_type(self, name: str) -> str:
         """Returns the name of pyarrow's `FileType` for this entry, such as "File", "Directory" or "NotFound"."""
-        with storage_errors("read", self.place):
+        with as_storage_errors("read", self.place):
             return str(self._file_system.get_file_info(self._path(name)).type.name)
 
     def _open_to_read(self, name: str) -> Any:

@@ -51,7 +51,7 @@ def main(job: Job) -> None:
     job = fit_to_gpus(job)
     job = job.with_verdict_cache_in(output.local_folder)  # A verdict is a judge's answer.
 
-    data_digests = {source.key: source.digest for source in sources}
+    data_digests = {source.setting_key: source.rows_digest for source in sources}
     run = Run(job, output, data_digests)
     # For each attempt, `run_with_restarts` makes the rollouts and the policies anew, and hands them to `train`.
     train_with_restarts = partial(run_with_restarts, run, partial(train, sources))

@@ -17,7 +17,7 @@ from raylrl.commands.task_arguments import TaskArguments
 from raylrl.config.listing import listing
 from raylrl.config.settings import Settings
 from raylrl.data import json_rows
-from raylrl.data.checks import well_formed
+from raylrl.data.checks import check_well_formed
 from raylrl.data.columns import ReadOptions
 from raylrl.data.formats import read_file
 from raylrl.errors import UsageError
@@ -40,7 +40,7 @@ def made_of(*pieces):
 def read(content):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(content)
-        return [well_formed(record) for record in read_file(Path(file.name), "rows", ReadOptions())]
+        return [check_well_formed(record) for record in read_file(Path(file.name), "rows", ReadOptions())]
 
 
 @seeded

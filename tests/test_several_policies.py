@@ -122,7 +122,7 @@ def test_text2chart_runs_its_three_stages_and_a_later_run_can_name_their_results
 
     named = f"models.coder.adapter={run}/stages/sft/coder", f"models.reward.path={run}/stages/reward"
     job = job_of(*models, *named, task="text2chart")
-    items = read_source(job, "data.train", measure=None).items
+    items = read_source(job, "data.train", length_check=None).items
     assert list(sft_batches(job, items)[0]) == ["describer"]
     assert job.roles.untrained_reward_model is None
     job = job_of(*models, *named, f"models.describer.path={run}/stages/sft/describer", task="text2chart")

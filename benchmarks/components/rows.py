@@ -26,8 +26,8 @@ import psutil
 from raylrl.commands.arguments import load_job
 from raylrl.commands.rows import LengthCheck
 from raylrl.data.order import shuffled_batches
-from raylrl.rows.dataset import split
-from raylrl.rows.sources import check_length, read_source
+from raylrl.rows.dataset import build_dataset
+from raylrl.rows.sources import check_prompt_length, read_source
 
 MAX_GROWTH = 11  # For ten times the rows, with a tenth more for noise.
 POLL_S = 0.1
@@ -93,9 +93,9 @@ def private_bytes(parent):
 def read(file, with_tokenizer):
     """Validates, splits and shuffles the file's rows, up to a run's first batch. Prints how many rows there are."""
     job = learn2ask_job().with_settings({"data": {"train": file}})
-    length_check = check_length if with_tokenizer else LengthCheck()
-    source = read_source(job, "data.train", measure=length_check)
-    dataset = split(job, source)
+    length_check = check_prompt_length if with_tokenizer else LengthCheck()
+    source = read_source(job, "data.train", length_check=length_check)
+    dataset = build_dataset(job, source)
     next(shuffled_batches(dataset.train, size=8, total=8, seed=0))
     print(len(source.items))
 

@@ -56,11 +56,11 @@ async def time_each_stage(run, data, rollouts, policies, report):
                 await policies.train(batches, version=step)
             with _timed("sync", metrics):
                 await policies.sync_weights(version=step)
-            run.advance(step=step)
+            run.advance_state(step=step)
             with _timed("checkpoint_pause", metrics):  # Training waits only while the learners copy their state.
                 await policies.checkpointer.begin_save()
             with _timed("checkpoint_write", metrics):
-                await policies.checkpointer.written()
+                await policies.checkpointer.wait_for_write()
         run.folder.add_metrics(metrics)
 
 

@@ -26,7 +26,7 @@ from raylrl.config.section import Section
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.store.stored_command import StoredCommand
-from raylrl.store.trust import hazards
+from raylrl.store.trust import find_hazards
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import BUILT_IN
 
@@ -74,11 +74,11 @@ def _with_what_the_run_keeps(
     """
     schema = task_arguments.task_type.settings_type
     asked = task_arguments.asked
-    hazards_before = hazards(settings.model_dump(), schema)
+    hazards_before = find_hazards(settings.model_dump(), schema)
     kept_values = kept_settings(earlier.settings, settings, asked)
     arguments_with_kept_values = replace(task_arguments, asked=merge(kept_values, asked))
     settings = arguments_with_kept_values.settings(settings.profile, command)
-    new_hazards = hazards_not_in(hazards(settings.model_dump(), schema), hazards_before)
+    new_hazards = hazards_not_in(find_hazards(settings.model_dump(), schema), hazards_before)
     check_trusted(earlier, new_hazards, asked)
     return settings
 

@@ -15,7 +15,7 @@ from raylrl.cluster.connection import count_cluster_gpus
 from raylrl.commands.arguments import load_job
 from raylrl.console import print_results, printable, say
 from raylrl.errors import PromptTooLong, UsageError
-from raylrl.filesystem import Store, absolute, join_path
+from raylrl.filesystem import Store, absolute_place, join_path
 from raylrl.models.files import EXPORT_MARKER
 from raylrl.records import Reply
 from raylrl.rollout.context import EpisodeContext
@@ -31,7 +31,7 @@ def main(words: Sequence[str]) -> None:
     """Chats with the run or export that the first word names. Further words are settings, for the model `policy`."""
     if not words or "=" in words[0]:
         raise UsageError("Name a run or an export: raylrl chat RUN_DIR.")
-    export_folder = _find_export(absolute(words[0]))
+    export_folder = _find_export(absolute_place(words[0]))
     user_settings = words[1:]  # These come last, so that they override the export's.
     job = load_job([*_settings_from_export(export_folder), *user_settings], count_cluster_gpus, command="chat")
 
@@ -49,7 +49,7 @@ def _find_export(place: str) -> str:
         return place
 
     policy_names = []
-    sizes_by_file = store.sizes("final")  # A run exports each policy to final/POLICY/.
+    sizes_by_file = store.file_sizes("final")  # A run exports each policy to final/POLICY/.
     for file in sizes_by_file:
         if file.endswith(f"/{EXPORT_MARKER}"):
             policy_names.append(file.split("/")[0])

@@ -115,11 +115,15 @@ class Checks:
         with self.findings.about("rows"):
             self.sources = read_sources(self.job)
             check_columns(self.job, *self.sources)
-            items_by_source = {source.key: source.items for source in self.sources if source.key.startswith(TRAIN)}
+            items_by_source = {
+                source.setting_key: source.items for source in self.sources if source.setting_key.startswith(TRAIN)
+            }
             equal_weights = dict.fromkeys(items_by_source, 1.0)
             # A `Mixture` joins the sources into one sequence. Its weights matter only to the order of training.
             self.train_items = Mixture(items_by_source, equal_weights)
-            counts = [f"{len(source.items)} in {source.name}, and {source.skipped} skipped" for source in self.sources]
+            counts = [
+                f"{len(source.items)} in {source.path}, and {source.skipped_count} skipped" for source in self.sources
+            ]
             self.findings.passed("; ".join(counts))
 
     def check_storage(self) -> None:
@@ -128,9 +132,9 @@ class Checks:
             self.output = Output(self.job.settings, self.job.spec.code.name, may_resume=True)
             finding = f"{self.output.destination} can be written"
             if self.train_items:  # Whether a run can be resumed depends on its rows being the same.
-                row_digests = {source.key: source.digest for source in self.sources}
+                row_digests = {source.setting_key: source.rows_digest for source in self.sources}
                 run = Run(self.job, self.output, row_digests)
-                run.find_checkpoint()
+                run.rewind_to_latest_checkpoint()
                 finding += f", and a run starts from {run.resume_point()}"
             self.findings.passed(finding)
 
@@ -146,7 +150,7 @@ class Checks:
 
     def check_warmup(self) -> None:
         """Builds the batches of the supervised warm-up, if the run has one. Raw rows have no demonstrations yet."""
-        has_raw_rows = any(source.raw_rows for source in self.sources)
+        has_raw_rows = any(source.raw_row_count for source in self.sources)
         if not self.train_items or has_raw_rows:
             return
         with self.findings.about("warm-up"):

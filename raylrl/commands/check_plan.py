@@ -18,7 +18,7 @@ from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import estimate, peak_on_cpus_gb
 from raylrl.sizing.step_time import StepTime, rounded
-from raylrl.store.folder import storable
+from raylrl.store.folder import mask_job_secrets
 from raylrl.tasks.job import Job
 
 SECONDS_PER_HOUR = 3600
@@ -49,7 +49,7 @@ def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: C
         file = Path(options.plan or default_name).expanduser()
         # `job.user_settings` has the settings that the user gave, and `plan.changes` has those that the plan chose.
         asked_and_planned = merge(job.user_settings, {"profile": job.settings.profile}, plan.changes)
-        without_secrets = storable(job, asked_and_planned)
+        without_secrets = mask_job_secrets(job, asked_and_planned)
         _write_config(file, without_secrets, plan.gpus)
         show(f"to keep these sizes, run `raylrl run config={file}`")
     return job.with_settings(plan.changes)

@@ -21,8 +21,8 @@ from raylrl.console import one_line, print_results
 from raylrl.data.identity import identity_of
 from raylrl.errors import UsageError
 from raylrl.records import Row
-from raylrl.store.changes import differences
-from raylrl.store.saved_run import SavedRun, run_and_step
+from raylrl.store.changes import changed_settings
+from raylrl.store.saved_run import SavedRun, parse_run_and_step
 
 MAX_ROWS_SHOWN = 5
 SETTINGS_THAT_ALWAYS_DIFFER = ("output", "verdicts")  # The run's folder, and its cache of a judge's verdicts.
@@ -139,7 +139,7 @@ def compare(a: str | Path | SavedRun, b: str | Path | SavedRun) -> Comparison:
 
 
 def _read_evaluation(place: str | Path | SavedRun) -> Evaluation:
-    path, asked_step = run_and_step(str(place))
+    path, asked_step = parse_run_and_step(str(place))
     run = SavedRun.open(path)
     steps = run.sampled_steps("eval/")  # These are the steps that have a sample file in that subfolder.
     if not steps:
@@ -184,7 +184,7 @@ def _pass_rates(evaluation: Evaluation) -> dict[str, float]:
 
 def _differing_settings(run_a: SavedRun, run_b: SavedRun) -> dict[str, tuple[Any, Any]]:
     values_by_key = {}
-    for key, value_a, value_b in differences(run_a.settings, run_b.settings):
+    for key, value_a, value_b in changed_settings(run_a.settings, run_b.settings):
         if key not in SETTINGS_THAT_ALWAYS_DIFFER:
             values_by_key[key] = (value_a, value_b)
     return values_by_key

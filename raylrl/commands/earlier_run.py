@@ -19,8 +19,8 @@ from raylrl.config.resolve import SOURCES, overlay
 from raylrl.config.secrets import MASK, holds_a_mask
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.store.folder import SETTINGS, stored_settings
-from raylrl.store.saved_run import SavedRun, run_and_step
+from raylrl.store.folder import SETTINGS_FILE, stored_settings
+from raylrl.store.saved_run import SavedRun, parse_run_and_step
 from raylrl.store.stored_command import StoredCommand
 from raylrl.store.upgrade import was_hosted
 
@@ -46,10 +46,10 @@ def earlier_run(given: Tree, command: str) -> StoredCommand | None:
         if key == "output":
             folder = value
         else:
-            folder, _step = run_and_step(value)
+            folder, _step = parse_run_and_step(value)
         # `start_from` must name a run, while `output` may be a new folder and `replies` a plain file.
         if key == "start_from" or stored_settings(folder):
-            return SavedRun.open(folder).command()
+            return SavedRun.open(folder).stored_command()
     return None
 
 
@@ -97,8 +97,8 @@ def is_same_task(task: str, other_task: str) -> bool:
 def run_of_config(file: str) -> StoredCommand | None:
     """Returns the run to which `file` belongs if it is a run's config.yaml, and otherwise None."""
     path = Path(file).expanduser()
-    if path.name == SETTINGS and stored_settings(str(path.parent)):
-        return SavedRun.open(path.parent).command()
+    if path.name == SETTINGS_FILE and stored_settings(str(path.parent)):
+        return SavedRun.open(path.parent).stored_command()
     return None
 
 

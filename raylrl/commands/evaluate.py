@@ -21,12 +21,12 @@ from raylrl.records import Episode
 from raylrl.report.progress import Progress
 from raylrl.report.report import updating_page_and_wandb
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.rows.division import Part, held_out, rows_to_evaluate
-from raylrl.rows.lineage import exported_ancestors, inherited_rule, say_if_trained_on, without_trained
-from raylrl.rows.preparation import prepared
-from raylrl.rows.sources import Source, check_length, read_source, source_keys
+from raylrl.rows.division import Part, divide_by_rank, rows_to_evaluate
+from raylrl.rows.lineage import exported_ancestors, inherited_split_rule, say_if_trained_on, without_rows_trained_on
+from raylrl.rows.preparation import prepare_source
+from raylrl.rows.sources import Source, check_prompt_length, read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
-from raylrl.store.folder import RunFolder, source_types
+from raylrl.store.folder import RunFolder, settings_types_by_source
 from raylrl.store.json_lines import json_line
 from raylrl.store.output import Output
 from raylrl.tasks.job import Job
@@ -50,7 +50,7 @@ def main(job: Job) -> None:
     job = _with_start_models(job)
 
     rows_setting = EVAL if job.settings.data.eval else TRAIN
-    sources = [read_source(job, key, measure=check_length) for key in source_keys(job, rows_setting)]
+    sources = [read_source(job, key, length_check=check_prompt_length) for key in source_keys(job, rows_setting)]
 
     roles = job.serving_roles()
     check_models(job, roles)
@@ -60,7 +60,7 @@ def main(job: Job) -> None:
 
     with ExitStack() as stack:
         if output:
-            stack.enter_context(output.mirrored())  # If the output is a bucket, the local folder is copied to it.
+            stack.enter_context(output.mirroring_to_bucket())
             stack.enter_context(
                 updating_page_and_wandb(output)
             )  # This keeps report.html and Weights & Biases up to date.
@@ -97,7 +97,7 @@ async def _evaluate(job: Job, sources: list[Source], resources: list[Resources])
         async with Rollouts(job) as rollouts:
             prepared_sources = []
             for source in sources:
-                prepared_sources.append(await prepared(job, rollouts, source, progress))
+                prepared_sources.append(await prepare_source(job, rollouts, source, progress))
             items = rows_for(job, prepared_sources)
 
             await rollouts.place(resources)  # This waits until the cluster has room for the models.
@@ -121,25 +121,27 @@ def rows_for(job: Job, sources: list[Source]) -> list[Item]:
         if ancestor.split["fraction"]:  # This is the share of its rows that the ancestor held out.
             eval_fraction = ancestor.split["fraction"]
             break
-    split_rule = inherited_rule(ancestors, eval_fraction)
-    parts = held_out(job, sources, split_rule).evaluated  # Each part has the held-out rows of one source.
+    split_rule = inherited_split_rule(ancestors, eval_fraction)
+    parts = divide_by_rank(job, sources, split_rule).evaluated  # Each part has the held-out rows of one source.
     if not any(parts):
-        raise UsageError(f"No row of {sources[-1].name} is held out. To evaluate on it, name it in data.eval.")
+        raise UsageError(f"No row of {sources[-1].path} is held out. To evaluate on it, name it in data.eval.")
 
     advice = "Name the rows to evaluate on in data.eval."
     for ancestor in ancestors:
-        trained_rows = ancestor.trained(job, sources)
+        trained_rows = ancestor.trained_identities(job, sources)
         if trained_rows is None:
             raise UsageError(f"The run of {ancestor.name} held out no rows, and may have trained on these. {advice}")
-        parts = without_trained(parts, trained_rows, ancestor.name, advice)
+        parts = without_rows_trained_on(parts, trained_rows, ancestor.name, advice)
     return rows_to_evaluate(job, parts)
 
 
 def _save_results(job: Job, output: Output, sources: list[Source], metrics: Metrics, episodes: list[Episode]) -> None:
     """Writes the output folder like that of a run which was evaluated at step 0, and never trained."""
     folder = RunFolder(output.local_folder)
-    row_counts = {"rows_eval": len(episodes), "rows_skipped": sum(source.skipped for source in sources)}
-    folder.write_settings(job.settings, metadata=row_counts, asked=job.user_settings, sources=source_types(job))
+    row_counts = {"rows_eval": len(episodes), "rows_skipped": sum(source.skipped_count for source in sources)}
+    folder.write_settings(
+        job.settings, metadata=row_counts, asked=job.user_settings, sources=settings_types_by_source(job)
+    )
     step = 0
     folder.add_metrics({"step": step, **metrics})
     folder.add_samples(step, episodes, "eval")

@@ -16,13 +16,13 @@ from raylrl.config.settings import Settings
 from raylrl.config.traits import Trait, names_with
 from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
-from raylrl.filesystem import Store, absolute, join_path
+from raylrl.filesystem import Store, absolute_place, join_path
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import MAIN_STAGE, Checkpoint
-from raylrl.store.folder import WARMED_UP
+from raylrl.store.folder import WARMUP_EXPORT_FOLDER
 from raylrl.store.inputs import check_model_is_unchanged
 from raylrl.store.saved_run import SavedRun
-from raylrl.store.trust import hazards, refusal
+from raylrl.store.trust import find_hazards, untrusted_run_error
 
 OPTIONS = ("step", "output")
 SETTINGS_OF_AN_EXPORT = set(names_with(Trait.SHAPES_EXPORTS, ModelSettings))
@@ -33,9 +33,11 @@ def main(words: Sequence[str]) -> None:
     """Exports the checkpoint that `words` name, and prints the folder of each policy's model."""
     run_folder, options = _parse_words(words)
     checkpoints = CheckpointStore(run_folder)
-    checkpoint_name = checkpoints.name_for(options.get("step", "last"))
+    checkpoint_name = checkpoints.resolve_name(options.get("step", "last"))
     user_chose_output = bool(options.get("output"))
-    output = absolute(options["output"]) if user_chose_output else join_path(run_folder, "exports", checkpoint_name)
+    output = (
+        absolute_place(options["output"]) if user_chose_output else join_path(run_folder, "exports", checkpoint_name)
+    )
 
     try:
         checkpoint = checkpoints.open(checkpoint_name)
@@ -57,7 +59,7 @@ def _parse_words(words: Sequence[str]) -> tuple[str, dict[str, str]]:
     """Returns the run's folder, which the first word names, and the `key=value` options after it."""
     if not words or words[0].split("=")[0] in OPTIONS:
         raise UsageError("Name a run: raylrl export RUN_DIR step=N, where N may be best or last.")
-    run_folder = absolute(words[0])
+    run_folder = absolute_place(words[0])
     options = split_words(words[1:])
     for key in options:
         if key not in OPTIONS:
@@ -67,7 +69,7 @@ def _parse_words(words: Sequence[str]) -> tuple[str, dict[str, str]]:
 
 def _check_nothing_is_overwritten(output: str, policy_names: Iterable[str]) -> None:
     for policy_name in policy_names:
-        existing_files = Store(output).sizes(policy_name)
+        existing_files = Store(output).file_sizes(policy_name)
         if existing_files:
             raise UsageError(f"{join_path(output, policy_name)} already exists. Choose another output.")
 
@@ -84,9 +86,9 @@ def _check_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str) -> 
     model_settings = _model_settings(checkpoint, policy_name)
     settings_tree = {"models": {policy_name: model_settings.model_dump()}}
     check_nothing_is_masked(settings_tree, Settings)  # A run stores "***" in place of each secret.
-    hazardous_settings = hazards(settings_tree)  # These would run code, or send something to another machine.
-    if hazardous_settings and not SavedRun.open(run_folder).command().is_trusted:
-        raise refusal(run_folder, hazardous_settings)
+    hazardous_settings = find_hazards(settings_tree)  # These would run code, or send something to another machine.
+    if hazardous_settings and not SavedRun.open(run_folder).stored_command().is_trusted_by_this_user:
+        raise untrusted_run_error(run_folder, hazardous_settings)
     check_model_is_unchanged(policy_name, model_settings, checkpoint.inputs)
 
 
@@ -103,7 +105,7 @@ def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, de
     import torch
 
     from raylrl.models.export import export_dtype, write_model
-    from raylrl.store.shards import Slice, fill
+    from raylrl.store.shards import Slice, load_into_slices
 
     state = checkpoint.state
     saved_model = checkpoint.models[policy_name]
@@ -113,7 +115,7 @@ def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, de
     start_model = model_settings.model_dump(include={"path", "adapter"})
     was_exported_after_warmup = policy_name in state.staged
     if was_exported_after_warmup:
-        start_model = {"path": join_path(run_folder, WARMED_UP, policy_name), "adapter": None}
+        start_model = {"path": join_path(run_folder, WARMUP_EXPORT_FOLDER, policy_name), "adapter": None}
         if model_settings.lora.rank and checkpoint.settings["warmup"]["separate"]:
             # RL trained a new adapter on top of the warmed-up model, so that model is the base.
             model_settings = model_settings.model_copy(update=start_model)
@@ -121,8 +123,8 @@ def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, de
     # Each worker's file holds slices of the flattened tensors. So flat tensors are filled in place, and then reshaped.
     dtype = export_dtype(model_settings, getattr(torch, saved_model.dtype))
     flat_weights = {name: torch.empty(math.prod(shape), dtype=dtype) for name, shape in saved_model.shapes.items()}
-    policy_files = Store(CheckpointStore(run_folder).folder_of(state.name, policy_name))
-    fill(
+    policy_files = Store(CheckpointStore(run_folder).model_folder(state.name, policy_name))
+    load_into_slices(
         policy_files,
         shards=saved_model.parts,
         kind="weights",  # The files also hold the optimiser's moments, which an export leaves out.

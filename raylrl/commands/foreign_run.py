@@ -17,9 +17,9 @@ from raylrl.config.secrets import without_password
 from raylrl.config.settings import Settings
 from raylrl.filesystem import is_url
 from raylrl.store.folder import stored_settings
-from raylrl.store.saved_run import SavedRun, run_and_step
+from raylrl.store.saved_run import SavedRun, parse_run_and_step
 from raylrl.store.stored_command import StoredCommand
-from raylrl.store.trust import RUNS_A_TASK, Hazard, hazards, likely_hazards, refusal
+from raylrl.store.trust import RUNS_A_TASK, Hazard, find_hazards, find_likely_hazards, untrusted_run_error
 
 
 def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: Tree) -> None:
@@ -29,7 +29,7 @@ def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_
     """
     untrusted = _untrusted_hazards(run, inherited_hazards, user_settings)
     if untrusted:
-        raise refusal(run.path, untrusted)  # This error lists the hazards, and says how to trust the run.
+        raise untrusted_run_error(run.path, untrusted)  # This error lists the hazards, and says how to trust the run.
 
 
 def check_tasks_are_trusted(run: StoredCommand, all_settings: Tree, user_settings: Tree) -> None:
@@ -37,11 +37,11 @@ def check_tasks_are_trusted(run: StoredCommand, all_settings: Tree, user_setting
 
     Call this before any of those tasks is loaded, as loading a file runs it.
     """
-    # The task cannot yet say which of its settings name code, so `likely_hazards` also goes by how a value looks.
-    inherited_hazards = hazards_not_in(likely_hazards(all_settings), likely_hazards(user_settings))
+    # The task cannot yet say which of its settings name code, so `find_likely_hazards` also goes by how a value looks.
+    inherited_hazards = hazards_not_in(find_likely_hazards(all_settings), find_likely_hazards(user_settings))
     untrusted = _untrusted_hazards(run, inherited_hazards, user_settings)
     if any(hazard.effect == RUNS_A_TASK for hazard in untrusted):
-        raise refusal(run.path, untrusted)
+        raise untrusted_run_error(run.path, untrusted)
 
 
 def hazards_not_in(candidates: Iterable[Hazard], known_hazards: list[Hazard]) -> list[Hazard]:
@@ -68,7 +68,7 @@ def texts_in(settings: Tree) -> set[tuple[str, str]]:
 
 def _untrusted_hazards(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: Tree) -> list[Hazard]:
     """Returns the `inherited_hazards` that the command may not use, because the user has not trusted them."""
-    if run.is_trusted:
+    if run.is_trusted_by_this_user:
         return []
     parent = _parent_of_resubmitted_fork(run, user_settings)
     if parent is None:
@@ -78,7 +78,7 @@ def _untrusted_hazards(run: StoredCommand, inherited_hazards: Iterable[Hazard], 
     # compared as paths from the parent's working directory.
     parents_paths = {(key, parent.directory / text) for key, text in texts_in(parent.asked())}
     untrusted = []
-    for hazard in hazards_not_in(inherited_hazards, hazards(parent.asked())):
+    for hazard in hazards_not_in(inherited_hazards, find_hazards(parent.asked())):
         if (hazard.key, parent.directory / hazard.value) not in parents_paths:
             untrusted.append(hazard)
     return untrusted
@@ -102,10 +102,10 @@ def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: Tree) -> Stor
         if str(original_folder) != run.path:
             return None
 
-    parent_path, _step = run_and_step(start_from)
+    parent_path, _step = parse_run_and_step(start_from)
     if not stored_settings(parent_path):  # There is no run in that folder.
         return None
-    parent = SavedRun(parent_path).command()
+    parent = SavedRun(parent_path).stored_command()
     if parent.config_yaml == run.config_yaml:  # A folder cannot vouch for itself, or for a copy of itself.
         return None
     return parent

@@ -15,14 +15,14 @@ from raylrl.config.data import TRAIN
 from raylrl.console import print_results, say
 from raylrl.data.checks import to_json
 from raylrl.errors import UsageError
-from raylrl.filesystem import Store, is_url, parent_of, write_whole
+from raylrl.filesystem import Store, is_url, parent_of, write_atomically
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.rows.journal import Journal, Prepared
-from raylrl.rows.preparation import check_enough, is_complete, journal_of, prepare_rows
+from raylrl.rows.journal import Journal, RowsAndCounts
+from raylrl.rows.preparation import check_enough_prepared, has_few_failures, open_journal, prepare_rows
 from raylrl.rows.sources import Source, read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
-from raylrl.store.output import lasting_path
+from raylrl.store.output import check_output_path
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import Roles
 from raylrl.training.preflight import check_models
@@ -33,10 +33,10 @@ def main(job: Job) -> None:
     source_key, *other_source_keys = source_keys(job, TRAIN)
     if other_source_keys:
         raise UsageError("prepare writes one file, so data.train must name one source.")
-    source = read_source(job, source_key, measure=None)  # The lengths of the prompts are not checked.
+    source = read_source(job, source_key, length_check=None)
     write_output = None
     if job.settings.output:
-        write_output = _checked_writer(job.settings.output, raw_file=source.name)
+        write_output = _checked_writer(job.settings.output, raw_file=source.path)
 
     # Preparation may call the models that generate and are never trained. It needs no policy and no reward model.
     model_names = [name for name in job.roles.frozen_models if name not in job.roles.scorer_models]
@@ -44,11 +44,11 @@ def main(job: Job) -> None:
     check_models(job, roles)
     job = fit_to_gpus(job, roles)
 
-    journal = journal_of(job, source)
+    journal = open_journal(job, source)
     resources = job_resources(job, roles)
     # `counts` has what the task counted as it went, such as the rows that it failed to make.
     rows, counts = run_on_cluster(lambda: _prepare(job, roles, source, journal), job.settings, resources)
-    check_enough(source, rows, counts)  # This raises if there are no rows, or too many have failed.
+    check_enough_prepared(source, rows, counts)  # This raises if there are no rows, or too many have failed.
 
     text = "".join(to_json(row) + "\n" for row in rows)
     text = text.encode(errors="replace").decode()  # A lone surrogate, which UTF-8 cannot hold, becomes "?".
@@ -57,11 +57,11 @@ def main(job: Job) -> None:
         say(f"Wrote {job.settings.output}")
     else:
         print_results([text])
-    if is_complete(rows, counts):  # Otherwise the journal stays, so that a second try does only what is missing.
+    if has_few_failures(rows, counts):  # Otherwise the journal stays, so that a second try does only what is missing.
         journal.remove()
 
 
-async def _prepare(job: Job, roles: Roles, source: Source, journal: Journal) -> Prepared:
+async def _prepare(job: Job, roles: Roles, source: Source, journal: Journal) -> RowsAndCounts:
     with Progress() as progress:
         async with Rollouts(job, roles) as rollouts:
             return await prepare_rows(rollouts, source, journal, progress)
@@ -75,8 +75,8 @@ def _checked_writer(output: str, raw_file: str) -> Callable[[str], None]:
         Store(parent_of(output)).check_writable()
         return lambda text: Store(output).write("", text.encode())  # The empty name stands for the URL itself.
 
-    path = lasting_path(output)  # This raises for a place that cannot be written, or that a Ray job would delete.
+    path = check_output_path(output)  # This raises for a place that cannot be written, or that a Ray job would delete.
     if path.is_dir():
         raise UsageError(f"output={output} is a folder. Name the JSONL file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    return lambda text: write_whole(path, text.encode())
+    return lambda text: write_atomically(path, text.encode())

@@ -19,7 +19,7 @@ import cloudpickle
 from raylrl.config.overrides import Tree, merge, nested
 from raylrl.data.arrow import with_unpadded_calls
 from raylrl.errors import UsageError, first_line
-from raylrl.filesystem import write_whole
+from raylrl.filesystem import write_atomically
 from raylrl.models.files import cache_folder, private_folder
 from raylrl.tasks.user_code import PICKLED
 
@@ -188,5 +188,5 @@ def _write_to_cache(name: str, content: bytes) -> str:
     private_folder("python")
     digest = hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
     file = cache_folder(f"python/{digest}") / name
-    write_whole(file, content)
+    write_atomically(file, content)
     return str(file)

@@ -9,7 +9,7 @@ from raylrl.config.data import TRAIN
 from raylrl.console import print_results, say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
-from raylrl.rows.sources import check_length, read_source, source_keys
+from raylrl.rows.sources import check_prompt_length, read_source, source_keys
 from raylrl.rows.validation import Prompts
 from raylrl.store.json_lines import json_line
 from raylrl.tasks.job import Job
@@ -22,10 +22,10 @@ TEMPLATE_TOKENS_PER_MESSAGE = 16
 def main(job: Job) -> None:
     """Prints the valid rows of each source that `data.train` names."""
     for source_key in source_keys(job, TRAIN):
-        source = read_source(job, source_key, measure=LengthCheck())  # `measure` is called on each row.
-        if source.raw_rows:
+        source = read_source(job, source_key, length_check=LengthCheck())
+        if source.raw_row_count:
             say(
-                f"{source.raw_rows} of these are raw. "
+                f"{source.raw_row_count} of these are raw. "
                 "`raylrl prepare` turns them into training rows or drops them, as does a run."
             )
         print_results(json_line(item.row) for item in source.items)
@@ -50,7 +50,7 @@ class LengthCheck:
         if _surely_fits(job, prompts or job.task.first_prompts(row)):
             return
         try:
-            check_length(job, row, prompts)
+            check_prompt_length(job, row, prompts)
         except PromptTooLong:
             raise
         except UsageError as error:  # The tokenizer cannot be loaded. The rows' other checks are still useful.

@@ -27,10 +27,10 @@ from raylrl.data.identity import identity_of
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
 from raylrl.records import Row
-from raylrl.rows.preparation import as_prepared
+from raylrl.rows.preparation import with_prepared_rows
 from raylrl.rows.sources import read_source
 from raylrl.store.checkpoint_store import CheckpointStore
-from raylrl.store.folder import prepared_file
+from raylrl.store.folder import prepared_rows_file
 from raylrl.store.samples import row_hash
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
@@ -61,11 +61,11 @@ class SampledRows:
         data_settings = job.settings.data
         rows_setting = EVAL if is_eval and data_settings.eval else TRAIN
         for source_key in data_settings.sources(rows_setting):
-            source = read_source(job, source_key, measure=None)  # Prompt lengths are not checked.
-            is_unchanged = _content_part(source.digest) == _content_part(stored_digests.get(source_key, ""))
-            if run.store.has(prepared_file(source_key)):
+            source = read_source(job, source_key, length_check=None)
+            is_unchanged = _content_part(source.rows_digest) == _content_part(stored_digests.get(source_key, ""))
+            if run.store.has(prepared_rows_file(source_key)):
                 # The run turned this source's raw data into training rows, and stored them. Its samples answer those.
-                source = as_prepared(job, source, stored=run.store.read(prepared_file(source_key)))
+                source = with_prepared_rows(job, source, stored=run.store.read(prepared_rows_file(source_key)))
             for item in source.items:
                 self._index(item, source_is_unchanged=is_unchanged)
 

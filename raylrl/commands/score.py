@@ -23,7 +23,7 @@ from raylrl.config.data import TRAIN, name_of_source
 from raylrl.config.models import START
 from raylrl.config.settings import TEACHER
 from raylrl.console import print_results, say
-from raylrl.data.checks import RowCounts, checked, well_formed
+from raylrl.data.checks import RowCounts, apply_check, check_well_formed
 from raylrl.data.items import Item
 from raylrl.data.readers import read_records
 from raylrl.data.record import Record
@@ -38,7 +38,7 @@ from raylrl.rows.sources import read_options
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.folder import stored_settings
 from raylrl.store.json_lines import json_line
-from raylrl.store.saved_run import SavedRun, run_and_step
+from raylrl.store.saved_run import SavedRun, parse_run_and_step
 from raylrl.tasks.job import Job
 from raylrl.values import describe
 
@@ -51,7 +51,7 @@ def main(job: Job) -> None:
     if not replies_place:
         line_format = 'Each line is a row plus "replies": {"policy": ["text", ...]}'
         raise UsageError(f"Set replies=FILE, or replies=RUN_DIR. {line_format}.")
-    run_folder, step = run_and_step(replies_place)
+    run_folder, step = parse_run_and_step(replies_place)
     is_run = bool(stored_settings(run_folder))
     if is_run:
         _score_run(job, SavedRun(run_folder), step)
@@ -89,15 +89,15 @@ def _score_file(job: Job, file: str) -> None:
     records = []
     for raw_record in read_records(file, read_options(job)):
         # If the line is malformed, or `parse_line` raises, the record gets that as its fault.
-        records.append(checked(well_formed(raw_record), parse_line))
+        records.append(apply_check(check_well_formed(raw_record), parse_line))
     counts = RowCounts()
     items = []
     replies_by_row: list[RepliesByModel] = []
-    for record in counts.good(records):
+    for record in counts.count_and_keep_good(records):
         row_id = record.short_place  # Such as "replies.jsonl:4".
         items.append(Item(row_id, record.value["row"], record.value["source"]))
         replies_by_row.append(record.value["replies"])
-    counts.conclude(file, skips=job.settings.data.on_bad_row == "skip")  # Otherwise a bad line raises.
+    counts.raise_or_report(file, skips_bad_rows=job.settings.data.on_bad_row == "skip")
 
     reply_tokenizer = GivenTokens(job)  # A reward may count a reply's tokens.
     for reply in _each_reply(replies_by_row):
@@ -185,7 +185,7 @@ def _parse_line(job: Job, line: Row) -> Row:
     """Returns a line's validated `row`, its `source` and its `replies`. Raises ValueError if the line is faulty."""
     source_key = _source_of(job, line)
     source_job = job.for_source(source_key)
-    line = read_options(source_job).columns.applied(line)  # This applies the user's `data.columns`.
+    line = read_options(source_job).columns.to_task_row(line)  # This applies the user's `data.columns`.
     _check_replies_column(source_job, line["replies"])
 
     other_columns = {name: value for name, value in line.items() if name != "replies"}

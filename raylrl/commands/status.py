@@ -10,10 +10,10 @@ from statistics import fmean
 
 from raylrl.console import print_results, printable
 from raylrl.errors import UsageError
-from raylrl.filesystem import absolute
+from raylrl.filesystem import absolute_place
 from raylrl.report.page.curves import RECENT_STEPS, Curve, describe_concerns, read_curves_by_stage
 from raylrl.store.checkpoint_store import CheckpointStore
-from raylrl.store.folder import METRICS, stored_settings
+from raylrl.store.folder import METRICS_FILE, stored_settings
 from raylrl.store.lock import RunLock
 from raylrl.store.saved_run import SavedRun
 
@@ -24,7 +24,7 @@ def main(words: Sequence[str]) -> None:
     """Prints the status of the run that `words` names."""
     if len(words) != 1:
         raise UsageError("Name a run: raylrl status RUN_DIR.")
-    run_folder = absolute(words[0])
+    run_folder = absolute_place(words[0])
     print_results(printable(line) for line in _status_lines(run_folder))
 
 
@@ -38,7 +38,7 @@ def _status_lines(run_folder: str) -> Iterator[str]:
             return
 
     run = SavedRun.open(run_folder)
-    metrics_content = run.store.read(METRICS) if run.store.has(METRICS) else b""
+    metrics_content = run.store.read(METRICS_FILE) if run.store.has(METRICS_FILE) else b""
     curves = read_curves_by_stage(metrics_content)[
         "rl"
     ]  # For each metric of the RL stage, this has its steps and its values.
@@ -48,7 +48,7 @@ def _status_lines(run_folder: str) -> Iterator[str]:
     total_steps = run.description.get("steps") or run.settings.get("steps") or 0  # 0 if it is not known.
 
     if not driver:
-        has_final_model = bool(run.store.sizes("final"))  # This lists the files in the run's folder final/.
+        has_final_model = bool(run.store.file_sizes("final"))
         if has_final_model and last_step >= total_steps:
             yield "Finished."
         else:

@@ -35,9 +35,9 @@ from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_y
 from raylrl.config.resolve import GPUS_NEEDED, layered, named_profile, resolve, validated
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError, did_you_mean
-from raylrl.filesystem import absolute, is_url
+from raylrl.filesystem import absolute_place, is_url
 from raylrl.store.stored_command import StoredCommand
-from raylrl.store.trust import RUNS_A_FUNCTION, Hazard, hazards
+from raylrl.store.trust import RUNS_A_FUNCTION, Hazard, find_hazards
 from raylrl.tasks.api import Task
 from raylrl.tasks.loading import TaskCode, TaskSpec, read_prompts, task_names
 from raylrl.tasks.user_code import UserFunction
@@ -73,7 +73,7 @@ class TaskArguments:
         task_name = words.get("task") or from_file.get("task")
         if earlier and inherited:
             # This makes the paths absolute that are relative to the earlier run's working directory.
-            inherited = earlier.seen_from_here(inherited, Settings)
+            inherited = earlier.with_absolute_paths(inherited, Settings)
             if not task_name:
                 task_name = inherited.get("task")
                 if task_name not in task_names():  # It is a file, and loading a file runs it.
@@ -87,7 +87,7 @@ class TaskArguments:
         check_keys(from_file, task_type.settings_type)
         from_words = _parsed_words(words, task_type.settings_type)
         output = unparsed.get("output")
-        resumes = bool(earlier and isinstance(output, str) and earlier.path == absolute(output))
+        resumes = bool(earlier and isinstance(output, str) and earlier.path == absolute_place(output))
         given = Given(from_file, from_words, stored=earlier.settings if earlier else {}, resumes=resumes)
         task_arguments = TaskArguments(code, task_type, given.combined(), earlier, given=given)
 
@@ -115,18 +115,18 @@ class TaskArguments:
         check_tasks_are_trusted(earlier, combined.asked, self.asked)
         check_no_text_was_masked(earlier, combined.asked, self.asked)
         source_types = combined.source_types
-        combined = laid_over(earlier.seen_from_here(inherited, schema, source_types))
+        combined = laid_over(earlier.with_absolute_paths(inherited, schema, source_types))
         functions_and_models = {*combined._keys_by_function(command), *combined._implied_model_paths()}
-        combined = laid_over(earlier.seen_from_here(inherited, schema, source_types, functions_and_models))
+        combined = laid_over(earlier.with_absolute_paths(inherited, schema, source_types, functions_and_models))
 
-        all_hazards = hazards(combined.asked, schema, source_types)
+        all_hazards = find_hazards(combined.asked, schema, source_types)
         # A function is a hazard only if it came from the earlier run, and not from this user or from a task's defaults.
         keys_and_texts = texts_in(self.asked) | combined._texts_of_defaults()
         texts_not_from_the_run = {text for _key, text in keys_and_texts}
         for reference, key in combined._keys_by_function(command).items():
             if reference not in texts_not_from_the_run:
                 all_hazards.append(Hazard(key, reference, RUNS_A_FUNCTION))
-        inherited_hazards = hazards_not_in(all_hazards, hazards(self.asked, schema, source_types))
+        inherited_hazards = hazards_not_in(all_hazards, find_hazards(self.asked, schema, source_types))
         check_trusted(earlier, inherited_hazards, self.asked)
         return combined
 

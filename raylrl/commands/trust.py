@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from raylrl.console import print_results, printable
 from raylrl.errors import UsageError
 from raylrl.store.saved_run import SavedRun
-from raylrl.store.trust import likely_hazards
+from raylrl.store.trust import find_likely_hazards
 
 
 def main(words: Sequence[str]) -> None:
@@ -19,9 +19,9 @@ def main(words: Sequence[str]) -> None:
         raise UsageError("Name a run: raylrl trust RUN_DIR. Several may follow.")
     runs = [SavedRun.open(word) for word in words]  # All are opened first, so that a mistyped name changes nothing.
     for run in runs:
-        stored_command = run.command()  # This is the folder's record of the command that made the run.
+        stored_command = run.stored_command()
         stored_command.trust()
         print_results([printable(f"Trusted: {run.path}")])
         user_settings = stored_command.asked()  # These are the settings that the run's own user gave.
         # The run's task is not loaded, so some hazards can only be guessed from how their values look.
-        print_results(f"  {hazard}" for hazard in likely_hazards(user_settings))
+        print_results(f"  {hazard}" for hazard in find_likely_hazards(user_settings))

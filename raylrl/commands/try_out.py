@@ -31,7 +31,7 @@ from raylrl.rollout.worker import RolloutWorker
 from raylrl.rows.sources import read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.json_lines import json_line
-from raylrl.store.samples import sample_line
+from raylrl.store.samples import reply_fields
 from raylrl.tasks.job import Job
 from raylrl.training.preflight import check_models
 
@@ -56,7 +56,7 @@ def _pick_rows(job: Job, rows_per_source: int) -> list[Item]:
     """Returns some rows of each source of `data.train`, drawn at random by the job's seed."""
     picked_items = []
     for source_key in source_keys(job, TRAIN):
-        source_items = read_source(job, source_key, measure=None).items  # Prompt lengths are not checked.
+        source_items = read_source(job, source_key, length_check=None).items
         count = min(rows_per_source, len(source_items))
         picked_items += random.Random(job.settings.seed).sample(source_items, count)
     return picked_items
@@ -122,7 +122,7 @@ async def _score_again(worker: RolloutWorker, item: Item, episode: Episode) -> l
     # Each reply is turned into a sample, the line of JSON that a run stores for it, and then rebuilt from that. The
     # rebuilt copy has nothing that the old reward function set.
     step = 0
-    samples = [json.loads(json_line(sample_line(step, episode, reply))) for reply in episode.replies]
+    samples = [json.loads(json_line(reply_fields(step, episode, reply))) for reply in episode.replies]
     copies = replies_from_samples(samples)
     # The copies lack their tokens and sampling settings, which a reward may read, so those come from the originals.
     for reply, (_sample, reply_copy) in zip(episode.replies, pair_with_replies(samples, copies), strict=True):

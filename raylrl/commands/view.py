@@ -12,12 +12,12 @@ from pathlib import Path
 
 from raylrl.console import print_results
 from raylrl.errors import UsageError
-from raylrl.filesystem import Store, absolute, is_url, last_name, storage_errors, write_whole
+from raylrl.filesystem import Store, absolute_place, as_storage_errors, base_name, is_url, write_atomically
 from raylrl.models.files import cache_folder
 from raylrl.records import digest
 from raylrl.report.page.document import RunView, render_page
 from raylrl.report.page.samples import MAX_SAMPLE_BYTES
-from raylrl.store.folder import PAGE, stored_settings
+from raylrl.store.folder import REPORT_FILE, stored_settings
 
 OUTPUT_PREFIX = "output="
 FILE_NAME_DIGITS = 12
@@ -33,10 +33,10 @@ def main(words: Sequence[str]) -> None:
     for label, folder in zip(_labels(run_folders), run_folders, strict=True):
         runs.append(RunView(label, [Store(folder)], sample_bytes_per_run))
 
-    file = Path(absolute(output)) if output else _default_file(run_folders)
-    with storage_errors("write to", file.parent):
+    file = Path(absolute_place(output)) if output else _default_file(run_folders)
+    with as_storage_errors("write to", file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, render_page(runs))
+        write_atomically(file, render_page(runs))
     print_results([str(file)])
     if not output and _has_screen():
         webbrowser.open(file.as_uri())
@@ -50,8 +50,8 @@ def _parse_words(words: Sequence[str]) -> tuple[list[str], str | None]:
         if word.startswith(OUTPUT_PREFIX):
             output = word.removeprefix(OUTPUT_PREFIX)
         else:
-            folder = word.removesuffix(PAGE) or "."  # RUN_DIR/report.html stands for RUN_DIR.
-            run_folders.append(absolute(folder))
+            folder = word.removesuffix(REPORT_FILE) or "."  # RUN_DIR/report.html stands for RUN_DIR.
+            run_folders.append(absolute_place(folder))
     return run_folders, output
 
 
@@ -67,7 +67,7 @@ def _check_arguments(run_folders: list[str], output: str | None) -> None:
 
 def _labels(run_folders: list[str]) -> list[str]:
     """Returns what the page calls each run: its folder's name, or its whole path if any two names are the same."""
-    names = [last_name(folder) for folder in run_folders]
+    names = [base_name(folder) for folder in run_folders]
     are_distinct = len(set(names)) == len(names)
     return names if are_distinct else run_folders
 
@@ -75,7 +75,7 @@ def _labels(run_folders: list[str]) -> list[str]:
 def _default_file(run_folders: list[str]) -> Path:
     """Returns the run's own page if there is one run and its folder can be written, or else a file in the cache."""
     if len(run_folders) == 1 and os.access(run_folders[0], os.W_OK):
-        return Path(run_folders[0], PAGE)
+        return Path(run_folders[0], REPORT_FILE)
     return cache_folder("pages") / f"{digest(run_folders)[:FILE_NAME_DIGITS]}.html"
 
 

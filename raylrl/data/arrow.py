@@ -36,7 +36,7 @@ class ArrowRow(dict[str, Any]):
         return with_unpadded_calls(self | decoded_columns, self.columns_of_calls)
 
 
-def rows_of(batches: Iterable[Any]) -> Iterator[Row]:
+def rows_of_batches(batches: Iterable[Any]) -> Iterator[Row]:
     """Yields the rows of Arrow record batches or tables. A row that must be restored is an `ArrowRow`."""
     for batch in batches:
         json_types = {column.name: column.type for column in batch.schema if _has_json(column.type)}

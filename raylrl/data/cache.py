@@ -19,21 +19,21 @@ from typing import IO, Any, TypeVar
 from raylrl.console import recorded, say
 from raylrl.data.sequences import CHUNK_BYTES, memory_mapped
 from raylrl.errors import UsageError
-from raylrl.filesystem import write_whole
+from raylrl.filesystem import write_atomically
 from raylrl.models.files import private_folder
 
 T = TypeVar("T")
-FOLDER = "rows"
+ROW_CACHE_FOLDER = "rows"
 MAX_BYTES = 20 * 10**9
 MAX_UNUSED_S = 14 * 24 * 3600
 PICKLE_PROTOCOL = 5  # This is the first protocol that can leave buffers outside the pickle.
 
 
-def cached(key: str | None, compute: Callable[[], T], *, keeps: Callable[[T], bool] = lambda _value: True) -> T:
+def cached(key: str | None, compute: Callable[[], T], *, should_store: Callable[[T], bool] = lambda _value: True) -> T:
     """Returns the result of `compute`, from the cache if it is there. Without a `key`, the cache is not used.
 
     The messages that `compute` printed are cached too, and are printed again. A new result is stored only if
-    `keeps` returns True for it. A caller can so refuse a result whose inputs changed after `key` was made.
+    `should_store` returns True for it. A caller can so refuse a result whose inputs changed after `key` was made.
     """
     if key is None:
         return compute()
@@ -46,7 +46,7 @@ def cached(key: str | None, compute: Callable[[], T], *, keeps: Callable[[T], bo
         return value
     with recorded() as messages:  # This collects every text that is passed to `say`.
         value = compute()
-    if keeps(value):
+    if should_store(value):
         with suppress(OSError):
             _store(key, (value, messages))
     return value
@@ -59,7 +59,7 @@ def _store(key: str, entry: object) -> None:
     parts = [memoryview(pickled_entry)]
     for buffer in buffers:
         parts.append(buffer.raw())
-    folder = private_folder(FOLDER)
+    folder = private_folder(ROW_CACHE_FOLDER)
     size = sum(len(part) for part in parts)
     if size > MAX_BYTES:
         return
@@ -67,13 +67,13 @@ def _store(key: str, entry: object) -> None:
     if size >= shutil.disk_usage(folder).free / 2:  # Checkpoints may need the same disk.
         return
     header = json.dumps([(len(part), zlib.crc32(part)) for part in parts]) + "\n"
-    write_whole(folder / key, header.encode(), *parts)
+    write_atomically(folder / key, header.encode(), *parts)
 
 
 def _load(key: str) -> Any:
     """Returns the entry under `key`, or None if it is missing or damaged."""
     try:
-        file = private_folder(FOLDER) / key
+        file = private_folder(ROW_CACHE_FOLDER) / key
         with file.open("rb") as stream:
             if os.fstat(stream.fileno()).st_uid != os.getuid():  # Another user's pickle could run any code.
                 return None

@@ -35,10 +35,10 @@ def _parse_boolean(cell: str) -> bool | None:
     return BOOLEANS.get(cell.strip().lower())
 
 
-class Column:
+class ColumnParser:
     """Works out the type of one column of a table, and parses its cells.
 
-    First call `see` with every cell of the column. After that, `value` parses a cell.
+    First call `observe` with every cell of the column. After that, `value` parses a cell.
     """
 
     def __init__(self, is_typed: bool, *, in_workbook: bool) -> None:
@@ -53,7 +53,7 @@ class Column:
         self.became_text_at: int | None = None
         """The line of the cell that made this a column of text, if the cells before that one could be parsed."""
 
-    def see(self, cell: str, line: int) -> None:
+    def observe(self, cell: str, line: int) -> None:
         """Rules out each parser that does not accept this cell. An empty cell rules out none."""
         if not self._parsers or not cell.strip():
             return

@@ -10,7 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from raylrl.console import say
 from raylrl.data.columns import Columns, ReadOptions
 from raylrl.data.readers import read_records
-from raylrl.data.record import MAX_DEPTH, MAX_ROW_CHARACTERS, OTHER_ENCODING, TOO_DEEP, TOO_LARGE, Record, is_too_deep
+from raylrl.data.record import (
+    ENCODING_ADVICE,
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP_FAULT,
+    TOO_LARGE_FAULT,
+    Record,
+    is_too_deep,
+)
 from raylrl.errors import SkipRow, UsageError
 from raylrl.records import Row
 from raylrl.values import describe
@@ -29,31 +37,31 @@ def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> 
 
     A bad row is an error that names its place. The `columns` are found in any letter case, as a task's columns are.
     """
-    column_names = Columns(columns, is_for_a_model=False)
+    column_names = Columns(columns, refuses_attachments=False)
 
     def rename_and_check(row: Row) -> Row:
-        return check(column_names.applied(row))
+        return check(column_names.to_task_row(row))
 
     records = read_records(source, ReadOptions(column_names))
-    checked_records = (checked(well_formed(record), rename_and_check) for record in records)
+    checked_records = (apply_check(check_well_formed(record), rename_and_check) for record in records)
     counts = RowCounts()
-    rows = [record.value for record in counts.good(checked_records)]
+    rows = [record.value for record in counts.count_and_keep_good(checked_records)]
     if counts.bad:
         raise UsageError(str(counts.bad))
-    counts.conclude(source, skips=False)
+    counts.raise_or_report(source, skips_bad_rows=False)
     return rows
 
 
-def well_formed(record: Record) -> Record:
+def check_well_formed(record: Record) -> Record:
     """Returns the record, with a fault added if it is malformed.
 
     A well-formed record's value is a JSON object that has only valid text, and is within the limits on size and depth.
     """
-    checked_record, _json = with_json(record)
+    checked_record, _json = check_and_serialize(record)
     return checked_record
 
 
-def with_json(record: Record) -> tuple[Record, bytes | None]:
+def check_and_serialize(record: Record) -> tuple[Record, bytes | None]:
     """Returns the record, with a fault added if it is malformed, and its value as JSON, or None if it has a fault."""
     if record.fault:
         return record, None
@@ -62,19 +70,19 @@ def with_json(record: Record) -> tuple[Record, bytes | None]:
     try:
         text = to_json(record.value)
     except RecursionError:
-        return record._replace(value=None, fault=TOO_DEEP), None
+        return record._replace(value=None, fault=TOO_DEEP_FAULT), None
     # Counting brackets is far quicker than walking the row, and few rows have enough brackets to be too deep.
     if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(record.value):
-        return record._replace(value=None, fault=TOO_DEEP), None
+        return record._replace(value=None, fault=TOO_DEEP_FAULT), None
     if len(text) > MAX_ROW_CHARACTERS:
-        return record._replace(value=None, fault=TOO_LARGE), None
+        return record._replace(value=None, fault=TOO_LARGE_FAULT), None
     try:
         return record, text.encode()
     except UnicodeEncodeError:  # The reader keeps bytes that are not UTF-8 as lone surrogates, which do not encode.
-        return record._replace(fault=f"the text is not valid UTF-8. {OTHER_ENCODING}"), None
+        return record._replace(fault=f"the text is not valid UTF-8. {ENCODING_ADVICE}"), None
 
 
-def checked(record: Record, check: Check) -> Record:
+def apply_check(record: Record, check: Check) -> Record:
     """Returns the record with the row that `check` returns, or with what `check` raises as its fault."""
     if record.fault:
         return record
@@ -92,7 +100,7 @@ def checked(record: Record, check: Check) -> Record:
         return record._replace(fault=f"checking it raised {error!r}")
     if row is record.value:
         return record
-    return Record(record.source, record.unit, record.number, row)
+    return Record(record.source, record.place_kind, record.number, row)
 
 
 class Faults:
@@ -123,7 +131,7 @@ class Faults:
         places = []
         for record in next_records:
             is_in_same_file = record.source == first_record.source
-            places.append(f"{record.unit} {record.number}" if is_in_same_file else record.place)
+            places.append(f"{record.place_kind} {record.number}" if is_in_same_file else record.place)
         if further_count > len(next_records):
             places.append("...")
         rows_are = "rows are" if further_count > 1 else "row is"
@@ -140,7 +148,7 @@ class RowCounts:
         self.errors = Faults()
         """The bad records that stop the command, unless `data.on_bad_row` is "skip"."""
 
-    def good(self, records: Iterable[Record]) -> Iterator[Record]:
+    def count_and_keep_good(self, records: Iterable[Record]) -> Iterator[Record]:
         """Yields the records that have no fault, and counts them all."""
         for record in records:
             self.read += 1
@@ -155,13 +163,13 @@ class RowCounts:
         if not record.is_skipped:
             self.errors.add(record)
 
-    def conclude(self, source: str, *, skips: bool) -> None:
+    def raise_or_report(self, source: str, *, skips_bad_rows: bool) -> None:
         """Raises if `source` has no good row, or has errors that are not to be skipped. Otherwise reports any skips."""
         if self.read == 0:
             raise UsageError(f"{source} holds no rows.")
         if len(self.bad) == self.read:
             raise UsageError(f"{self.bad} No usable row is left in {source}.")
-        if self.errors and not skips:
+        if self.errors and not skips_bad_rows:
             pronoun = "them" if len(self.errors) > 1 else "it"
             raise UsageError(f"{self.errors} Fix {pronoun}, or set data.on_bad_row=skip.")
         if self.bad:

@@ -17,10 +17,10 @@ from raylrl.errors import did_you_mean
 from raylrl.records import Row
 from raylrl.values import unpacked
 
-IDS = ("id", "session_id")
-COMMON = ("messages", *IDS)
+ID_COLUMNS = ("id", "session_id")
+COMMON_COLUMNS = ("messages", *ID_COLUMNS)
 """The columns that every task knows, whether or not it declares them."""
-SHAREGPT = "conversations"
+SHAREGPT_COLUMN = "conversations"
 """The name that the ShareGPT format has for `messages`."""
 TEXT_COLUMNS = ("prompt", "question", "system", "completion", "chosen", "rejected")
 """The columns that a model reads or is taught."""
@@ -30,7 +30,7 @@ SEPARATORS = re.compile(r"[\s_\-\ufeff\u200b]+")
 """White space, underscores, hyphens, and two invisible characters: the byte order mark and the zero-width space."""
 
 
-def plain(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Returns a column's name without its separators and letter case, so `Session ID` gives `sessionid`."""
     return SEPARATORS.sub("", name).casefold()
 
@@ -39,32 +39,32 @@ class Columns:
     """The columns that a task knows, and how to find them in a file's rows."""
 
     def __init__(
-        self, declared: Iterable[str] = (), mapped: Mapping[str, str] | None = None, *, is_for_a_model: bool = True
+        self, declared: Iterable[str] = (), mapped: Mapping[str, str] | None = None, *, refuses_attachments: bool = True
     ) -> None:
         """`declared` are the task's own columns. `mapped` is `data.columns`: the file's name for each of the task's.
 
-        A mapped column appears only under the task's name for it. If `is_for_a_model` is set, a row that has a picture,
+        A mapped column appears only under the task's name for it. With `refuses_attachments`, a row that has a picture,
         sound or video is refused, because the model would be given only the row's text.
         """
-        self._is_for_a_model = is_for_a_model
+        self._refuses_attachments = refuses_attachments
         self._mapped = dict(mapped or {})
-        declared_by_plain_name = {plain(name): name for name in declared}
+        declared_by_plain_name = {normalize_name(name): name for name in declared}
         self._declared = set(declared_by_plain_name.values())
-        self._known_by_plain_name = {plain(name): name for name in COMMON}
-        self._known_by_plain_name[SHAREGPT] = "messages"
+        self._known_by_plain_name = {normalize_name(name): name for name in COMMON_COLUMNS}
+        self._known_by_plain_name[SHAREGPT_COLUMN] = "messages"
         self._known_by_plain_name.update(declared_by_plain_name)
         # A task that declares no columns may read any of them under the name that the file has.
         self._keeps_file_names = not self._declared
         # Most rows of a file have the same columns, so their names are worked out only once.
         self._cached_renaming = lru_cache(maxsize=256)(self._renaming)
 
-    def count_in(self, names: Iterable[str]) -> int:
+    def count_known(self, names: Iterable[str]) -> int:
         """Returns how many of the task's columns are among `names`, which may be a table's header."""
         known_names = set(self._known_by_plain_name)
-        known_names.update(plain(file_name) for file_name in self._mapped.values())
-        return len({plain(name) for name in names} & known_names)
+        known_names.update(normalize_name(file_name) for file_name in self._mapped.values())
+        return len({normalize_name(name) for name in names} & known_names)
 
-    def applied(self, row: Row) -> Row:
+    def to_task_row(self, row: Row) -> Row:
         """Returns the row as the task is given it.
 
         Raises ValueError if a mapped column is missing, if two columns mean the same, or if the row has an attachment.
@@ -73,11 +73,11 @@ class Columns:
             row = row.restored()
         # A `TableRow` is from a CSV file or a workbook, and has cells that were parsed from text.
         row = self._with_unparsed_text(row) if isinstance(row, TableRow) else self._with_task_names(row)
-        for name in IDS:
+        for name in ID_COLUMNS:
             value = row.get(name)
             if isinstance(value, float) and value.is_integer():
                 row = row | {name: int(value)}  # pandas saves 12 as 12.0 once its column has a gap.
-        if self._is_for_a_model:
+        if self._refuses_attachments:
             check_is_only_text(row, self._declared)
         if row.get("system"):
             return _with_system_message(row)
@@ -101,7 +101,7 @@ class Columns:
             text_columns |= set(ALPACA_COLUMNS)
         unparsed_row = self._with_task_names(table_row | table_row.texts)  # `texts` has the cells before parsing.
         for name, text in unparsed_row.items():
-            if plain(name) in text_columns and not messages_in(row[name]):
+            if normalize_name(name) in text_columns and not messages_in(row[name]):
                 row[name] = text
         return row
 
@@ -114,7 +114,7 @@ class Columns:
         for file_name in file_names:
             if file_name in mapped_names.values():
                 continue
-            task_name = self._known_by_plain_name.get(plain(file_name), file_name.strip())
+            task_name = self._known_by_plain_name.get(normalize_name(file_name), file_name.strip())
             if task_name in file_names:  # A column that has exactly that name keeps it.
                 task_name = file_name
             if task_name in other_names and task_name not in mapped_names:
@@ -136,7 +136,7 @@ def _find_mapped_column(task_name: str, asked_name: str, file_names: tuple[str, 
     if asked_name in file_names:
         return asked_name
     for file_name in file_names:
-        if plain(file_name) == plain(asked_name):
+        if normalize_name(file_name) == normalize_name(asked_name):
             return file_name
     suggestion = did_you_mean(asked_name, file_names)
     raise ValueError(f'data.columns.{task_name} is "{asked_name}", which the row lacks. {suggestion}')
@@ -147,7 +147,7 @@ def _with_system_message(row: Row) -> Row:
     system = system_text(row["system"])
     if isinstance(row["system"], list | dict):
         row = row | {"system": system}
-    for name in ("messages", SHAREGPT):
+    for name in ("messages", SHAREGPT_COLUMN):
         turns = _turns_in(row.get(name))
         if not turns or any(role_of(turn) == "system" for turn in turns):
             continue

@@ -13,8 +13,8 @@ from statistics import fmean
 from typing import Any, NamedTuple, TextIO
 
 from raylrl.data.columns import Columns, ReadOptions
-from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record
-from raylrl.data.tables import Line, find_header, first_lines, line_of, table_records
+from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_LARGE_FAULT, Record
+from raylrl.data.tables import Line, find_header, line_of, sample_first_lines, table_records
 from raylrl.errors import UsageError
 
 NO_DELIMITER = "\x1f"
@@ -93,14 +93,14 @@ def _fit(head: str, delimiter: str, columns: Columns) -> Fit:
     # A line agrees with the header if the delimiter splits it, and into no more cells than the header has.
     agreeing_share = fmean(line.width > 1 and len(line.cells) <= header.width for line in body)
     is_regular = header.width > 1 and agreeing_share > 0.5
-    return Fit(known_columns=columns.count_in(header.cells), regular_width=header.width if is_regular else 0)
+    return Fit(known_columns=columns.count_known(header.cells), regular_width=header.width if is_regular else 0)
 
 
 def _first_lines_of(head: str, **dialect: Any) -> list[Line]:
     """Returns the first lines of the head that are not empty. Bad quoting is no error here, as the head may be cut."""
     reader = csv.reader(io.StringIO(head), **dialect)
     lines = (line_of(number, cells) for number, cells in enumerate(reader))
-    return first_lines(line for line in lines if line.cells)
+    return sample_first_lines(line for line in lines if line.cells)
 
 
 def _split_into_lines(text: TextIO, dialect: dict[str, Any], source: str) -> Iterator[Line]:
@@ -113,7 +113,7 @@ def _split_into_lines(text: TextIO, dialect: dict[str, Any], source: str) -> Ite
         for cells in reader:
             characters_with_delimiters = sum(map(len, cells)) + len(cells)
             if characters_with_delimiters > MAX_ROW_CHARACTERS:
-                raise UsageError(f"{source}, line {number}: {TOO_LARGE}.")
+                raise UsageError(f"{source}, line {number}: {TOO_LARGE_FAULT}.")
             line = line_of(number, cells)
             is_fence = line.width == 1 and CODE_FENCE.fullmatch(cells[0])
             if line.cells and not is_fence:
@@ -121,5 +121,5 @@ def _split_into_lines(text: TextIO, dialect: dict[str, Any], source: str) -> Ite
             number = reader.line_num + 1
     except csv.Error as error:
         is_over_size_limit = "limit" in str(error)  # The message is "field larger than field limit".
-        fault = TOO_LARGE if is_over_size_limit else BAD_QUOTING
+        fault = TOO_LARGE_FAULT if is_over_size_limit else BAD_QUOTING
         raise UsageError(f"{source}, line {number}: {fault}.") from None

@@ -14,11 +14,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TextIO, cast
 
-from raylrl.data.arrow import rows_of
+from raylrl.data.arrow import rows_of_batches
 from raylrl.data.columns import ReadOptions
 from raylrl.data.delimited import read_delimited
 from raylrl.data.json_rows import is_json, read_json
-from raylrl.data.record import OTHER_ENCODING, Record, numbered
+from raylrl.data.record import ENCODING_ADVICE, Record, numbered_records
 from raylrl.data.workbooks import read_workbook
 from raylrl.errors import UsageError, first_line
 
@@ -58,7 +58,7 @@ def read_file(path: Path, source: str, options: ReadOptions, sheet: str | None =
             else:
                 yield from _read_text(content, _encoding_of(first_bytes, options.encoding), source, options)
     except UnicodeError as error:
-        raise UsageError(f"{source} is not valid text: {first_line(error)}. {OTHER_ENCODING}.") from None
+        raise UsageError(f"{source} is not valid text: {first_line(error)}. {ENCODING_ADVICE}.") from None
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise UsageError(f"Cannot read {source}: {cause}.") from None
@@ -90,7 +90,7 @@ def _read_columnar(file: IO[bytes], source: str, format_name: str) -> Iterator[R
             batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(BATCH_ROWS, use_threads=False)
         else:
             batches = pyarrow.ipc.open_stream(file)
-        yield from numbered(source, rows_of(batches))
+        yield from numbered_records(source, rows_of_batches(batches))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UsageError(f"{source} is a damaged {format_name} file: {first_line(error)}") from None
 
@@ -125,7 +125,7 @@ def _read_text(file: IO[bytes], encoding: str, source: str, options: ReadOptions
         head = text.read(HEAD_SIZE)
     if head[:CHARACTERS_SEARCHED_FOR_NULS].count("\0") > MAX_STRAY_NULS:
         formats = "JSON, JSONL, CSV, TSV, Excel or Parquet, nor one of those in gzip"
-        raise UsageError(f"{source} is not {formats}. Is it text? {OTHER_ENCODING}.")
+        raise UsageError(f"{source} is not {formats}. Is it text? {ENCODING_ADVICE}.")
     if is_json(head):
         with open_text() as text:
             yield from read_json(text, head, source)

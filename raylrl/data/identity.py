@@ -40,7 +40,7 @@ def identity_of(asked: object, system_prompt: str | None = None) -> int:
     return int.from_bytes(digest)
 
 
-def opening_of(asked: object) -> str | None:
+def first_user_text(asked: object) -> str | None:
     """Returns the first text that the user says, or None if `asked` is no conversation or has no such text."""
     turns = _canonical_turns(asked)
     if turns is None:
@@ -141,13 +141,13 @@ class IdentitySet:
         """Returns, for each of `identities`, whether any group has it."""
         return self.counts(identities) > 0
 
-    def encoded(self) -> str:
+    def to_base64(self) -> str:
         """Returns the distinct identities as base64 text, for a JSON file."""
         content = np.unique(self.values).astype(BIG_ENDIAN_UINT64).tobytes()
         return base64.b64encode(content).decode()
 
     @staticmethod
-    def decoded(text: str) -> "IdentitySet":
-        """Returns the set, as one group, for which `encoded` gave this text."""
+    def from_base64(text: str) -> "IdentitySet":
+        """Returns the set, as one group, for which `to_base64` gave this text."""
         identities = np.frombuffer(base64.b64decode(text), BIG_ENDIAN_UINT64).astype(np.uint64)
         return IdentitySet([identities])

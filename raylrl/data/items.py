@@ -56,11 +56,11 @@ class Items(Sequence[Item]):
 
     def with_places(self) -> Iterator[tuple[RowPlace, Row]]:
         """Yields each row together with the place where it was read."""
-        for file, unit, number, row, _row_id in self._rows:
-            yield (file, unit, number), row
+        for file, place_kind, number, row, _row_id in self._rows:
+            yield (file, place_kind, number), row
 
     def _item(self, stored_row: StoredRow, identity: int) -> Item:
-        file, unit, number, row, row_id = stored_row
+        file, place_kind, number, row, row_id = stored_row
         if not row_id:
-            row_id = Record(file, unit, number).short_place
+            row_id = Record(file, place_kind, number).short_place
         return Item(row_id, row, self._source, identity_as_hex(identity))

@@ -10,7 +10,14 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from raylrl.data.record import HELD_OUT_NAME, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, numbered
+from raylrl.data.record import (
+    HELD_OUT_NAME,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP_FAULT,
+    TOO_LARGE_FAULT,
+    Record,
+    numbered_records,
+)
 from raylrl.errors import UsageError, first_line
 
 # In these patterns, \ufeff is a byte order mark. Files that were joined may have one at the start of any line.
@@ -31,7 +38,7 @@ LINES_SEARCHED_FOR_OBJECT = 3
 CHUNK_CHARACTERS = 2**20
 LONGEST_CUT_TOKEN = 16
 """A parse error this near the end of the text that has been read may only be a value cut short, such as `-Infin`."""
-TOO_LARGE_WITH_ADVICE = f"{TOO_LARGE}. If it is a whole data set, save it with a row on each line"
+TOO_LARGE_WITH_ADVICE = f"{TOO_LARGE_FAULT}. If it is a whole data set, save it with a row on each line"
 
 
 def _parse_constant(name: str) -> float | None:
@@ -62,7 +69,7 @@ def read_json(text: TextIO, head: str, source: str) -> Iterator[Record]:
     if is_single_object:
         inner_rows = _rows_within(first_records[0].value, source)
         if inner_rows:
-            return numbered(source, inner_rows)
+            return numbered_records(source, inner_rows)
     return chain(first_records, records)
 
 
@@ -163,7 +170,7 @@ def _parse_line(line: str) -> Any:
 def _describe_fault(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({_message_without_place(error)}, column {error.colno})"
-    cause = TOO_DEEP if isinstance(error, RecursionError) else first_line(error)
+    cause = TOO_DEEP_FAULT if isinstance(error, RecursionError) else first_line(error)
     return f"not readable as JSON ({cause})"
 
 
@@ -188,7 +195,7 @@ class _DocumentReader:
 
     def records(self) -> Iterator[Record]:
         """Returns a record for each element of each array, and for each value that stands outside an array."""
-        return numbered(self._source, self._rows())
+        return numbered_records(self._source, self._rows())
 
     def _rows(self) -> Iterator[Any]:
         while self._peek():

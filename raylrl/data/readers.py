@@ -22,10 +22,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raylrl.console import say
-from raylrl.data.arrow import rows_of
+from raylrl.data.arrow import rows_of_batches
 from raylrl.data.columns import ReadOptions
 from raylrl.data.formats import BATCH_ROWS, read_file
-from raylrl.data.record import HELD_OUT_NAME, Record, numbered
+from raylrl.data.record import HELD_OUT_NAME, Record, numbered_records
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import Store, is_url, join_path
 from raylrl.models.files import fingerprint
@@ -65,13 +65,13 @@ def _records_of(source: str, options: ReadOptions) -> Iterator[Record]:
     seeds_match = SEEDS.fullmatch(source)
     if seeds_match:
         seeds = range(int(seeds_match["count"]))
-        return numbered("seeds", ({"seed": seed} for seed in seeds))
+        return numbered_records("seeds", ({"seed": seed} for seed in seeds))
     files = _local_files(source, options.revisions)
     if files:
         return _read_files(files, options)
     if is_url(source):
         return _read_bucket(source, options)
-    if hub_repo(source):
+    if hub_repo_of(source):
         return _read_hub_dataset(source, options.revisions)
     raise UsageError(f"{source}: no such file or folder (the working directory is {Path.cwd()}).")
 
@@ -94,14 +94,14 @@ def content_digest(source: str, revisions: Mapping[str, str], *, min_bytes: int)
 
 def _digest_of_hub_commit(source: str, revisions: Mapping[str, str]) -> str | None:
     """Returns a digest of a hub data set's name and commit, or None if `revisions` gives no commit hash for it."""
-    repo = hub_repo(source) or ""
+    repo = hub_repo_of(source) or ""
     revision = revisions.get(repo, "")
     if not COMMIT_HASH.fullmatch(revision):
         return None
     return digest([source, revision])
 
 
-def hub_repo(source: str) -> str | None:
+def hub_repo_of(source: str) -> str | None:
     """Returns the `owner/name` of the hub data set that the source names, or None if it names none."""
     file_match = HUB_FILE.fullmatch(source)
     if file_match:
@@ -123,7 +123,7 @@ def _local_files(source: str, revisions: Mapping[str, str]) -> list[File]:
         return [File(_download_from_hub(hub_match["repo"], hub_match["file"], revisions), name=source)]
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's version raises for an unknown user)
     if path.is_dir():
-        names = _select_files_of_rows(Store(path).sizes(), folder=source)
+        names = _select_files_of_rows(Store(path).file_sizes(), folder=source)
         return [File(path / name, name=str(path / name)) for name in names]
     if path.exists():
         return [File(path, name=source)]
@@ -186,7 +186,7 @@ def _read_bucket(url: str, options: ReadOptions) -> Iterator[Record]:
     if is_pattern:
         names = _matching_objects(bucket, _with_literal_brackets(place.removeprefix(f"{root}/")))
     elif bucket.is_folder():
-        names = _select_files_of_rows(bucket.sizes(), folder=url)
+        names = _select_files_of_rows(bucket.file_sizes(), folder=url)
     else:
         names = [""]  # The empty name stands for the object at the root itself.
     for name in names:
@@ -199,7 +199,7 @@ def _read_bucket(url: str, options: ReadOptions) -> Iterator[Record]:
 def _matching_objects(bucket: Store, pattern: str) -> list[str]:
     """Returns the objects that match a glob pattern, in which only `**` reaches into further folders."""
     names = []
-    for name in bucket.sizes():
+    for name in bucket.file_sizes():
         # To `fnmatchcase`, `*` matches slashes too, so the depth is compared separately.
         has_fitting_depth = "**" in pattern or name.count("/") == pattern.count("/")
         if has_fitting_depth and fnmatchcase(name, pattern.replace("**/", "*")) and _may_hold_rows(name):
@@ -227,4 +227,4 @@ def _read_hub_dataset(source: str, revisions: Mapping[str, str]) -> Iterator[Rec
         raise UsageError(f"{source} is no local file, nor a hub data set that loads: {first_line(error)}") from None
     # The rows are taken as Arrow, undecoded. `datasets` would decode a picture into an object whose text differs in
     # each process, and then the digest of the rows would differ too.
-    return numbered(source, rows_of(dataset.with_format("arrow").iter(BATCH_ROWS)))
+    return numbered_records(source, rows_of_batches(dataset.with_format("arrow").iter(BATCH_ROWS)))

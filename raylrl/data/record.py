@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 50_000_000  # That is over ten million tokens.
 MAX_DEPTH = 100
-TOO_LARGE = f"the row has over {MAX_ROW_CHARACTERS:,} characters, which is the limit"
-TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep, which is the limit"
-OTHER_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252, gbk or utf-16-le"
+TOO_LARGE_FAULT = f"the row has over {MAX_ROW_CHARACTERS:,} characters, which is the limit"
+TOO_DEEP_FAULT = f"the row is nested over {MAX_DEPTH} deep, which is the limit"
+ENCODING_ADVICE = "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252, gbk or utf-16-le"
 HELD_OUT_NAME = re.compile(
     r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(set)?(?![a-z])", re.IGNORECASE
 )
@@ -22,7 +22,7 @@ class Record(NamedTuple):
 
     source: str
     """The name of the file or data set."""
-    unit: str
+    place_kind: str
     """What `number` counts: "line" or "row"."""
     number: int
     value: Any = None
@@ -34,7 +34,7 @@ class Record(NamedTuple):
     @property
     def place(self) -> str:
         """Returns the record's place for a message, such as `data/rows.jsonl, line 4`."""
-        return f"{self.source}, {self.unit} {self.number}"
+        return f"{self.source}, {self.place_kind} {self.number}"
 
     @property
     def short_place(self) -> str:
@@ -57,7 +57,7 @@ def _file_name(source: str) -> str:
     return Path(source).name
 
 
-def numbered(source: str, rows: Iterable[Any]) -> Iterator[Record]:
+def numbered_records(source: str, rows: Iterable[Any]) -> Iterator[Record]:
     """Yields a record for each of the rows, numbered from 1."""
     for number, row in enumerate(rows, start=1):
         yield Record(source, "row", number, row)

@@ -61,7 +61,7 @@ def rank_threshold(fraction: float) -> float:
     return fraction * SEED_COUNT * TIE_BREAK_RANGE
 
 
-def hold_out(items: Sequence[T], ranks: Iterable[int], split: Split) -> tuple[Subset[T], Subset[T]]:
+def split_by_rank(items: Sequence[T], ranks: Iterable[int], split: Split) -> tuple[Subset[T], Subset[T]]:
     """Returns the items to train on, and the held-out items. `ranks` has the rank of each item (row).
 
     If the rule would leave either side empty, one conversation is moved to that side. A lone conversation is trained

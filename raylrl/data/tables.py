@@ -11,8 +11,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from raylrl.console import say
-from raylrl.data.cells import Column
-from raylrl.data.columns import IDS, Columns, ReadOptions, plain
+from raylrl.data.cells import ColumnParser
+from raylrl.data.columns import ID_COLUMNS, Columns, ReadOptions, normalize_name
 from raylrl.data.record import Record, TableRow
 from raylrl.errors import UsageError
 
@@ -44,7 +44,7 @@ def line_of(number: int, cells: Iterable[str]) -> Line:
     return Line(number, trimmed_cells, width)
 
 
-def first_lines(lines: Iterator[Line]) -> list[Line]:
+def sample_first_lines(lines: Iterator[Line]) -> list[Line]:
     """Returns the sample of a table from which its header and its delimiter are found."""
     return list(islice(lines, LINES_SAMPLED))
 
@@ -56,13 +56,13 @@ def find_header(sample: list[Line], columns: Columns) -> Line:
     over a title, which has fewer cells.
     """
     candidates = sample[:LINES_SEARCHED_FOR_HEADER]
-    best_named = max(candidates, key=lambda line: (columns.count_in(line.cells), len(line.cells)))
+    best_named = max(candidates, key=lambda line: (columns.count_known(line.cells), len(line.cells)))
     lines_above = candidates[: candidates.index(best_named)]
     cell_count = len(best_named.cells)
     is_below_possible_header = cell_count > 1 and any(len(line.cells) >= cell_count for line in lines_above)
     # If an earlier line could be the header, a single match may be mere data, such as the language code "id".
     names_needed = 2 if is_below_possible_header else 1
-    if columns.count_in(best_named.cells) >= names_needed:
+    if columns.count_known(best_named.cells) >= names_needed:
         return best_named
     lines_by_cell_count = Counter(len(line.cells) for line in sample)
     # Of two counts that are equally common, the higher one is taken.
@@ -81,25 +81,25 @@ def table_records(
     `read_lines` returns the table's lines that are not empty, from the first. It is called several times, because a
     column's type depends on all of its cells, and a large table is never held in memory here.
     """
-    unit = "row" if in_workbook else "line"
-    sample = first_lines(read_lines())
+    place_kind = "row" if in_workbook else "line"
+    sample = sample_first_lines(read_lines())
     if not sample:
         return
     header = find_header(sample, options.columns)
-    names = _column_names(header, place=f"{source}, {unit} {header.number}")
-    plain_id_names = {plain(name) for name in IDS}
+    names = _column_names(header, place=f"{source}, {place_kind} {header.number}")
+    plain_id_names = {normalize_name(name) for name in ID_COLUMNS}
     columns = []
     for name in names:
         # Numbers and booleans are parsed only on request, but in a column of ids they always are.
-        is_typed = options.typed_cells or plain(name) in plain_id_names
-        columns.append(Column(is_typed, in_workbook=in_workbook))
+        is_typed = options.typed_cells or normalize_name(name) in plain_id_names
+        columns.append(ColumnParser(is_typed, in_workbook=in_workbook))
 
     last_line = deque(read_lines(), maxlen=1).pop()  # This reads every line, and keeps only the last.
     totals_line = None
     if options.skip_totals and last_line != header and TOTALS.fullmatch(" ".join(last_line.cells)):
         totals_line = last_line
         say(
-            f"{source}, {unit} {totals_line.number} is left out, as a spreadsheet's totals. "
+            f"{source}, {place_kind} {totals_line.number} is left out, as a spreadsheet's totals. "
             "data.skip_totals=false keeps it."
         )
 
@@ -107,20 +107,20 @@ def table_records(
     for line in _body_lines(read_lines(), header, totals_line):
         if len(line.cells) <= len(names):
             for column, cell in zip(columns, line.cells, strict=False):
-                column.see(cell, line.number)
+                column.observe(cell, line.number)
     for name, column in zip(names, columns, strict=True):
         if name and column.became_text_at:
             say(
-                f'{source}: all of the column "{name}" is read as text, because its cell in {unit} '
+                f'{source}: all of the column "{name}" is read as text, because its cell in {place_kind} '
                 f"{column.became_text_at} is."
             )
 
     for number, cells, _width in _body_lines(read_lines(), header, totals_line):
         if len(cells) > len(names):
             fault = f"it has {len(cells)} cells, and the header has {len(names)}. Quote a cell that holds a delimiter"
-            yield Record(source, unit, number, fault=fault)
+            yield Record(source, place_kind, number, fault=fault)
         else:
-            yield Record(source, unit, number, _parse_row(names, columns, _padded(cells, len(names))))
+            yield Record(source, place_kind, number, _parse_row(names, columns, _padded(cells, len(names))))
 
 
 def _column_names(header: Line, place: str) -> list[str]:
@@ -139,15 +139,15 @@ def _padded(cells: list[str], width: int) -> list[str]:
 
 def _body_lines(lines: Iterator[Line], header: Line, totals_line: Line | None) -> Iterator[Line]:
     """Yields the lines below the header, but for the totals and for any line that repeats the header."""
-    plain_header = [plain(cell) for cell in header.cells]
+    plain_header = [normalize_name(cell) for cell in header.cells]
     for line in lines:
         if line.number <= header.number or line == totals_line:
             continue
-        if [plain(cell[:MAX_NAME_CHARACTERS]) for cell in line.cells] != plain_header:
+        if [normalize_name(cell[:MAX_NAME_CHARACTERS]) for cell in line.cells] != plain_header:
             yield line
 
 
-def _parse_row(names: list[str], columns: list[Column], cells: list[str]) -> dict[str, Any]:
+def _parse_row(names: list[str], columns: list[ColumnParser], cells: list[str]) -> dict[str, Any]:
     """Returns a line's row, without the columns that have no name. It is a `TableRow` if any cell was parsed."""
     row = {}
     texts_of_parsed_cells = {}

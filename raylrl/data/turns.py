@@ -1,7 +1,7 @@
 """Reads chat logs as people export them: with their own names for the speakers, and with one turn in each row.
 
-`with_roles` maps names such as "patient" to roles such as "user".
-`joined_turns` makes one row of each conversation's turns.
+`map_speakers_to_roles` maps names such as "patient" to roles such as "user".
+`join_turn_rows` makes one row of each conversation's turns.
 
 A record is a row together with its place in its file.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 from raylrl.conversation.reading import SPEAKER_KEYS, has_speakers
 from raylrl.conversation.turns import CALL_KEYS, REASONING_KEYS, ROLES, WEIGHT_KEYS
-from raylrl.data.columns import plain
+from raylrl.data.columns import normalize_name
 from raylrl.data.record import Record
 from raylrl.errors import UsageError
 from raylrl.records import Row
@@ -34,7 +34,7 @@ TURN_NUMBER = re.compile(r"\d+(\.\d+)?")  # pandas saves 2 as 2.0 once its colum
 EMPTY_CELLS = (None, "")
 
 
-def with_roles(row: Row, roles: Mapping[str, str]) -> Row:
+def map_speakers_to_roles(row: Row, roles: Mapping[str, str]) -> Row:
     """Returns the row with each speaker's name replaced by its role, in every column that holds messages.
 
     `roles` is `data.roles`, which gives the role for each name. A name that it lacks stays as it is.
@@ -63,7 +63,7 @@ def _with_role(message: Row, role_by_speaker: Mapping[str, str]) -> Row:
     return changed_message
 
 
-def joined_turns(records: Iterable[Record], turn_rows: bool | None) -> Iterator[Record]:
+def join_turn_rows(records: Iterable[Record], turn_rows: bool | None) -> Iterator[Record]:
     """Returns a record for each conversation if each row is one turn, and otherwise the records as they are.
 
     `turn_rows` says whether the rows are turns. If it is None, the columns of the first row decide.
@@ -89,7 +89,7 @@ def _looks_like_a_turn(row: Row) -> bool:
 
 def _columns_of_parts(row: Row) -> dict[str, str]:
     """Returns, for each part in `COLUMN_NAMES_BY_PART` that the row has, the name of the column that holds it."""
-    names_by_plain_name = {plain(name): name for name in row}
+    names_by_plain_name = {normalize_name(name): name for name in row}
     columns = {}
     for part, spellings in COLUMN_NAMES_BY_PART.items():
         for spelling in spellings:
@@ -171,7 +171,7 @@ def _is_about_one_turn(column: str) -> bool:
 def _field_in_column(column: str) -> str | None:
     """Returns the one of `MESSAGE_FIELDS` that a column of this name holds, if any."""
     for field in MESSAGE_FIELDS:
-        if plain(field) == plain(column):
+        if normalize_name(field) == normalize_name(column):
             return field
     return None
 

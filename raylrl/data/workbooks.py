@@ -9,7 +9,7 @@ from typing import IO, Any
 from raylrl.data.cells import TypedCell
 from raylrl.data.columns import Columns, ReadOptions
 from raylrl.data.record import Record
-from raylrl.data.tables import Line, find_header, first_lines, line_of, table_records
+from raylrl.data.tables import Line, find_header, line_of, sample_first_lines, table_records
 from raylrl.errors import UsageError, first_line
 
 Sheet = list[list[Any]]
@@ -26,7 +26,7 @@ def read_workbook(file: IO[bytes], source: str, options: ReadOptions, sheet: str
     """
     sheets = _load_sheets(file, source)
     headers = _headers(sheets, options.columns)
-    likely_sheets = [name for name, header in headers.items() if options.columns.count_in(header.cells)]
+    likely_sheets = [name for name, header in headers.items() if options.columns.count_known(header.cells)]
     if not likely_sheets:
         likely_sheets = list(headers)
     if not likely_sheets:  # Every sheet is empty.
@@ -63,7 +63,7 @@ def _headers(sheets: dict[str, Sheet], columns: Columns) -> dict[str, Line]:
     """Returns the header of each sheet that is not empty, by the sheet's name."""
     headers = {}
     for name, sheet in sheets.items():
-        sample = first_lines(_lines_of(sheet))
+        sample = sample_first_lines(_lines_of(sheet))
         if sample:
             headers[name] = find_header(sample, columns)
     return headers

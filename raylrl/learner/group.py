@@ -249,7 +249,7 @@ class LearnerGroup:
             raise
         for outcome in outcomes:
             self._raise_if_error(outcome, "save")
-        return SavedModel.joined(outcomes)
+        return SavedModel.merge_ranks(outcomes)
 
     async def call(self, command: str, *arguments: Any, timeout_key: str = "step_s") -> Any:
         """Waits for the learner's turn, has every worker run a command, and returns the first worker's answer.

@@ -23,10 +23,10 @@ from raylrl.filesystem import Store
 from raylrl.learner.zero import Fragment, ZeroModel
 from raylrl.models.export import export_dtype, write_model
 from raylrl.store import shards
-from raylrl.store.checkpoints import Kind, SavedModel, Shard
+from raylrl.store.checkpoints import SavedModel, Shard, ShardKind
 from raylrl.store.shards import Slice
 
-MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")  # These are torch's names for Adam's two moments.
+MOMENTS: tuple[ShardKind, ...] = ("exp_avg", "exp_avg_sq")  # These are torch's names for Adam's two moments.
 MEMORY_SHARE = 0.5  # A copy that waits to be written may take this share of the rank's free host memory.
 
 EncodedFile = tuple[Shard, bytes]
@@ -71,9 +71,9 @@ def snapshot(model: ZeroModel, place: str, *, free_bytes: float = math.inf) -> C
 
 def _slices_to_save(
     model: ZeroModel, fragments: list[Fragment], updated_fragments: list[Fragment]
-) -> dict[Kind, list[Slice]]:
+) -> dict[ShardKind, list[Slice]]:
     """Returns views of what this rank saves, by kind. Adam has moments only for the fragments that it has updated."""
-    slices_by_kind: dict[Kind, list[Slice]] = {"weights": [fragment.master_weights() for fragment in fragments]}
+    slices_by_kind: dict[ShardKind, list[Slice]] = {"weights": [fragment.master_weights() for fragment in fragments]}
     for moment in MOMENTS:
         slices_by_kind[moment] = _moment_slices(model, updated_fragments, moment)
     if model.stage == 0:  # Every rank has all of the optimizer's state.
@@ -85,7 +85,7 @@ def _slices_to_save(
     return slices_by_kind
 
 
-def _moment_slices(model: ZeroModel, fragments: list[Fragment], moment: Kind) -> list[Slice]:
+def _moment_slices(model: ZeroModel, fragments: list[Fragment], moment: ShardKind) -> list[Slice]:
     """Returns a view of one of Adam's moments for each fragment, which is this rank's part of one tensor."""
     return [fragment.slice_of(model.adam_state(fragment)[moment]) for fragment in fragments]
 
@@ -102,10 +102,10 @@ def _equal_share(whole_tensors: list[Slice]) -> list[Slice]:
     return parts
 
 
-def _encoded_files(slices_by_kind: dict[Kind, list[Slice]]) -> Iterator[EncodedFile]:
+def _encoded_files(slices_by_kind: dict[ShardKind, list[Slice]]) -> Iterator[EncodedFile]:
     """Yields the checkpoint's files. Each file's content is copied from the tensors only as it is asked for."""
     for kind, slices in slices_by_kind.items():
-        yield from shards.encoded(kind, dist.get_rank(), slices)
+        yield from shards.serialize_slices(kind, dist.get_rank(), slices)
 
 
 def _taken_one_by_one(files: list[EncodedFile]) -> Iterator[EncodedFile]:
@@ -119,13 +119,13 @@ def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: 
     """Loads this rank's part of the checkpoint at `place` into the model and its optimizer."""
     store = Store(place)
     fragments = model.fragments()
-    shards.fill(store, saved.parts, "weights", [fragment.master_weights() for fragment in fragments])
+    shards.load_into_slices(store, saved.parts, "weights", [fragment.master_weights() for fragment in fragments])
 
     updated_fragments = [fragment for fragment in fragments if fragment.name in saved.updates]
     for fragment in updated_fragments:
         model.adam_state(fragment)["step"].fill_(saved.updates[fragment.name])
     for moment in MOMENTS:
-        shards.fill(store, saved.parts, moment, _moment_slices(model, updated_fragments, moment))
+        shards.load_into_slices(store, saved.parts, moment, _moment_slices(model, updated_fragments, moment))
     model.adopt_master_weights()
 
     if with_reference:
@@ -133,7 +133,7 @@ def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: 
         # with a KL penalty is started from the checkpoint of a run without one.
         model.keep_reference()
         if any(part.kind == "reference" for part in saved.parts):
-            shards.fill(store, saved.parts, "reference", model.reference_slices())
+            shards.load_into_slices(store, saved.parts, "reference", model.reference_slices())
 
 
 def export(model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **metadata: object) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
-from raylrl.filesystem import Store, is_url, write_whole
+from raylrl.filesystem import Store, is_url, write_atomically
 from raylrl.models.files import (
     DESCRIPTION_FILES,
     EXPORT_MARKER,
@@ -180,7 +180,7 @@ def file_digest(file: Path) -> str:
         return (private_folder("digests") / cache_key).read_text()
     sha256 = str(fingerprint(str(file)))
     with suppress(OSError):
-        write_whole(private_folder("digests") / cache_key, sha256.encode())
+        write_atomically(private_folder("digests") / cache_key, sha256.encode())
     return sha256
 
 
@@ -190,8 +190,8 @@ def _base_digests(base: Path, location: str) -> Digests:
     if is_url(location):
         # Only small pieces of a bucket's weights are read, so that the driver does not have to download them.
         bucket = Store(location)
-        sizes = {name: entry.size for name, entry in bucket.listing().items() if is_weight_file(name)}
-        digests[SAMPLED_WEIGHTS] = sampled_digest(sizes, bucket.opened)
+        sizes = {name: entry.size for name, entry in bucket.list_entries().items() if is_weight_file(name)}
+        digests[SAMPLED_WEIGHTS] = sampled_digest(sizes, bucket.open_seekable)
     elif has_weights(base):
         digests[SAMPLED_WEIGHTS] = str(fingerprint(str(base)))
     if has_weights(base):

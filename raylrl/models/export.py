@@ -149,7 +149,7 @@ def _upload(folder: Path, url: str) -> None:
     removed first, and the new config is uploaded after the files that it describes.
     """
     bucket = Store(url)
-    old_names = sorted(bucket.sizes(), key=_upload_position, reverse=True)
+    old_names = sorted(bucket.file_sizes(), key=_upload_position, reverse=True)
     bucket.remove(*old_names)
     for file in sorted(folder.iterdir(), key=lambda path: _upload_position(path.name)):
         retry_storage(bucket.upload)(file.name, file)

@@ -146,7 +146,7 @@ def _download_from_bucket(url: str, weights: bool) -> Path:
     """Returns a local copy of a bucket's folder. If any file in the bucket changes, a new copy is made."""
     bucket = Store(url)
     size_and_time_by_name = {}
-    for name, entry in bucket.listing().items():
+    for name, entry in bucket.list_entries().items():
         if entry.is_file:
             size_and_time_by_name[name] = (entry.size, entry.mtime_ns)
     folder = cache_folder(f"buckets/{digest([url, size_and_time_by_name])}")

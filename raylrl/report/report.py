@@ -18,7 +18,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from raylrl.console import say
-from raylrl.filesystem import last_name
+from raylrl.filesystem import base_name
 from raylrl.records import BusySpans, Episode, Metrics, Reply, Usage
 from raylrl.report.metrics import episode_metrics, policy_metrics, source_metrics, usage_summary, with_episode_counters
 from raylrl.report.page.document import PageWriter
@@ -27,7 +27,7 @@ from raylrl.report.prometheus import PrometheusRunMetrics
 from raylrl.report.timeline import idle_metrics, replica_trace_lines, trace_line
 from raylrl.report.tracker import sending_to_wandb
 from raylrl.store.checkpoints import MAIN_STAGE, STEP_KEYS, StageName
-from raylrl.store.folder import source_types
+from raylrl.store.folder import settings_types_by_source
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 
@@ -48,7 +48,7 @@ class PhaseSpan(NamedTuple):
 @contextmanager
 def updating_page_and_wandb(output: Output) -> Iterator[None]:
     """Keeps report.html and Weights & Biases up to date with the run folder, for as long as the `with` block lasts."""
-    run_name = last_name(output.destination)  # This is the last part of the output's path or URL.
+    run_name = base_name(output.destination)
     with sending_to_wandb(output.settings.wandb, output.local_folder, run_name), PageWriter(output).running():
         yield
 
@@ -82,7 +82,8 @@ class Report:
         job = self._run.job
         metadata = {**row_counts, "steps": steps}
         chosen_by_user = job.user_settings  # These are the settings without any defaults.
-        settings_class_by_source = source_types(job)  # These say which settings of a data source are secrets to mask.
+        # These say which settings of a data source are secrets to mask.
+        settings_class_by_source = settings_types_by_source(job)
         self._folder.write_settings(job.settings, metadata, chosen_by_user, settings_class_by_source)
         if self._run.settings.checkpoint.every:
             self._run.say_how_to_resume()

@@ -22,10 +22,10 @@ import yaml
 from raylrl.config.supervision import WandbSettings
 from raylrl.console import say
 from raylrl.errors import first_line
-from raylrl.filesystem import write_whole
+from raylrl.filesystem import write_atomically
 from raylrl.models.files import cache_folder
 from raylrl.report.page.curves import STAGE_BY_STEP_KEY, step_key_of
-from raylrl.store.folder import METRICS, SETTINGS, WANDB_STATE, samples_file
+from raylrl.store.folder import METRICS_FILE, SETTINGS_FILE, WANDB_STATE_FILE, samples_file
 
 GRACE_S = 10  # How much longer than `wandb.finish_s` the run waits, before it kills the sender.
 LOOK_EVERY_S = 3
@@ -93,8 +93,8 @@ class Sender:
 
     def send_news(self) -> None:
         """Sends whatever the run has written since the last call."""
-        metrics_file = self._folder / METRICS
-        if not metrics_file.exists() or not (self._folder / SETTINGS).exists():
+        metrics_file = self._folder / METRICS_FILE
+        if not metrics_file.exists() or not (self._folder / SETTINGS_FILE).exists():
             return
         file_status = metrics_file.stat()
         metrics_stamp = (file_status.st_size, file_status.st_mtime_ns)
@@ -117,14 +117,14 @@ class Sender:
         entity_and_project = [self._settings.entity, self._settings.project]
         stored_state: dict[str, Any] = {}
         with suppress(OSError, ValueError):
-            stored_state = json.loads((self._folder / WANDB_STATE).read_bytes())
+            stored_state = json.loads((self._folder / WANDB_STATE_FILE).read_bytes())
         if stored_state.get("place") == entity_and_project:
             return stored_state
         wandb_run_id = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex()
         return {"format": STATE_FORMAT, "place": entity_and_project, "id": wandb_run_id, "sent": []}
 
     def _save_state(self) -> None:
-        write_whole(self._folder / WANDB_STATE, json.dumps(self._state).encode())
+        write_atomically(self._folder / WANDB_STATE_FILE, json.dumps(self._state).encode())
 
     def _start_wandb_run(self) -> Any:
         """Starts or resumes the run at W&B, and returns wandb's object for it."""
@@ -159,7 +159,7 @@ class Sender:
         return options | self._settings.model_dump(include={"project", "entity", "name", "tags"}, exclude_defaults=True)
 
     def _send_config_if_changed(self) -> None:
-        config = (self._folder / SETTINGS).read_bytes()
+        config = (self._folder / SETTINGS_FILE).read_bytes()
         if config != self._sent_config:  # A resume rewrites the file.
             self._wandb_run.config.update(yaml.safe_load(config), allow_val_change=True)
             self._sent_config = config

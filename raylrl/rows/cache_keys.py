@@ -31,10 +31,10 @@ TOKENIZER_FILE_PATTERNS = [*DESCRIPTION_FILES, "additional_chat_templates/*"]
 """The small files in a model's folder: its config, its tokenizer and its chat templates."""
 
 
-def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | None:
+def checked_rows_cache_key(job: Job, key: str, content: str | None, length_check: object) -> str | None:
     """Returns the cache key for a source's checked rows, or None unless it is surely safe to cache them.
 
-    `key` is the source's setting, such as `data.train`, and `content` is a digest of its files. `measure` is the
+    `key` is the source's setting, such as `data.train`, and `content` is a digest of its files. `length_check` is the
     function that checks each row's length, if any.
     """
     task = job.task
@@ -48,7 +48,7 @@ def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | 
         # A module's neighbours are the user's other files that it imports.
         task_inputs = [code.text(), code.module.neighbours, code.class_name, code.name, dict(task.prompts)]
         row_inputs = [list(task.columns), task.policies, task.validation_inputs(), job.settings.data.model_dump()]
-        length_inputs = _length_inputs(job, measure) if measure else None
+        length_inputs = _length_inputs(job, length_check) if length_check else None
     except (UsageError, OSError):  # If the fault matters, reading the rows reports it.
         return None
     all_inputs = [key, content, installed_code, task_inputs, row_inputs, length_inputs]
@@ -57,7 +57,7 @@ def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | 
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def preparation_key(job: Job) -> str:
+def preparation_digest(job: Job) -> str:
     """Returns a digest of all that decides what the job's task makes of a raw row.
 
     The task's `preparation_inputs` name models, functions and files only by their paths. So this adds the content of
@@ -121,13 +121,13 @@ def _installed_code() -> object | None:
     return sys.version, package_versions, [fingerprint(str(file)) for file in source_files]
 
 
-def _length_inputs(job: Job, measure: object) -> object:
-    """Returns all that decides whether `measure` finds a row too long."""
+def _length_inputs(job: Job, length_check: object) -> object:
+    """Returns all that decides whether `length_check` finds a row too long."""
     settings = job.settings
-    measure_name = getattr(measure, "__qualname__", type(measure).__qualname__)
+    length_check_name = getattr(length_check, "__qualname__", type(length_check).__qualname__)
     run_settings = [settings.system_prompt, settings.algo, bool(settings.eval.every), settings.eval.sampling.max_tokens]
     tokenizers = [_tokenizer_inputs(settings.models[policy]) for policy in job.task.policies]
-    return [measure_name, run_settings, tokenizers]
+    return [length_check_name, run_settings, tokenizers]
 
 
 def _tokenizer_inputs(model: ModelSettings) -> object:

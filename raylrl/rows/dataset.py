@@ -29,15 +29,21 @@ from raylrl.rows.division import (
     fraction_to_hold_out,
     report_left_out,
     rows_to_evaluate,
-    train_and_eval_sets,
+    train_and_eval_sources,
 )
-from raylrl.rows.lineage import Ancestor, exported_ancestors, inherited_rule, say_if_trained_on, without_trained
+from raylrl.rows.lineage import (
+    Ancestor,
+    exported_ancestors,
+    inherited_split_rule,
+    say_if_trained_on,
+    without_rows_trained_on,
+)
 from raylrl.rows.sources import Source
 from raylrl.rows.upgrade.rules import division_by_earlier_rules
 from raylrl.rows.upgrade.state import upgraded_state
 from raylrl.store.checkpoints import MAIN_STAGE, RunState
 from raylrl.store.run import Run
-from raylrl.store.saved_run import run_and_step
+from raylrl.store.saved_run import parse_run_and_step
 from raylrl.tasks.job import Job
 
 ADVICE_IF_ALL_TRAINED = "Name rows that it has not seen in data.eval, or set eval.every=0."
@@ -55,7 +61,7 @@ class Dataset:
     """How many rows the main stage takes, over all epochs."""
     steps: int
     eval_every: int
-    split_digest: str
+    layout_digest: str
     """The run's layout."""
     split: Split
     """How `eval` was taken from the rows, and which rows are trained on."""
@@ -67,7 +73,7 @@ class Dataset:
         counts = {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
         return counts | dict(self.earlier_counts)
 
-    def eval_due(self, step: int) -> bool:
+    def is_eval_due(self, step: int) -> bool:
         """Returns whether an evaluation follows this step."""
         if not self.eval:
             return False
@@ -80,7 +86,7 @@ class Dataset:
         """
         if state.stage != MAIN_STAGE or state.step != self.steps:
             return False
-        return state.is_evaluated or not self.eval_due(state.step)
+        return state.is_evaluated or not self.is_eval_due(state.step)
 
     def resumed(self, state: RunState, settings: Settings) -> "Dataset":
         """Returns the dataset with its steps counted on from `state`. Raises if the run cannot go on with these rows.
@@ -88,7 +94,7 @@ class Dataset:
         The count may differ from a new run's. A run that had finished, and is now given more epochs or steps, may have
         made its last step with fewer rows than a full batch.
         """
-        if state.has_recorded_split and state.layout != self.split_digest:
+        if state.has_recorded_split and state.layout != self.layout_digest:
             raise UsageError(
                 "This run cannot resume, as other rows are now skipped or held out. Give it back its max_model_len, "
                 "its sampling.max_tokens and its task's conversation_id, or choose another output."
@@ -111,7 +117,7 @@ class Dataset:
         return replace(self, rows_to_train=rows_to_train, steps=state.step + steps_left)
 
 
-def split_for(run: Run, sources: Sequence[Source]) -> Dataset:
+def build_run_dataset(run: Run, sources: Sequence[Source]) -> Dataset:
     """Returns the dataset of a new, resumed or forked run.
 
     This also changes `run.state` if release 0.1.0 saved it, or if a fork has other rows than its parent had.
@@ -119,37 +125,37 @@ def split_for(run: Run, sources: Sequence[Source]) -> Dataset:
     run.state, earlier_counts = upgraded_state(run, sources)
     recorded = cast(Split | None, run.state.split)
     if run.state.has_recorded_split:
-        dataset = split(run.job, *sources, split_digest=run.state.layout, recorded=recorded)
+        dataset = build_dataset(run.job, *sources, layout_digest=run.state.layout, recorded=recorded)
     else:
         ancestors = exported_ancestors(run.job)
         parent = run.settings.start_from
         if recorded and parent:
-            parent_folder, _step = run_and_step(parent)
+            parent_folder, _step = parse_run_and_step(parent)
             ancestors.insert(0, Ancestor(name=parent, split=recorded, folder=parent_folder))
-        dataset = split(run.job, *sources, recorded=recorded, ancestors=ancestors)
+        dataset = build_dataset(run.job, *sources, recorded=recorded, ancestors=ancestors)
     # A fork that trains on other rows than its parent did starts its epochs anew.
-    if run.state.parent_layout and run.state.parent_layout != dataset.split_digest:
+    if run.state.parent_layout and run.state.parent_layout != dataset.layout_digest:
         run.state = run.state.replace(parent_layout="", rows_trained=0, earlier_seeds=[])
     return replace(dataset, earlier_counts=earlier_counts).resumed(run.state, run.settings)
 
 
-def split(
+def build_dataset(
     job: Job,
     *sources: Source,
-    split_digest: str = "",
+    layout_digest: str = "",
     recorded: Split | None = None,
     ancestors: Sequence[Ancestor] = (),
 ) -> Dataset:
     """Returns the dataset that these sources give, with its steps counted from the beginning.
 
-    A run that resumes gives its layout as `split_digest`, and the `Split` in its checkpoint as `recorded`.
+    A run that resumes gives its layout as `layout_digest`, and the `Split` in its checkpoint as `recorded`.
     A new fork gives only its parent's `recorded`. `ancestors` are the runs that trained a new run's starting weights.
     """
     settings = job.settings
-    train, eval_sets = train_and_eval_sets(sources)
+    train, eval_sets = train_and_eval_sources(sources)
     run_division = None
-    if split_digest:
-        run_division = _division_with_layout(job, train, eval_sets, split_digest, recorded)
+    if layout_digest:
+        run_division = _division_with_layout(job, train, eval_sets, layout_digest, recorded)
     # A resumed run whose rows no longer give its layout also gets a new division, which `Dataset.resumed` then refuses.
     if run_division is None:
         # `sample_seed` draws the rows to evaluate if there are more than `eval.max_rows`. A fork keeps its parent's.
@@ -162,7 +168,7 @@ def split(
     eval_items: list[Item] = []
     if settings.eval.every:
         eval_items = rows_to_evaluate(job, division.evaluated, seed=run_division.rule.get("sample_seed"))
-    skipped = sum(source.skipped for source in sources)
+    skipped = sum(source.skipped_count for source in sources)
     say(f"Rows: {len(train_items)} to train on, {len(eval_items)} to evaluate on, {skipped} skipped.")
 
     if settings.steps is None:
@@ -176,7 +182,7 @@ def split(
         rows_to_train=rows_to_train,
         steps=math.ceil(rows_to_train / settings.batch.prompts),
         eval_every=settings.eval.every,
-        split_digest=division.layout,
+        layout_digest=division.layout,
         split=run_division.record(),
     )
 
@@ -189,7 +195,7 @@ def _new_division(
     sample_seed: int | None,
 ) -> RunDivision:
     """Returns the division of a run that has not trained yet. It holds out no row that an ancestor has trained on."""
-    rule = inherited_rule(ancestors, fraction_to_hold_out(job, eval_sets))
+    rule = inherited_split_rule(ancestors, fraction_to_hold_out(job, eval_sets))
     rule["sample_seed"] = sample_seed
     division = divide(job, train, eval_sets, rule)
     if eval_sets:
@@ -197,7 +203,7 @@ def _new_division(
     evaluates_held_out_rows = rule["fraction"] and job.settings.eval.every
     trained_by_ancestors = []
     for ancestor in ancestors:
-        trained_identities = ancestor.trained(job, train)  # An identity is a digest of what a row asks.
+        trained_identities = ancestor.trained_identities(job, train)  # An identity is a digest of what a row asks.
         if trained_identities is not None:
             trained_by_ancestors.append(trained_identities.values)
         if not evaluates_held_out_rows:
@@ -205,7 +211,9 @@ def _new_division(
         if trained_identities is None:
             say(f"{ancestor.name} has no record of the rows that it was trained on. They may be among those held out.")
         else:
-            unseen_parts = without_trained(division.evaluated, trained_identities, ancestor.name, ADVICE_IF_ALL_TRAINED)
+            unseen_parts = without_rows_trained_on(
+                division.evaluated, trained_identities, ancestor.name, ADVICE_IF_ALL_TRAINED
+            )
             division = replace(division, evaluated=unseen_parts)
     return RunDivision(division, rule, trained_before=IdentitySet(trained_by_ancestors))
 
@@ -218,7 +226,7 @@ def _division_with_layout(
     if recorded and recorded.get("by") == "identity" and "trained" in recorded:
         division = divide(job, train, eval_sets, recorded)
         if division.layout == layout:
-            return RunDivision.resumed(division, recorded, IdentitySet.decoded(recorded["trained"]))
+            return RunDivision.resumed(division, recorded, IdentitySet.from_base64(recorded["trained"]))
     return division_by_earlier_rules(job, train, eval_sets, layout, recorded)
 
 
@@ -227,7 +235,7 @@ def _training_items(job: Job, parts: Sequence[Part]) -> Sequence[Item]:
 
     If no source has a `weight`, each is weighted by its size. Otherwise a source without a weight has the weight 1.
     """
-    items_by_key = {part.source.key: part.items for part in parts}
+    items_by_key = {part.source.setting_key: part.items for part in parts}
     if TRAIN in items_by_key:  # data.train is a single source with no name.
         return items_by_key[TRAIN]
     source_settings = job.settings.data.sources(TRAIN)

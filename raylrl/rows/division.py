@@ -22,10 +22,10 @@ from raylrl.console import say
 from raylrl.data.identity import BIG_ENDIAN_UINT64, IdentitySet
 from raylrl.data.items import Item
 from raylrl.data.sequences import Subset
-from raylrl.data.split_rule import Split, hold_out
+from raylrl.data.split_rule import Split, split_by_rank
 from raylrl.errors import UsageError
 from raylrl.records import digest
-from raylrl.rows.row_keys import MOST_ALIKE, possible_identities
+from raylrl.rows.row_keys import MAX_ROWS_ALIKE, possible_identities
 from raylrl.rows.sources import Source, ranks_of
 from raylrl.rows.spelling import ranks_by_spelling
 from raylrl.tasks.job import Job
@@ -114,7 +114,7 @@ class Division:
         """Returns this division without the evaluated rows that have one of these identities."""
         return replace(self, evaluated=[part.without_identities(removed) for part in self.evaluated])
 
-    def recorded(self) -> dict[str, str]:
+    def to_record(self) -> dict[str, str]:
         """Returns the division in a form that a checkpoint can store.
 
         The entries "trained KEY" and "evaluated KEY" have a bit for each row of the source KEY, in base64. The entry
@@ -124,19 +124,19 @@ class Division:
         for side, parts in self._parts_by_side().items():
             for part in parts:
                 bits = np.packbits(part.is_in).tobytes()
-                record[f"{side} {part.source.key}"] = base64.b64encode(bits).decode()
-                record[part.source.key] = _digest_of_rows(part.source)
+                record[f"{side} {part.source.setting_key}"] = base64.b64encode(bits).decode()
+                record[part.source.setting_key] = _digest_of_rows(part.source)
         return record
 
     @staticmethod
     def from_record(record: Mapping[str, str], sources: Sequence[Source]) -> "Division | None":
-        """Returns the division for which `recorded` gave `record`, or None if a source has other valid rows today."""
+        """Returns the division for which `to_record` gave `record`, or None if a source has other valid rows today."""
         division = Division(trained=[], evaluated=[])
         for source in sources:
-            if source.key in record and record[source.key] != _digest_of_rows(source):
+            if source.setting_key in record and record[source.setting_key] != _digest_of_rows(source):
                 return None
             for side, parts in division._parts_by_side().items():
-                encoded_bits = record.get(f"{side} {source.key}")
+                encoded_bits = record.get(f"{side} {source.setting_key}")
                 if encoded_bits:
                     packed_bits = np.frombuffer(base64.b64decode(encoded_bits), np.uint8)
                     is_in = np.unpackbits(packed_bits, count=len(source.items)).astype(bool)
@@ -157,27 +157,27 @@ def divide(job: Job, train: Sequence[Source], eval_sets: Sequence[Source], rule:
     `train` has the sources of `data.train`, and `eval_sets` those of `data.eval`.
     """
     if rule["fraction"]:
-        return without_held_out_questions(held_out(job, train, rule))
+        return without_held_out_questions(divide_by_rank(job, train, rule))
     # If many rows of a source ask the same question, they are "told apart": their identities are made from their
     # columns instead. The same row may then have another identity in another source. So each evaluated row is compared
     # under every identity that it could have.
-    may_differ_by_source = any(source.is_told_apart for source in (*train, *eval_sets))
+    may_differ_by_source = any(source.has_column_identities for source in (*train, *eval_sets))
 
     def identities_to_compare(part: Part) -> np.ndarray:
-        if may_differ_by_source and part.source.key.startswith(EVAL):
+        if may_differ_by_source and part.source.setting_key.startswith(EVAL):
             rows = (item.row for item in part.source.items)
-            return possible_identities(job.for_source(part.source.key), rows)
+            return possible_identities(job.for_source(part.source.setting_key), rows)
         return part.source_identities
 
-    return without_evaluated(Division.of_whole_sources(train, eval_sets), identities_to_compare)
+    return without_eval_set_overlap(Division.of_whole_sources(train, eval_sets), identities_to_compare)
 
 
-def held_out(job: Job, sources: Sequence[Source], rule: Split) -> Division:
+def divide_by_rank(job: Job, sources: Sequence[Source], rule: Split) -> Division:
     """Returns a division that holds out a share of each source's conversations. A question may be on both sides."""
     trained = []
     evaluated = []
     for source in sources:
-        _trained_items, held_out_items = hold_out(source.items, _ranks_under(rule, job, source), rule)
+        _trained_items, held_out_items = split_by_rank(source.items, _ranks_under(rule, job, source), rule)
         is_held_out = np.zeros(len(source.items), bool)
         is_held_out[held_out_items.indices] = True
         whole = Part.whole(source)
@@ -196,7 +196,7 @@ def _ranks_under(rule: Split, job: Job, source: Source) -> Sequence[int]:
 def without_held_out_questions(division: Division) -> Division:
     """Returns the division without the trained rows that ask a held-out question, in any conversation or source.
 
-    `division` has one trained part and one held-out part of each source, as `held_out` gives.
+    `division` has one trained part and one held-out part of each source, as `divide_by_rank` gives.
     Two exceptions keep a source from losing most of its rows, if those differ by conversation and not by question:
 
     - If every trained row of a source asks a question that this same source holds out, the source loses no rows.
@@ -211,14 +211,14 @@ def without_held_out_questions(division: Division) -> Division:
             remaining.append(trained_part)
             continue
         _, question_of_row, row_count_of_question = np.unique(identities, return_inverse=True, return_counts=True)
-        is_repeated_often = row_count_of_question[question_of_row] > MOST_ALIKE
+        is_repeated_often = row_count_of_question[question_of_row] > MAX_ROWS_ALIKE
         is_exempt = is_held_out_by_own_source & is_repeated_often
         asks_held_out_question = all_held_out.has(identities)
         remaining.append(trained_part.without(asks_held_out_question & ~is_exempt))
     return replace(_with_fewer_trained(division, remaining), are_questions_apart=True)
 
 
-def without_evaluated(division: Division, identities_of: Callable[[Part], np.ndarray]) -> Division:
+def without_eval_set_overlap(division: Division, identities_of: Callable[[Part], np.ndarray]) -> Division:
     """Returns the division without the trained rows that an evaluation set has too.
 
     If an evaluation set and a trained source name the same file or data set, that set removes no rows from that source,
@@ -227,13 +227,13 @@ def without_evaluated(division: Division, identities_of: Callable[[Part], np.nda
     """
     identities_by_name = defaultdict(list)
     for part in division.evaluated:
-        identities_by_name[part.source.name].append(identities_of(part))
+        identities_by_name[part.source.path].append(identities_of(part))
     sets_by_name = {name: IdentitySet([np.concatenate(arrays)]) for name, arrays in identities_by_name.items()}
     all_sets = IdentitySet(eval_set.values for eval_set in sets_by_name.values())
     remaining = []
     for part in division.trained:
         identities = identities_of(part)
-        set_of_same_name = sets_by_name.get(part.source.name, IdentitySet())
+        set_of_same_name = sets_by_name.get(part.source.path, IdentitySet())
         # `counts` gives, for each row, the number of evaluation sets that have it. The set of the same name is not
         # enough to remove a row.
         is_in_another_set = all_sets.counts(identities) > set_of_same_name.counts(identities)
@@ -245,7 +245,7 @@ def _with_fewer_trained(division: Division, remaining: list[Part]) -> Division:
     """Returns the division with `remaining` as its trained parts, and with a count of the rows that each has lost."""
     left_out = {}
     for part_before, part_after in zip(division.trained, remaining, strict=True):
-        left_out[part_after.source.key] = len(part_before) - len(part_after)
+        left_out[part_after.source.setting_key] = len(part_before) - len(part_after)
     return Division(remaining, division.evaluated, left_out)
 
 
@@ -263,10 +263,10 @@ def report_left_out(job: Job, division: Division) -> None:
         advice = "Remove that source, or name the rows to evaluate on in data.eval."
     for part in division.trained:
         if len(part) == 0:
-            raise UsageError(f"Every row of {part.source.name} is {where}, so none is left to train on. {advice}")
-        left_out_count = division.left_out.get(part.source.key)
+            raise UsageError(f"Every row of {part.source.path} is {where}, so none is left to train on. {advice}")
+        left_out_count = division.left_out.get(part.source.setting_key)
         if left_out_count:
-            say(f"{left_out_count} rows of {part.source.name} are {where}, and are not trained on.")
+            say(f"{left_out_count} rows of {part.source.path} are {where}, and are not trained on.")
 
 
 def rows_to_evaluate(job: Job, parts: Sequence[Part], seed: int | None = None) -> list[Item]:
@@ -278,7 +278,7 @@ def rows_to_evaluate(job: Job, parts: Sequence[Part], seed: int | None = None) -
     chosen_items = []
     for part in parts:
         items = part.items
-        count = _count_to_evaluate(job, part.source.key, available=len(items))
+        count = _count_to_evaluate(job, part.source.setting_key, available=len(items))
         if seed is None:
             indices = np.argsort(part.identities, kind="stable")[:count].tolist()
         else:
@@ -324,7 +324,7 @@ class RunDivision:
     def record(self) -> Split:
         """Returns the rule, with `trained` set to all the rows that the run's weights will have been trained on."""
         record = self.rule.copy()
-        record["trained"] = IdentitySet([self.trained_before.values, self.division.trained_identities]).encoded()
+        record["trained"] = IdentitySet([self.trained_before.values, self.division.trained_identities]).to_base64()
         return record
 
 
@@ -349,8 +349,8 @@ def fraction_to_hold_out(job: Job, eval_sets: Sequence[Source]) -> float:
     return fraction
 
 
-def train_and_eval_sets(sources: Sequence[Source]) -> tuple[list[Source], list[Source]]:
+def train_and_eval_sources(sources: Sequence[Source]) -> tuple[list[Source], list[Source]]:
     """Returns the sources of `data.train`, and the sources of `data.eval`."""
-    train = [source for source in sources if source.key.startswith(TRAIN)]
-    eval_sets = [source for source in sources if source.key.startswith(EVAL)]
+    train = [source for source in sources if source.setting_key.startswith(TRAIN)]
+    eval_sets = [source for source in sources if source.setting_key.startswith(EVAL)]
     return train, eval_sets

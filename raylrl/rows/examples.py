@@ -17,7 +17,7 @@ from raylrl.records import Example, Row
 from raylrl.tasks.job import Job
 
 
-def taught(demonstrations: list[list[Message]]) -> list[Conversation]:
+def demonstrations_to_train_on(demonstrations: list[list[Message]]) -> list[Conversation]:
     """Returns the demonstrations whose last turn is to be trained on. Raises ValueError for one that is malformed."""
     conversations = [_read_demonstration(messages) for messages in demonstrations]
     return [conversation for conversation in conversations if conversation.turns[-1].weight != 0]
@@ -38,7 +38,7 @@ def _read_demonstration(messages: list[Message]) -> Conversation:
     return conversation
 
 
-def written_example(job: Job, name: str, conversation: Conversation, limit: float = math.inf) -> Example | None:
+def tokenize_demonstration(job: Job, name: str, conversation: Conversation, limit: float = math.inf) -> Example | None:
     """Returns the conversation in the tokens of the model `name`, with the loss on its last turn.
 
     Returns None if it has more than `limit` tokens. Raises `PromptTooLong`, a ValueError, if it is within that limit
@@ -75,14 +75,14 @@ def offline_examples(job: Job, row: Row) -> dict[str, list[Example]]:
     else:
         demonstrations_by_model = job.task.demonstrations(row)
         conversations_by_model = {
-            name: taught(demonstrations) for name, demonstrations in demonstrations_by_model.items()
+            name: demonstrations_to_train_on(demonstrations) for name, demonstrations in demonstrations_by_model.items()
         }
 
     examples_by_model: dict[str, list[Example]] = {}
     for name, conversations in conversations_by_model.items():
         examples_by_model[name] = []
         for conversation in conversations:
-            example = written_example(job, name, conversation)
+            example = tokenize_demonstration(job, name, conversation)
             if example is not None:
                 examples_by_model[name].append(example)
     return examples_by_model
@@ -93,7 +93,7 @@ def _read_pairs(pairs: list[tuple[list[Message], list[Message]]]) -> list[Conver
     demonstrations = []
     for chosen, rejected in pairs:
         demonstrations += [chosen, rejected]
-    conversations = taught(demonstrations)
+    conversations = demonstrations_to_train_on(demonstrations)
     if len(conversations) < len(demonstrations):
         raise ValueError("a chosen or a rejected answer has the weight 0, which leaves nothing to compare")
     return conversations

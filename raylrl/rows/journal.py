@@ -10,11 +10,11 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from raylrl.data.cache import FOLDER
+from raylrl.data.cache import ROW_CACHE_FOLDER
 from raylrl.models.files import private_folder
 from raylrl.records import Row
 
-Prepared = tuple[list[Row], Counter[str]]
+RowsAndCounts = tuple[list[Row], Counter[str]]
 """The training rows that the task made, and the task's counts of what happened meanwhile, such as "failed"."""
 
 
@@ -23,14 +23,14 @@ class Journal:
 
     def __init__(self, name: str) -> None:
         """Opens the journal of this name, and reads what it holds."""
-        self.finished: dict[tuple[int, str], Prepared] = {}
+        self.finished: dict[tuple[int, str], RowsAndCounts] = {}
         """The results that earlier commands have recorded, by the raw row's index and id."""
         self._file: Path | None = None
         with suppress(OSError):
-            self._file = private_folder(FOLDER) / f"{name}.jsonl"
+            self._file = private_folder(ROW_CACHE_FOLDER) / f"{name}.jsonl"
             self._read(self._file)
 
-    def add(self, index: int, row_id: str, result: Prepared) -> None:
+    def add(self, index: int, row_id: str, result: RowsAndCounts) -> None:
         """Appends the result for one raw row."""
         if self._file is None:
             return

@@ -39,13 +39,13 @@ class Ancestor:
     folder: str | None = None
     """The run's own folder, if that is known."""
 
-    def trained(self, job: Job, sources: Sequence[Source]) -> IdentitySet | None:
+    def trained_identities(self, job: Job, sources: Sequence[Source]) -> IdentitySet | None:
         """Returns the identities of the rows that the ancestor trained on, or None if there is no way to tell.
 
         `sources` are those of the job's own `data.train`. They are needed only if the ancestor recorded no rows.
         """
         if "trained" in self.split:
-            return IdentitySet.decoded(self.split["trained"])
+            return IdentitySet.from_base64(self.split["trained"])
         return rows_trained_without_record(job, sources, rule=self.split, folder=self.folder)
 
 
@@ -71,7 +71,7 @@ def exported_ancestors(job: Job) -> list[Ancestor]:
     return ancestors
 
 
-def inherited_rule(ancestors: Sequence[Ancestor], fraction: float) -> Split:
+def inherited_split_rule(ancestors: Sequence[Ancestor], fraction: float) -> Split:
     """Returns the rule by which a new run holds out this `fraction` of its rows.
 
     The rule ranks rows as the first ancestor that held rows out did, because any other ranking would mostly pick rows
@@ -84,7 +84,7 @@ def inherited_rule(ancestors: Sequence[Ancestor], fraction: float) -> Split:
     return Split(fraction=fraction, seed=None, by="identity")
 
 
-def without_trained(parts: list[Part], trained: IdentitySet, name: str, advice: str) -> list[Part]:
+def without_rows_trained_on(parts: list[Part], trained: IdentitySet, name: str, advice: str) -> list[Part]:
     """Returns the held-out `parts` less the rows that the ancestor `name` has `trained` on, and says how many.
 
     Raises, with `advice` at the end of the message, if the ancestor has trained on all of them.
@@ -103,7 +103,7 @@ def without_trained(parts: list[Part], trained: IdentitySet, name: str, advice: 
 def say_if_trained_on(parts: Sequence[Part], ancestors: Sequence[Ancestor]) -> None:
     """Says how many rows of `data.eval` each ancestor has trained on. The rows stay, as the user may want them."""
     for ancestor in ancestors:
-        trained = IdentitySet.decoded(ancestor.split.get("trained", ""))
+        trained = IdentitySet.from_base64(ancestor.split.get("trained", ""))
         seen_count = sum(trained.has(part.identities).sum() for part in parts)
         if seen_count:
             say(f"{ancestor.name} was trained on {seen_count} of the rows in data.eval.")

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from raylrl.data.identity import identity_as_hex, identity_of, opening_of
+from raylrl.data.identity import first_user_text, identity_as_hex, identity_of
 from raylrl.data.items import StoredRow
 from raylrl.data.sequences import UINT64
 from raylrl.data.split_rule import rank_of
@@ -20,7 +20,7 @@ from raylrl.records import Row
 from raylrl.tasks.api import Task, without_ids
 from raylrl.tasks.job import Job
 
-MOST_ALIKE = 8
+MAX_ROWS_ALIKE = 8
 """Text that more rows than this share is taken for boilerplate, such as a greeting, and not for their question."""
 # The largest share of a source that one identity may have before its rows are told apart by their columns. It is lower
 # for rows without a prompt, as in an environment, where equal columns need not lead to an equal question.
@@ -34,14 +34,16 @@ def row_identity(job: Job, row: Row) -> int:
     return identity_of(question, job.settings.system_prompt)
 
 
-def told_apart(identities: "array[int]", rows: Sequence[StoredRow], *, has_prompts: bool) -> "array[int] | None":
+def identities_from_columns(
+    identities: "array[int]", rows: Sequence[StoredRow], *, has_prompts: bool
+) -> "array[int] | None":
     """Returns new identities if a large share of a source's rows have the same one, and otherwise None.
 
     In a game that hides a word, for example, every row has the same prompt. To hold all of them out, or none, would be
     no sample of the source. So such rows get identities that are made from their columns, and other rows keep theirs.
     """
     max_share = MAX_SHARE_WITH_PROMPTS if has_prompts else MAX_SHARE_WITHOUT_PROMPTS
-    max_rows_per_identity = max(MOST_ALIKE, max_share * len(identities))
+    max_rows_per_identity = max(MAX_ROWS_ALIKE, max_share * len(identities))
     distinct_identities, row_counts = np.unique(identities, return_counts=True)
     common_identities = distinct_identities[row_counts > max_rows_per_identity]
     if len(common_identities) == 0:
@@ -63,7 +65,7 @@ def told_apart(identities: "array[int]", rows: Sequence[StoredRow], *, has_promp
 
 
 def _row_in(stored_row: StoredRow) -> Row:
-    _file, _unit, _number, row, _row_id = stored_row
+    _file, _place_kind, _number, row, _row_id = stored_row
     return row
 
 
@@ -92,7 +94,7 @@ def conversation_rank(task: Task, row: Row) -> tuple[int, bool]:
     # The default `asked_in` gives the row's prompt, which settings may shape. So the row's own messages are read.
     has_default_asked_in = type(task).asked_in is Task.asked_in
     asked = row.get("messages") if has_default_asked_in else task.asked_in(row)
-    conversation_key = opening_of(asked)
+    conversation_key = first_user_text(asked)
     if not conversation_key:
         conversation_key = identity_as_hex(identity_of(without_ids(row)))
     return rank_of(conversation_key, seed=None), is_named
@@ -123,7 +125,7 @@ def _rows_with_common_opening(ranks: np.ndarray, is_unnamed: np.ndarray, identit
     openings = ranks[unnamed_indices]
     _, first_row_of_question = np.unique(identities[unnamed_indices], return_index=True)
     distinct_openings, question_counts = np.unique(openings[first_row_of_question], return_counts=True)
-    is_shared_by_many = question_counts > MOST_ALIKE
+    is_shared_by_many = question_counts > MAX_ROWS_ALIKE
     is_shared_by_all = (question_counts > 1) & (question_counts == len(first_row_of_question))
     common_openings = distinct_openings[is_shared_by_many | is_shared_by_all]
     return unnamed_indices[np.isin(openings, common_openings)]

@@ -2,7 +2,7 @@
 
 A job is a task together with its settings. A source is the file, folder or data set that one setting names, and that
 setting is the source's key: `data.train`, `data.eval`, or a named one such as `data.train.math`. A named source may
-have a task and settings of its own, and `job.for_source(key)` is the job as that source sees it. `measure` is a
+have a task and settings of its own, and `job.for_source(key)` is the job as that source sees it. `length_check` is a
 function that checks a row's length in tokens. It loads tokenizers, but no weights.
 
 A record is a row together with its place in its file. An item is a valid row together with its id. Rows are held out
@@ -19,20 +19,20 @@ import numpy as np
 
 from raylrl.config.data import EVAL, TRAIN, name_of_source
 from raylrl.data.cache import cached
-from raylrl.data.checks import Check, RowCounts, checked, to_json, with_json
+from raylrl.data.checks import Check, RowCounts, apply_check, check_and_serialize, to_json
 from raylrl.data.columns import Columns, ReadOptions
 from raylrl.data.identity import identity_of
 from raylrl.data.items import Item, Items
 from raylrl.data.readers import content_digest, read_records
 from raylrl.data.record import Record
 from raylrl.data.sequences import UINT64
-from raylrl.data.turns import joined_turns, with_roles
+from raylrl.data.turns import join_turn_rows, map_speakers_to_roles
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
-from raylrl.rows.cache_keys import rows_key
+from raylrl.rows.cache_keys import checked_rows_cache_key
 from raylrl.rows.examples import check_examples
 from raylrl.rows.row_keys import conversation_rank, hold_out_ranks
-from raylrl.rows.validation import Measure, Prompts, usable_rows, valid_rows
+from raylrl.rows.validation import Prompts, RowLengthCheck, usable_rows, valid_rows
 from raylrl.tasks.job import Job
 
 MIN_CACHED_BYTES = 2**21
@@ -44,24 +44,25 @@ CONTENT_HASH_DIGITS = 32
 class Source:
     """The valid rows of one source."""
 
-    name: str
+    path: str
     """The file, folder or data set, as the setting gives it."""
     items: Sequence[Item]
-    skipped: int = 0
+    skipped_count: int = 0
     """How many rows were left out as bad or too long."""
-    digest: str = ""
+    rows_digest: str = ""
     """A hash of the rows as they were read, a hyphen, and the number of valid rows. A resume compares it.
 
     It does not depend on where the rows lie. It is empty for rows that the task has prepared.
     """
-    key: str = TRAIN
+    setting_key: str = TRAIN
+    """The setting that names the source, such as `data.train.math`."""
     cache_key: str | None = None
     """A digest of all that the items depend on, or None if they may not be cached."""
-    raw_rows: int = 0
+    raw_row_count: int = 0
     """How many of the rows are raw: logs from which the task must still prepare training rows."""
     hold_out_ranks: Sequence[int] = ()
     """The rank of each item's conversation, if the ranks were found as the items were checked."""
-    is_told_apart: bool = False
+    has_column_identities: bool = False
     """Whether so many rows ask the same that their identities were made from their columns instead."""
 
     @property
@@ -79,7 +80,7 @@ def ranks_of(job: Job, source: Source) -> Sequence[int]:
     """Returns the rank of each item's conversation. The items with the lowest ranks are held out for evaluation."""
     if source.hold_out_ranks:
         return source.hold_out_ranks
-    task = job.for_source(source.key).task
+    task = job.for_source(source.setting_key).task
     ranks = array(UINT64)
     named_flags = []
     for item in source.items:
@@ -101,14 +102,14 @@ def read_sources(job: Job) -> list[Source]:
 
     A run that does not evaluate still reads the sets that its user named, to keep their rows out of training.
     """
-    measure = check_length if job.roles.runs_rollouts else check_answers
-    sources = [read_source(job, key, measure=measure) for key in source_keys(job, TRAIN)]
+    length_check = check_prompt_length if job.roles.runs_rollouts else check_written_answers
+    sources = [read_source(job, key, length_check=length_check) for key in source_keys(job, TRAIN)]
     for key in source_keys(job, EVAL):
         if job.settings.eval.every:
-            sources.append(read_source(job, key, measure=measure))
+            sources.append(read_source(job, key, length_check=length_check))
         elif job.user_settings.get("data", {}).get("eval"):  # The user named the set. It is not a default of the task.
-            unused_set = read_source(job, key, measure=None)
-            sources.append(replace(unused_set, raw_rows=0))  # With no raw rows, the set is not prepared.
+            unused_set = read_source(job, key, length_check=None)
+            sources.append(replace(unused_set, raw_row_count=0))  # With no raw rows, the set is not prepared.
     return sources
 
 
@@ -124,7 +125,7 @@ def read_options(job: Job) -> ReadOptions:
     )
 
 
-def read_source(job: Job, key: str, *, measure: Measure | None) -> Source:
+def read_source(job: Job, key: str, *, length_check: RowLengthCheck | None) -> Source:
     """Returns the source `key`, from the cache if nothing that it depends on has changed since it was last read."""
     name = job.settings.data.sources(TRAIN, EVAL)[key].path
     source_job = job.for_source(key)
@@ -134,35 +135,39 @@ def read_source(job: Job, key: str, *, measure: Measure | None) -> Source:
 
     def read() -> Source:
         content_hash = hashlib.sha256()
-        rename_columns = read_options(source_job).columns.applied
-        records = named_records(source_job, name, rename_columns, on_read=content_hash.update)
+        rename_columns = read_options(source_job).columns.to_task_row
+        records = read_task_records(source_job, name, rename_columns, on_read=content_hash.update)
         # The records are read lazily, so `content_hash` is complete only after this call.
-        source = validated(source_job, name, records, key=key, measure=measure)
-        return replace(source, digest=f"{content_hash.hexdigest()[:CONTENT_HASH_DIGITS]}-{len(source.items)}")
+        source = validate_source(source_job, name, records, key=key, length_check=length_check)
+        return replace(source, rows_digest=f"{content_hash.hexdigest()[:CONTENT_HASH_DIGITS]}-{len(source.items)}")
 
-    return cached_source(source_job, key, digest_content, measure, read)
+    return cached_source(source_job, key, digest_content, length_check, read)
 
 
 def cached_source(
-    job: Job, key: str, digest_content: Callable[[], str | None], measure: Measure | None, read: Callable[[], Source]
+    job: Job,
+    key: str,
+    digest_content: Callable[[], str | None],
+    length_check: RowLengthCheck | None,
+    read: Callable[[], Source],
 ) -> Source:
     """Returns the source that `read` gives, from the cache if it is there.
 
     `digest_content` returns a digest of the unchecked rows, or None if they are not to be cached. It is called again
     after the reading, and a source that has changed meanwhile is not cached.
     """
-    cache_key = rows_key(job, key, digest_content(), measure)
+    cache_key = checked_rows_cache_key(job, key, digest_content(), length_check)
 
     def read_with_cache_key() -> Source:
         source = read()
-        if cache_key and rows_key(job, key, digest_content(), measure) == cache_key:
+        if cache_key and checked_rows_cache_key(job, key, digest_content(), length_check) == cache_key:
             return replace(source, cache_key=cache_key)
         return source
 
-    return cached(cache_key, read_with_cache_key, keeps=lambda source: source.cache_key is not None)
+    return cached(cache_key, read_with_cache_key, should_store=lambda source: source.cache_key is not None)
 
 
-def named_records(
+def read_task_records(
     job: Job, name: str, rename_columns: Check, on_read: Callable[[bytes], object] | None = None
 ) -> Iterator[Record]:
     """Returns the rows of the file or data set `name` as the task is given them, each with its place.
@@ -174,12 +179,12 @@ def named_records(
 
     def with_named_columns() -> Iterator[Record]:
         for unchecked_record in read_records(name, read_options(job)):
-            record, row_json = with_json(unchecked_record)
+            record, row_json = check_and_serialize(unchecked_record)
             if on_read is not None:
                 if row_json is None:  # The row is malformed, and still counts as part of the file's content.
                     row_json = to_json(record.value).encode(errors="replace")
                 on_read(row_json)
-            yield checked(record, rename_columns)
+            yield apply_check(record, rename_columns)
 
     # Unless the user says so, rows are joined into conversations only for a task that reads those. Any other task may
     # mean something else by columns such as `role` and `text`.
@@ -187,15 +192,17 @@ def named_records(
     turn_rows = data.turn_rows
     if turn_rows is None and not reads_conversations:
         turn_rows = False
-    records = joined_turns(with_named_columns(), turn_rows)
+    records = join_turn_rows(with_named_columns(), turn_rows)
     if not data.roles:
         return records
-    map_speakers = partial(with_roles, roles=data.roles)
-    return (checked(record, map_speakers) for record in records)
+    map_speakers = partial(map_speakers_to_roles, roles=data.roles)
+    return (apply_check(record, map_speakers) for record in records)
 
 
-def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measure: Measure | None) -> Source:
-    """Returns a source of the records that the task accepts and that pass `measure`.
+def validate_source(
+    job: Job, name: str, records: Iterable[Record], *, key: str, length_check: RowLengthCheck | None
+) -> Source:
+    """Returns a source of the records that the task accepts and that pass `length_check`.
 
     A bad row raises `UsageError`, unless the settings say to skip bad rows.
     """
@@ -203,9 +210,9 @@ def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measu
     counts = RowCounts()
     valid = valid_rows(job.task, records, counts)
     if counts.errors and data.on_bad_row == "error":
-        measure = None  # The source is refused anyway, so no tokenizer need load.
-    usable = usable_rows(job, valid, counts, measure, is_split=not data.eval)
-    counts.conclude(name, skips=data.on_bad_row == "skip")
+        length_check = None  # The source is refused anyway, so no tokenizer need load.
+    usable = usable_rows(job, valid, counts, length_check, needs_ranks=not data.eval)
+    counts.raise_or_report(name, skips_bad_rows=data.on_bad_row == "skip")
 
     key_if_named = key if name_of_source(key) else ""
     items = Items(usable.rows, source=key_if_named, identities=usable.identities)
@@ -219,15 +226,15 @@ def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measu
     return Source(
         name,
         items,
-        skipped=len(counts.bad),
-        key=key,
-        raw_rows=usable.raw_rows,
+        skipped_count=len(counts.bad),
+        setting_key=key,
+        raw_row_count=usable.raw_row_count,
         hold_out_ranks=usable.hold_out_ranks,
-        is_told_apart=usable.is_told_apart,
+        has_column_identities=usable.has_column_identities,
     )
 
 
-def check_length(job: Job, row: Row, prompts: Prompts) -> None:
+def check_prompt_length(job: Job, row: Row, prompts: Prompts) -> None:
     """Raises ValueError unless each policy's first prompt leaves room for its reply. RL checks rows with this."""
     settings = job.settings
     max_prompt_tokens = settings.data.max_prompt_tokens
@@ -253,9 +260,9 @@ def check_length(job: Job, row: Row, prompts: Prompts) -> None:
         chat.check_fits(length, reply_tokens)
 
 
-def check_answers(job: Job, row: Row, prompts: Prompts) -> None:
+def check_written_answers(job: Job, row: Row, prompts: Prompts) -> None:
     """Raises ValueError unless the row has written answers that fit the context. SFT and DPO check rows with this.
 
-    `prompts` is unused, and is there because every `Measure` takes it.
+    `prompts` is unused, and is there because every `RowLengthCheck` takes it.
     """
     check_examples(job, row)

@@ -4,8 +4,9 @@ Today rows are compared by their identities, which are digests of what the rows 
 keeps the rule by which it first held rows out, and passes that rule on to the runs that start from its weights. So some
 runs still go by spelling.
 
-`EarlierRows` is a frozen copy of how release 0.1.0 read a row, and "then" means under that release. A source is the
-valid rows of one `data.*` setting, and a job is a task with its settings. A record is a row with its place in its file.
+`EarlierRowReader` is a frozen copy of how release 0.1.0 read a row, and "then" means under that release. A source is
+the valid rows of one `data.*` setting, and a job is a task with its settings. A record is a row with its place in its
+file.
 """
 
 from array import array
@@ -24,9 +25,9 @@ from raylrl.data.record import Record
 from raylrl.data.sequences import UINT64
 from raylrl.data.split_rule import rank_of
 from raylrl.records import Row, digest
-from raylrl.rows.sources import Source, named_records
+from raylrl.rows.sources import Source, read_task_records
 from raylrl.store.samples import row_hash
-from raylrl.tasks.earlier_rows import NOT_READABLE_THEN, EarlierRows
+from raylrl.tasks.earlier_rows import UNREADABLE_ROW_ERRORS, EarlierRowReader
 from raylrl.tasks.job import Job
 
 HEX_DIGITS_OF_UINT64 = 16
@@ -36,8 +37,8 @@ def ranks_by_spelling(job: Job, source: Source, seed: int | None) -> Sequence[in
     """Returns the rank of each row's conversation, which is a hash. The rows with the lowest ranks are held out."""
 
     def compute_ranks() -> Sequence[int]:
-        earlier_rows = EarlierRows(job.for_source(source.key))
-        keys = _keys_of_rows(job, source, earlier_rows.conversation_id)
+        earlier_reader = EarlierRowReader(job.for_source(source.setting_key))
+        keys = _keys_of_rows(job, source, earlier_reader.conversation_id)
         return array(UINT64, (rank_of(key, seed) for key in keys))
 
     return cached(_cache_key(source, "earlier ranks", seed), compute_ranks)
@@ -48,10 +49,10 @@ def prompt_digests(job: Job, source: Source) -> np.ndarray:
 
     Release 0.1.0 left a row of `data.train` out of training if a row of `data.eval` had the same digest.
     """
-    earlier_rows = EarlierRows(job.for_source(source.key))
+    earlier_reader = EarlierRowReader(job.for_source(source.setting_key))
 
     def compute_digests() -> Sequence[int]:
-        hex_digests = _keys_of_rows(job, source, partial(_hex_digest_of_prompts, earlier_rows))
+        hex_digests = _keys_of_rows(job, source, partial(_hex_digest_of_prompts, earlier_reader))
         return array(UINT64, (_as_uint64(hex_digest) for hex_digest in hex_digests))
 
     return np.asarray(cached(_cache_key(source, "earlier identities"), compute_digests))
@@ -60,24 +61,24 @@ def prompt_digests(job: Job, source: Source) -> np.ndarray:
 def prompt_digests_of_skipped(job: Job, source: Source) -> np.ndarray:
     """Returns the `prompt_digests` of the source's rows that are skipped today, and that may have been valid then."""
     digests = array(UINT64)
-    if not source.skipped:
+    if not source.skipped_count:
         return np.asarray(digests)
-    if not source.digest or not isinstance(source.items, Items):  # Prepared rows have no digest, and no file to read.
+    if not source.rows_digest or not isinstance(source.items, Items):
         return np.asarray(digests)
-    source_job = job.for_source(source.key)
-    earlier_rows = EarlierRows(source_job)
+    source_job = job.for_source(source.setting_key)
+    earlier_reader = EarlierRowReader(source_job)
     valid_places = {place for place, _row in source.items.with_places()}
-    for record in named_records(source_job, source.name, earlier_rows.with_named_columns):
+    for record in read_task_records(source_job, source.path, earlier_reader.rename_columns):
         if record.fault or _place_of(record) in valid_places:
             continue
-        with suppress(*NOT_READABLE_THEN):
-            # Today's task gives no row for this record, so the row as it was read stands in for `as_now`.
-            row = earlier_rows.validated(as_read=record.value, as_now=record.value)
-            digests.append(_as_uint64(_hex_digest_of_prompts(earlier_rows, row)))
+        with suppress(*UNREADABLE_ROW_ERRORS):
+            # Today's task gives no row for this record, so the row as it was read stands in for `todays_row`.
+            row = earlier_reader.validate(file_row=record.value, todays_row=record.value)
+            digests.append(_as_uint64(_hex_digest_of_prompts(earlier_reader, row)))
     return np.asarray(digests)
 
 
-def respelled_hashes(job: Job, sources: Sequence[Source], hashes: Sequence[str]) -> list[str]:
+def upgrade_row_hashes(job: Job, sources: Sequence[Source], hashes: Sequence[str]) -> list[str]:
     """Returns today's `row_hash` for each row that had one of `hashes` then. A hash that fits no row is kept."""
     wanted_hashes = set(hashes)
     todays_hashes = {}
@@ -96,9 +97,9 @@ def _cache_key(source: Source, *what: object) -> str | None:
     return digest([source.cache_key, *what])
 
 
-def _hex_digest_of_prompts(earlier_rows: EarlierRows, row: Row) -> str:
+def _hex_digest_of_prompts(earlier_reader: EarlierRowReader, row: Row) -> str:
     """Returns a digest of the row's prompts, or of the whole row if it has none."""
-    prompts = earlier_rows.first_prompts(row)
+    prompts = earlier_reader.first_prompt_by_policy(row)
     return digest(prompts or to_json(row))
 
 
@@ -111,7 +112,7 @@ def _keys_of_rows(job: Job, source: Source, key_of: Callable[[Row], str]) -> Ite
     for row, identity in zip(_rows_as_spelled(job, source), source.identities.tolist(), strict=True):
         try:
             key = key_of(row)
-        except NOT_READABLE_THEN:
+        except UNREADABLE_ROW_ERRORS:
             key = identity_as_hex(identity)
         yield key
 
@@ -120,17 +121,16 @@ def _rows_as_spelled(job: Job, source: Source) -> Iterator[Row]:
     """Yields each of the source's valid rows in the form that release 0.1.0 gave it.
 
     The file is read again, as today's rows have lost some of its spelling, such as the nulls that Parquet adds.
-    `earlier_rows.validated` takes the row `as_read` from the file, and falls back on `as_now`, which is today's row.
     """
-    source_job = job.for_source(source.key)
-    earlier_rows = EarlierRows(source_job)
-    if not source.digest or not isinstance(source.items, Items):  # Prepared rows have no digest, and no file to read.
+    source_job = job.for_source(source.setting_key)
+    earlier_reader = EarlierRowReader(source_job)
+    if not source.rows_digest or not isinstance(source.items, Items):
         for item in source.items:
-            yield earlier_rows.validated(as_read=None, as_now=item.row)
+            yield earlier_reader.validate(file_row=None, todays_row=item.row)
         return
-    records = named_records(source_job, source.name, earlier_rows.with_named_columns)
+    records = read_task_records(source_job, source.path, earlier_reader.rename_columns)
     for place, row in source.items.with_places():
-        yield earlier_rows.validated(as_read=_advance_to(place, records), as_now=row)
+        yield earlier_reader.validate(file_row=_advance_to(place, records), todays_row=row)
 
 
 def _advance_to(place: RowPlace, records: Iterator[Record]) -> Any:
@@ -142,4 +142,4 @@ def _advance_to(place: RowPlace, records: Iterator[Record]) -> Any:
 
 
 def _place_of(record: Record) -> RowPlace:
-    return record.source, record.unit, record.number
+    return record.source, record.place_kind, record.number

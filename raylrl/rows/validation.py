@@ -16,21 +16,21 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raylrl.conversation.types import Message
-from raylrl.data.checks import RowCounts, checked
+from raylrl.data.checks import RowCounts, apply_check
 from raylrl.data.items import StoredRow
 from raylrl.data.parallel import parallel_map
 from raylrl.data.record import Record
 from raylrl.data.sequences import UINT64, MappedList, Subset, pickled
 from raylrl.errors import PromptTooLong, SkipRow
 from raylrl.records import Row
-from raylrl.rows.row_keys import conversation_rank, hold_out_ranks, row_identity, told_apart
+from raylrl.rows.row_keys import conversation_rank, hold_out_ranks, identities_from_columns, row_identity
 from raylrl.tasks.api import Task
 from raylrl.tasks.built_in import is_built_in
 from raylrl.tasks.job import Job
 
 Prompts = dict[str, list[Message]]
 """A row's first prompt for each policy, by the policy's name."""
-Measure = Callable[[Job, Row, Prompts], object]
+RowLengthCheck = Callable[[Job, Row, Prompts], object]
 """A function that raises ValueError if a row is too long. If it is given no prompts, it must make them itself."""
 Examined = tuple[bool, int, tuple[int, bool] | None]
 """The second pass's result for a good row: (is_raw, identity, (rank, is_named)). The last is None if not computed.
@@ -48,13 +48,13 @@ class UsableRows(NamedTuple):
     """The rows that passed both passes, with the facts that would otherwise each take one more pass."""
 
     rows: Sequence[StoredRow]
-    raw_rows: int
+    raw_row_count: int
     """How many of the rows are raw."""
     identities: Sequence[int]
     """For each row, a digest of what it asks."""
     hold_out_ranks: Sequence[int]
     """For each row, the rank that decides whether it is held out. It is empty unless every row has one."""
-    is_told_apart: bool
+    has_column_identities: bool
     """Whether so many rows ask the same that their identities were made from their columns instead."""
 
 
@@ -82,11 +82,11 @@ def valid_rows(task: Task, records: Iterable[Record], counts: RowCounts) -> Mapp
 
     def validate(record_fields: tuple[Any, ...]) -> bytes | Record:
         """Returns the pickle of the valid row's `StoredRow`, or else the record with its fault."""
-        record = checked(Record._make(record_fields), task.validate)
+        record = apply_check(Record._make(record_fields), task.validate)
         if record.fault:
             return record
         row_id = task.row_id(record.value)
-        stored_row = (record.source, record.unit, record.number, record.value, row_id)
+        stored_row = (record.source, record.place_kind, record.number, record.value, row_id)
         return pickled(stored_row)
 
     def as_plain_tuples() -> Iterator[tuple[Any, ...]]:
@@ -109,16 +109,16 @@ def valid_rows(task: Task, records: Iterable[Record], counts: RowCounts) -> Mapp
 
 
 def usable_rows(
-    job: Job, valid: Sequence[StoredRow], counts: RowCounts, measure: Measure | None, *, is_split: bool
+    job: Job, valid: Sequence[StoredRow], counts: RowCounts, length_check: RowLengthCheck | None, *, needs_ranks: bool
 ) -> UsableRows:
     """The second pass. Returns those of the `valid` rows whose prompts fit, and adds the others to `counts` as bad.
 
-    `is_split` says that a share of the rows may be held out, so that their ranks are needed.
+    `needs_ranks` says that a share of the rows may be held out, so that their ranks are needed.
     """
     # If the task finds a prompt in any row, then every row needs one, even if `validate` does not insist on that. The
     # checked record's value is what `first_prompts` returned, or is the row itself if that raised.
-    needs_prompt = any(checked(_record_of(stored_row), job.task.first_prompts).value for stored_row in valid)
-    examiner = _RowExaminer(job, measure, needs_prompt=needs_prompt, needs_rank=is_split)
+    needs_prompt = any(apply_check(_record_of(stored_row), job.task.first_prompts).value for stored_row in valid)
+    examiner = _RowExaminer(job, length_check, needs_prompt=needs_prompt, needs_rank=needs_ranks)
 
     def examine_at(index: int) -> Examined | Record:
         return examiner.examine(_record_of(valid[index]))
@@ -144,26 +144,26 @@ def usable_rows(
             named_flags.append(is_named)
 
     rows = valid if len(usable_indices) == len(valid) else Subset(valid, usable_indices)
-    identities_by_columns = told_apart(identities, rows, has_prompts=needs_prompt)
+    identities_by_columns = identities_from_columns(identities, rows, has_prompts=needs_prompt)
     if identities_by_columns is not None:
         identities = identities_by_columns
     has_every_rank = len(ranks) == len(rows)
     return UsableRows(
         rows=rows,
-        raw_rows=raw_count,
+        raw_row_count=raw_count,
         identities=identities,
         hold_out_ranks=hold_out_ranks(ranks, named_flags, identities) if has_every_rank else (),
-        is_told_apart=identities_by_columns is not None,
+        has_column_identities=identities_by_columns is not None,
     )
 
 
 class _RowExaminer:
     """Does the second pass's work on one row at a time."""
 
-    def __init__(self, job: Job, measure: Measure | None, *, needs_prompt: bool, needs_rank: bool) -> None:
+    def __init__(self, job: Job, length_check: RowLengthCheck | None, *, needs_prompt: bool, needs_rank: bool) -> None:
         self._job = job
         self._task = job.task
-        self._length_check = measure
+        self._length_check = length_check
         self._needs_prompt = needs_prompt
         self._needs_rank = needs_rank
         self._skips_long_rows = job.settings.data.skips_long_rows
@@ -171,9 +171,9 @@ class _RowExaminer:
     def examine(self, record: Record) -> Examined | Record:
         """Returns what there is to know of a good row, or else the record with its fault."""
         row = record.value
-        # `checked` turns what the task's code raises into a fault. The function that it calls must return a
+        # `apply_check` turns what the task's code raises into a fault. The function that it calls must return a
         # dictionary, so the identity is wrapped in one.
-        result = checked(record, self._check_and_identify)
+        result = apply_check(record, self._check_and_identify)
         if result.fault:
             return result
         identity = result.value["identity"]
@@ -203,8 +203,8 @@ class _RowExaminer:
 
 
 def _record_of(stored_row: StoredRow) -> Record:
-    file, unit, number, row, _row_id = stored_row
-    return Record(file, unit, number, row)
+    file, place_kind, number, row, _row_id = stored_row
+    return Record(file, place_kind, number, row)
 
 
 def _map_for(task: Task) -> Callable[..., Iterator[Any]]:

@@ -41,7 +41,7 @@ class Budget:
         self._gpus_held = gpus
         self._spent = spent.replace(judge_tokens=spent.judge_tokens + judge_tokens)
 
-    def overrun(self) -> str | None:
+    def exceeded_limit_message(self) -> str | None:
         """Returns a message that names the first limit that has been reached, or None if none has."""
         spent = self.spent()
         # A pydantic model iterates as (field name, value). Each limit has the same name as its total in `Spent`.

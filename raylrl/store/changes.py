@@ -20,7 +20,14 @@ from raylrl.config.traits import Trait, traits_at
 from raylrl.errors import UsageError
 from raylrl.models.digests import SAMPLED_WEIGHTS, TEMPLATE
 from raylrl.store.checkpoints import Checkpoint
-from raylrl.store.inputs import OF, TEXT, changed_in_model, content_and_count, has_only_moved, parts_of
+from raylrl.store.inputs import (
+    PART_SEPARATOR,
+    TEXT_PART,
+    changed_model_parts,
+    digests_by_part_of,
+    hash_and_valid_count,
+    names_same_code,
+)
 
 # These rules go by a setting's name, so that they hold for the settings that a task adds too.
 TIMEOUT_SUFFIX = "_timeout_s"
@@ -54,7 +61,7 @@ class Difference(NamedTuple):
         return f"{self.key} was {_value_for_message(self.old)}, and is now {_value_for_message(self.new)}"
 
 
-def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
+def check_resume_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
     """Returns a phrase for each setting that a resume changes. Raises if it changes anything that must stay."""
     allowed = []
     refused = []
@@ -62,7 +69,7 @@ def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: di
         is_compared_by_content = (
             Trait.MAY_MOVE in difference.traits  # The setting only says where a file is, or how to read it.
             or _both_have_a_digest(difference.key, checkpoint.inputs, inputs)
-            or has_only_moved(difference.key, difference.old, inputs)
+            or names_same_code(difference.key, difference.old, inputs)
         )
         if is_compared_by_content:  # The digests are compared after this loop.
             continue
@@ -73,7 +80,7 @@ def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: di
 
     refused += _changed_inputs(checkpoint, inputs)
     for name in settings["models"]:
-        changed_parts = changed_in_model(name, checkpoint.inputs, inputs)
+        changed_parts = changed_model_parts(name, checkpoint.inputs, inputs)
         if changed_parts:
             refused.append(_describe_changed_model(name, changed_parts))
     if refused:
@@ -109,7 +116,7 @@ def check_same_models(parent: Checkpoint, settings: dict[str, Any], inputs: dict
         if name not in settings["models"]:
             refused.append(f"it has no {name}")
             continue
-        changed_parts = changed_in_model(name, parent.inputs, inputs)
+        changed_parts = changed_model_parts(name, parent.inputs, inputs)
         parent_template = parent.settings["models"][name].get("chat_template")
         if parent_template != settings["models"][name]["chat_template"]:
             changed_parts = [part for part in changed_parts if part != TEMPLATE]
@@ -133,7 +140,7 @@ def _fork_allows(difference: Difference, parent: Checkpoint) -> bool:
             return Trait.FIXED_IN_A_FORK not in difference.traits
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """Yields the dotted key, the old value and the new value of each setting that differs."""
     for difference in _differences_under((), before, now):
         yield difference.key, difference.old, difference.new
@@ -185,9 +192,11 @@ def _both_have_a_digest(key: str, old_inputs: dict[str, str], new_inputs: dict[s
     section, _, setting = key.rpartition(".")
     if setting == "path":  # A model's digests are stored as parts of "models.NAME".
         # SAMPLED_WEIGHTS is the part whose digest covers small samples of the weight files.
-        return SAMPLED_WEIGHTS in parts_of(section, old_inputs) and SAMPLED_WEIGHTS in parts_of(section, new_inputs)
+        return SAMPLED_WEIGHTS in digests_by_part_of(section, old_inputs) and SAMPLED_WEIGHTS in digests_by_part_of(
+            section, new_inputs
+        )
     # The digest of a prompt that one source has of its own is stored as "text of SETTING".
-    return TEXT in parts_of(key, old_inputs) and TEXT in parts_of(key, new_inputs)
+    return TEXT_PART in digests_by_part_of(key, old_inputs) and TEXT_PART in digests_by_part_of(key, new_inputs)
 
 
 def _changed_inputs(checkpoint: Checkpoint, new_inputs: dict[str, str]) -> Iterator[str]:
@@ -198,16 +207,16 @@ def _changed_inputs(checkpoint: Checkpoint, new_inputs: dict[str, str]) -> Itera
         new_digest = new_inputs.get(key, "")
         if checkpoint.state.is_from_earlier_release and key.startswith((TRAIN, EVAL)):
             # A source's digest ends in its number of valid rows, and releases differ in which rows are valid.
-            old_digest, _ = content_and_count(old_digest)
-            new_digest, _ = content_and_count(new_digest)
+            old_digest, _ = hash_and_valid_count(old_digest)
+            new_digest, _ = hash_and_valid_count(new_digest)
         if old_digest == new_digest or key.startswith("models."):  # The caller compares the models.
             continue
         if key == "task":
             yield f"task was {old_inputs[key]}"
             continue
         # This splits "PART of SETTING". For a key that is only a setting, `part` is empty.
-        part, _, setting = key.rpartition(OF)
-        is_prompt_of_a_source = part == TEXT and key in old_inputs
+        part, _, setting = key.rpartition(PART_SEPARATOR)
+        is_prompt_of_a_source = part == TEXT_PART and key in old_inputs
         if not part or is_prompt_of_a_source:
             yield f"{setting} does not give what it gave before"
 

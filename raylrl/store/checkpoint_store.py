@@ -11,7 +11,14 @@ from typing import NamedTuple
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, UsageError
 from raylrl.filesystem import Store, join_path
-from raylrl.store.checkpoints import CHECKPOINT_FILE, MAIN_STAGE, Checkpoint, RunState, checkpoint_name, position_of
+from raylrl.store.checkpoints import (
+    CHECKPOINT_FILE,
+    MAIN_STAGE,
+    Checkpoint,
+    RunState,
+    checkpoint_name,
+    checkpoint_sort_key,
+)
 
 
 class BestCheckpoint(NamedTuple):
@@ -39,7 +46,7 @@ class CheckpointStore:
     def open(self, name: str) -> Checkpoint:
         """Returns the named checkpoint. Raises `DamagedCheckpoint` unless each of its files has its full size."""
         checkpoint = self._read(name)
-        file_sizes = self._store.sizes(name)
+        file_sizes = self._store.file_sizes(name)
         for model_name, saved_model in checkpoint.models.items():
             for shard in saved_model.parts:
                 file = f"{model_name}/{shard.file}"
@@ -82,7 +89,7 @@ class CheckpointStore:
                 best = BestCheckpoint(name, state.reward)
         return best
 
-    def name_for(self, step: str) -> str:
+    def resolve_name(self, step: str) -> str:
         """Returns the name of the checkpoint that `step` means: a step's number, "best", "last" or a whole name."""
         names = self.names()
         if not names:
@@ -113,7 +120,7 @@ class CheckpointStore:
                 return name
         return None
 
-    def folder_of(self, name: str, model: str) -> str:
+    def model_folder(self, name: str, model: str) -> str:
         """Returns the path or URL of the folder that has one model's shards in the named checkpoint."""
         return join_path(self.place, name, model)
 
@@ -160,9 +167,9 @@ class CheckpointStore:
         """Returns the files in each checkpoint's folder, committed or not, with the oldest checkpoint first."""
         files = defaultdict(list)
         positions = {}
-        for path in self._store.sizes():  # Its keys are the relative paths of all files, at any depth.
+        for path in self._store.file_sizes():  # Its keys are the relative paths of all files, at any depth.
             name, _, file = path.partition("/")
-            position = position_of(name)
+            position = checkpoint_sort_key(name)
             if file and position is not None:
                 files[name].append(file)
                 positions[name] = position

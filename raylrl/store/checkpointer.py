@@ -7,7 +7,7 @@ means that its checkpoint.json is written. A checkpoint is made in two phases:
     during later steps   the ranks write their shards, the logs are flushed, the checkpoint is committed, and older
                          checkpoints are pruned
 
-A checkpoint is right only if the weights are exactly those that `run.state` describes. `matches_state` says
+A checkpoint is right only if the weights are exactly those that `run.state` describes. `weights_match_state` says
 whether they are, and nothing is saved while it is false.
 """
 
@@ -58,10 +58,10 @@ class Checkpointer:
         self._learners = learners
         self.lock = asyncio.Lock()
         """Whoever commands the learners holds this, so that no checkpoint is taken in the middle of a step."""
-        self.matches_state = False
+        self.weights_match_state = False
         """Whether the learners' weights are those of `run.state`.
 
-        This is false while the weights load, during an update, and after an update that failed before `run.advance`.
+        This is false while the weights load, during an update, and after an update that failed before it was recorded.
         """
         self._writing: asyncio.Task[None] | None = None
         """The task that writes the newest checkpoint in the background."""
@@ -77,7 +77,7 @@ class Checkpointer:
     @property
     def can_save(self) -> bool:
         """Returns whether a checkpoint could be taken at this moment."""
-        return self.matches_state and all(learner.is_ready for learner in self._learners().values())
+        return self.weights_match_state and all(learner.is_ready for learner in self._learners().values())
 
     async def restore(self, name: str) -> None:
         """Loads the model `name` from the last checkpoint into its new learner, if the checkpoint has that model."""
@@ -87,33 +87,33 @@ class Checkpointer:
         # Only a policy has a KL reference, which is taken at the end of the warm-up.
         is_policy = name in checkpoint.policies
         has_reference = is_policy and checkpoint.state.stage != "warmup" and bool(self._settings.kl.coef)
-        place = self._run.checkpoints.folder_of(checkpoint.state.name, name)
+        place = self._run.checkpoints.model_folder(checkpoint.state.name, name)
         await self._learners()[name].restore(place, checkpoint.models[name], has_reference)
 
     @asynccontextmanager
-    async def holding_saves(self) -> AsyncIterator[None]:
+    async def blocking_checkpoints(self) -> AsyncIterator[None]:
         """Blocks checkpoints during work that may change the learners' weights.
 
-        Within the context, call `run.advance` as soon as an update is complete, to record it in `run.state`.
+        Within the context, call `run.advance_state` as soon as an update is complete, to record it in `run.state`.
 
         Afterwards, whether the run can be saved depends on how the work ended:
 
-            `run.advance` was called       yes, even if an error came after that call, as from a failed weight sync
-            no `run.advance`, no error     as before, because the work changed nothing that `run.state` describes
-            no `run.advance`, an error     no, because the weights may be half updated
+            an update was recorded    yes, even if an error came after that, as from a failed weight sync
+            none was, and no error    as before, because the work changed nothing that `run.state` describes
+            none was, and an error    no, because the weights may be half updated
         """
         await self.write_logs()
         async with self.lock:
             await self._wait_if_long_unsaved()
-            matched_before = self.matches_state
-            self.matches_state = False
+            matched_before = self.weights_match_state
+            self.weights_match_state = False
             self._run.begin_update()
             try:
                 yield
-                self.matches_state = matched_before
+                self.weights_match_state = matched_before
             finally:
                 if self._run.has_recorded_update:
-                    self.matches_state = True
+                    self.weights_match_state = True
 
     async def save_if_due(self) -> None:
         """Begins a checkpoint if the run has entered a new period.
@@ -149,44 +149,44 @@ class Checkpointer:
 
         Nothing is saved if checkpoints are off, or if the weights do not match the run's state.
         """
-        if not self._settings.checkpoint.every or not self.matches_state:
+        if not self._settings.checkpoint.every or not self.weights_match_state:
             return
         checkpoint = self._run.new_checkpoint()
         name = checkpoint.state.name
         if self._saved_name == name:  # This step's shards exist already, so only checkpoint.json is written again.
             self._writing = asyncio.create_task(self._rewrite_state(checkpoint, after=self._writing))
             return
-        await self.written()
+        await self.wait_for_write()
         # This raises if another run has taken the output over. A store that fails is reported by the write itself.
         with suppress(StorageError):
-            await asyncio.to_thread(self._run.lock.confirm)
+            await asyncio.to_thread(self._run.lock.check_still_held)
         learners = self._learners()
         copies = []
         for model_name, learner in learners.items():
-            place = self._run.checkpoints.folder_of(name, model_name)
+            place = self._run.checkpoints.model_folder(name, model_name)
             copies.append(learner.save(place, len(learners)))
         await gather_or_cancel(copies)
         self._saved_period = self._period()
         self._saved_name = name
         self._writing = asyncio.create_task(self._write(checkpoint, learners))
 
-    async def written(self) -> None:
+    async def wait_for_write(self) -> None:
         """Waits for any checkpoint that is being written. Cancelling this wait does not cancel the write."""
         if self._writing:
             await asyncio.shield(self._writing)
 
     async def save(self) -> None:
         """Returns once the present state is committed, and raises if that fails. The caller holds `lock`."""
-        await self.written()
+        await self.wait_for_write()
         await self.begin_save()
-        await self.written()
+        await self.wait_for_write()
         if self._error:
             raise self._error
 
     async def save_before_stop(self) -> None:
         """Saves the run if it can. A failure is not raised, as the cause of the stop matters more."""
         with suppress(RunError):
-            await self.written()
+            await self.wait_for_write()
             if self.can_save:
                 await self.save()
         if self._run.last_checkpoint:

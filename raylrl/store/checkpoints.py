@@ -25,11 +25,11 @@ STEP_KEYS: dict[StageName, str] = {"warmup": "warmup_step", "reward_model": "rew
 """The stages in the order that they run, each with the key that numbers its steps in metrics.jsonl."""
 STAGES = list(STEP_KEYS)
 
-Kind = Literal["weights", "exp_avg", "exp_avg_sq", "reference"]
+ShardKind = Literal["weights", "exp_avg", "exp_avg_sq", "reference"]
 """What a shard holds: the trained weights, one of Adam's two moments, or the weights of the KL reference."""
 
 
-class Stored(BaseModel):
+class FrozenRecord(BaseModel):
     """An immutable record that is kept as JSON."""
 
     model_config = ConfigDict(frozen=True)
@@ -39,11 +39,11 @@ class Stored(BaseModel):
         return self.model_copy(update=changes)
 
 
-class Shard(Stored):
+class Shard(FrozenRecord):
     """One safetensors file, which holds slices of a model's flattened tensors."""
 
     file: str
-    kind: Kind
+    kind: ShardKind
     spans: dict[str, tuple[int, int]]
     """For each tensor's name, the first element that this file holds, and how many elements it holds."""
     size: int
@@ -51,7 +51,7 @@ class Shard(Stored):
     crc32: int = 0
 
 
-class SavedModel(Stored):
+class SavedModel(FrozenRecord):
     """One model's part of a checkpoint."""
 
     dtype: str
@@ -64,7 +64,7 @@ class SavedModel(Stored):
     """The files that hold the model's tensors."""
 
     @staticmethod
-    def joined(by_rank: list["SavedModel"]) -> "SavedModel":
+    def merge_ranks(by_rank: list["SavedModel"]) -> "SavedModel":
         """Returns the whole model's record, given the record of what each learner rank has written."""
         updates = {}
         shards = []
@@ -74,7 +74,7 @@ class SavedModel(Stored):
         return by_rank[0].replace(updates=updates, parts=shards)
 
 
-class Spent(Stored):
+class Spent(FrozenRecord):
     """The totals that the `budget.*` settings limit, counted since the run began, across resumes."""
 
     hours: float = 0.0
@@ -82,7 +82,7 @@ class Spent(Stored):
     judge_tokens: int = 0
 
 
-class RunState(Stored):
+class RunState(FrozenRecord):
     """How far a run has come, and all that it needs, beside its models, to go on from there.
 
     No state of a random generator is stored, because every random number derives from the seed and from the point
@@ -148,7 +148,7 @@ class RunState(Stored):
         return self.split is None or "trained" not in self.split
 
 
-class Checkpoint(Stored):
+class Checkpoint(FrozenRecord):
     """The whole of checkpoint.json."""
 
     format: int = FORMAT
@@ -161,7 +161,7 @@ class Checkpoint(Stored):
     models: dict[str, SavedModel]
     """By name, the saved files of every policy, and of a reward model if that was training at this checkpoint."""
 
-    def state_under(self, settings: dict[str, Any]) -> RunState:
+    def state_to_resume_with(self, settings: dict[str, Any]) -> RunState:
         """Returns the state from which a run with these settings goes on.
 
         A changed `kl.coef` replaces the coefficients that `kl.target` has adapted.
@@ -187,7 +187,7 @@ def checkpoint_name(stage: StageName, step: int) -> str:
     return f"{stage}-{step:06}"
 
 
-def position_of(name: str) -> tuple[int, int] | None:
+def checkpoint_sort_key(name: str) -> tuple[int, int] | None:
     """Returns a key that sorts checkpoints in the order of the run, or None for a name that is not a checkpoint's."""
     stage, _, step = name.partition("-")
     if stage not in STAGES or not step.isdecimal():

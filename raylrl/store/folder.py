@@ -22,28 +22,28 @@ from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import StorageError, UsageError
-from raylrl.filesystem import Store, absolute, flush_to_disk, join_path, storage_errors, write_whole
+from raylrl.filesystem import Store, absolute_place, as_storage_errors, flush_to_disk, join_path, write_atomically
 from raylrl.records import SET_ASIDE, Episode
 from raylrl.store.json_lines import json_line
-from raylrl.store.samples import row_fields, sample_line
+from raylrl.store.samples import reply_fields, row_fields
 from raylrl.store.trust import record_trust
 from raylrl.store.upgrade import MASKED_BY_TYPE
 from raylrl.tasks.job import Job
 
 FORMAT = 1
 """The version of the folder's format, which run.json records."""
-DESCRIPTION = "run.json"
-SETTINGS = "config.yaml"
-METRICS = "metrics.jsonl"
-TIMELINE = "timeline.json"
-PAGE = "report.html"
-WANDB_STATE = "wandb.json"
-PAIRS = "stages/pairs.jsonl"
+RUN_JSON_FILE = "run.json"
+SETTINGS_FILE = "config.yaml"
+METRICS_FILE = "metrics.jsonl"
+TIMELINE_FILE = "timeline.json"
+REPORT_FILE = "report.html"
+WANDB_STATE_FILE = "wandb.json"
+PAIRS_FILE = "stages/pairs.jsonl"
 """The preference pairs on which the run trains its reward model."""
-WARMED_UP = "stages/sft"
+WARMUP_EXPORT_FOLDER = "stages/sft"
 """The folder of the policies' weights after the warm-up."""
 
-APPENDED_FILES = (METRICS, TIMELINE)
+APPENDED_FILES = (METRICS_FILE, TIMELINE_FILE)
 TIMELINE_OPENING = "[\n"
 """The timeline is in Chrome's trace format, which allows a list that is never closed. So a run can append events."""
 FILE_SUFFIX = re.compile(r"\.\w{1,8}\Z", re.ASCII)
@@ -60,11 +60,11 @@ class RunFolder:
         """
         self.path = path
         weights_place = place or path
-        self.final = join_path(weights_place, "final")
+        self.final_export_folder = join_path(weights_place, "final")
         """The folder for the trained models at the end of the run."""
-        self.stages = join_path(weights_place, "stages")
+        self.stages_folder = join_path(weights_place, "stages")
         """The folder for what the stages before RL produce: the SFT warm-up, and the training of a reward model."""
-        self.warmed_up = join_path(weights_place, WARMED_UP)
+        self.warmup_export_folder = join_path(weights_place, WARMUP_EXPORT_FOLDER)
         self._backlog: deque[tuple[str, bytes]] = deque()
         """The name and content of each write that is still to be made."""
         self._unflushed: set[Path] = set()
@@ -95,8 +95,8 @@ class RunFolder:
         if settings.verdicts == str(self.path / "verdicts"):
             config["verdicts"] = None
         files = {
-            DESCRIPTION: (json.dumps(description, indent=1, default=str) + "\n").encode(),
-            SETTINGS: yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode(),
+            RUN_JSON_FILE: (json.dumps(description, indent=1, default=str) + "\n").encode(),
+            SETTINGS_FILE: yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode(),
         }
         try:
             record_trust(files.values())
@@ -107,12 +107,12 @@ class RunFolder:
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Appends one line to metrics.jsonl."""
-        self.add(METRICS, json_line(metrics))
+        self.add(METRICS_FILE, json_line(metrics))
 
     def add_events(self, events: Iterable[str]) -> None:
         """Appends trace events, each already written as text, to timeline.json."""
         opening = "" if self._has_begun_timeline() else TIMELINE_OPENING
-        self.add(TIMELINE, opening + "".join(events))
+        self.add(TIMELINE_FILE, opening + "".join(events))
 
     def add_samples(self, step: int, episodes: Sequence[Episode], kind: Literal["", "eval", "base"] = "") -> None:
         """Writes a step's sample file, with a line for each reply. An episode is all that one row produced.
@@ -125,7 +125,7 @@ class RunFolder:
             fields_of_row = row_fields(episode)
             for reply in episode.replies:
                 info = {key: self._with_bytes_in_file(key, value) for key, value in reply.info.items()}
-                fields_of_reply = sample_line(step, episode, reply)
+                fields_of_reply = reply_fields(step, episode, reply)
                 lines.append(json_line(fields_of_reply | fields_of_row | {"info": info}))
         self.add(samples_file(step, kind), "".join(lines))
 
@@ -140,11 +140,11 @@ class RunFolder:
     def add_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
         """Writes the reward model's training pairs, each a chosen text and a rejected text."""
         lines = [json_line({"chosen": chosen, "rejected": rejected}) for chosen, rejected in pairs]
-        self.add(PAIRS, "".join(lines))
+        self.add(PAIRS_FILE, "".join(lines))
 
-    def pairs(self) -> list[tuple[str, str]]:
+    def read_pairs(self) -> list[tuple[str, str]]:
         """Returns the pairs that `add_pairs` wrote, or an empty list if it has not written any."""
-        file = self.path / PAIRS
+        file = self.path / PAIRS_FILE
         if not file.exists():
             return []
         pairs = []
@@ -169,12 +169,12 @@ class RunFolder:
         while self._backlog:
             name, content = self._backlog[0]
             file = self.path / name
-            with storage_errors("write to", self.path):
+            with as_storage_errors("write to", self.path):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 if name in APPENDED_FILES:
                     _append_all_or_nothing(file, content)
                 else:
-                    write_whole(file, content)
+                    write_atomically(file, content)
             self._backlog.popleft()
             self._unflushed.add(file)
 
@@ -182,14 +182,14 @@ class RunFolder:
         """Makes what has been written outlast a crash of this machine. Any thread may call this."""
         for file in self._unflushed.copy():
             self._unflushed.discard(file)
-            with storage_errors("write to", self.path), suppress(FileNotFoundError):
+            with as_storage_errors("write to", self.path), suppress(FileNotFoundError):
                 flush_to_disk(file)
 
     def _has_begun_timeline(self) -> bool:
-        file = self.path / TIMELINE
+        file = self.path / TIMELINE_FILE
         if file.exists() and file.stat().st_size > 0:
             return True
-        return any(name == TIMELINE for name, _content in self._backlog)
+        return any(name == TIMELINE_FILE for name, _content in self._backlog)
 
     def _with_bytes_in_file(self, key: object, value: Any) -> Any:
         """Returns what a sample's line shows for one entry of a reply's `info`.
@@ -207,14 +207,14 @@ class RunFolder:
         return name
 
 
-def source_types(job: Job) -> SourceTypes:
+def settings_types_by_source(job: Job) -> SourceTypes:
     """Returns the settings class of each named source's task. Its types say which of a source's settings are secret."""
     return {key: spec.code.load().settings_type for key, spec in job.spec.sources.items()}
 
 
-def storable(job: Job, tree: Tree) -> Tree:
+def mask_job_secrets(job: Job, tree: Tree) -> Tree:
     """Returns `tree`, which has some or all of the job's settings, with its secrets masked."""
-    return without_secrets(tree, type(job.settings), source_types(job))
+    return without_secrets(tree, type(job.settings), settings_types_by_source(job))
 
 
 def samples_file(step: int, *folders: str) -> str:
@@ -225,7 +225,7 @@ def samples_file(step: int, *folders: str) -> str:
     return str(PurePosixPath("samples", *folders, f"step-{step:06}.jsonl"))
 
 
-def prepared_file(source: str) -> str:
+def prepared_rows_file(source: str) -> str:
     """Returns the name of the file in which a run keeps the rows that it prepared from a source like `data.train`."""
     return f"rows/{source.removeprefix('data.')}.json"
 
@@ -233,9 +233,9 @@ def prepared_file(source: str) -> str:
 def stored_settings(output: str) -> dict[str, Any]:
     """Returns the content of config.yaml in the folder `output`, or an empty dictionary if the folder holds no run."""
     with suppress(UsageError, yaml.YAMLError):
-        store = Store(absolute(output))
-        if store.has(DESCRIPTION):
-            settings = yaml.safe_load(store.read(SETTINGS))
+        store = Store(absolute_place(output))
+        if store.has(RUN_JSON_FILE):
+            settings = yaml.safe_load(store.read(SETTINGS_FILE))
             if isinstance(settings, dict):
                 return settings
     return {}

@@ -14,33 +14,33 @@ from raylrl.config.data import TRAIN
 from raylrl.config.settings import OFFLINE_ALGOS
 from raylrl.errors import DamagedCheckpoint, UsageError
 from raylrl.filesystem import Store, is_url
-from raylrl.store.changes import allowed_changes, check_same_models
+from raylrl.store.changes import check_resume_changes, check_same_models
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import CHECKPOINT_FILE, Checkpoint, RunState, Spent
-from raylrl.store.folder import METRICS
-from raylrl.store.saved_run import run_and_step
+from raylrl.store.folder import METRICS_FILE
+from raylrl.store.saved_run import parse_run_and_step
 from raylrl.store.upgrade import split_for_fork
 
 UNRELATED_TO_SCORING = ("seed", "algo", "batch", "checkpoint")
 """Settings that have no effect on a row's reward, but in which a resume refuses some or all changes."""
 
 
-def parent_checkpoint(start_from: str, settings: dict[str, Any], inputs: dict[str, str]) -> Checkpoint:
+def open_parent_checkpoint(start_from: str, settings: dict[str, Any], inputs: dict[str, str]) -> Checkpoint:
     """Returns the checkpoint that `start_from` names. Raises if it is damaged, or has other models than the fork."""
-    parent_folder, step = run_and_step(start_from)
+    parent_folder, step = parse_run_and_step(start_from)
     checkpoints = CheckpointStore(parent_folder)
     try:
-        parent = checkpoints.open(checkpoints.name_for(step or "last"))
+        parent = checkpoints.open(checkpoints.resolve_name(step or "last"))
     except DamagedCheckpoint as error:
         raise UsageError(f"The checkpoint of start_from={start_from} is damaged: {error}.") from None
     check_same_models(parent, settings, inputs)
     return parent
 
 
-def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: dict[str, str]) -> None:
+def copy_parent_checkpoint(start_from: str, destination: str, settings: dict[str, Any], inputs: dict[str, str]) -> None:
     """Copies the parent's checkpoint to `destination`, which then resumes as if it had made that checkpoint itself."""
-    parent = parent_checkpoint(start_from, settings, inputs)
-    parent_folder, _step = run_and_step(start_from)
+    parent = open_parent_checkpoint(start_from, settings, inputs)
+    parent_folder, _step = parse_run_and_step(start_from)
     parent_store = Store(parent_folder)
     fork_store = Store(destination)
 
@@ -50,12 +50,12 @@ def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: di
     if _could_resume(parent, settings, inputs):
         folders.append("rows")
     for folder in folders:
-        for name in parent_store.sizes(folder):
+        for name in parent_store.file_sizes(folder):
             if name != CHECKPOINT_FILE:  # The fork's own checkpoint.json is written last, below.
                 _copy(parent_store, fork_store, f"{folder}/{name}")
     # The fork's curves begin with its parent's. Lines from after the checkpoint are cut later, as in any resume.
-    if parent_store.has(METRICS):
-        fork_store.write(METRICS, parent_store.read(METRICS))
+    if parent_store.has(METRICS_FILE):
+        fork_store.write(METRICS_FILE, parent_store.read(METRICS_FILE))
 
     state = _starting_state(parent, settings, inputs)
     CheckpointStore(destination).commit(parent.replace(state=state, settings=settings, inputs=inputs))
@@ -66,7 +66,7 @@ def _starting_state(parent: Checkpoint, settings: dict[str, Any], inputs: dict[s
 
     That is the parent's state without its last evaluation, its warnings of a collapse (`streaks`) and its spending.
     """
-    state = parent.state_under(settings)
+    state = parent.state_to_resume_with(settings)
     state = state.replace(is_evaluated=False, reward=None, streaks={}, spent=Spent())
     # The fork splits its rows anew, but by its parent's rule, so that both are evaluated on the same rows.
     state = state.replace(layout="", split=split_for_fork(parent.state.split, parent.settings))
@@ -128,7 +128,7 @@ def _is_scored_alike(parent: Checkpoint, settings: dict[str, Any], inputs: dict[
 def _could_resume(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:
     """Returns whether the parent itself could resume under these settings and inputs."""
     try:
-        allowed_changes(parent, settings, inputs)
+        check_resume_changes(parent, settings, inputs)
     except UsageError:
         return False
     return True

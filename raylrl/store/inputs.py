@@ -28,10 +28,10 @@ from raylrl.models.files import fingerprint
 from raylrl.records import digest
 from raylrl.tasks.job import Job
 
-OF = " of "
+PART_SEPARATOR = " of "
 # These are the two PARTs that do not belong to a model.
 NAMES_PART = "names"
-TEXT = "text"
+TEXT_PART = "text"
 PART_NAMED_BY_SETTING = {"path": WEIGHTS, "adapter": ADAPTER, "chat_template": TEMPLATE}
 """The settings of a model that get a fingerprint, each with the part of the model that it names."""
 
@@ -43,7 +43,7 @@ def input_digests(job: Job, data_digests: Mapping[str, str]) -> dict[str, str]:
         inputs[f"prompts.{name}"] = digest(job.spec.prompts[name])
     for source_key, source_spec in job.spec.sources.items():
         for name in source_spec.settings.get("prompts", {}):
-            inputs[f"{TEXT}{OF}{source_key}.prompts.{name}"] = digest(source_spec.prompts[name])
+            inputs[f"{TEXT_PART}{PART_SEPARATOR}{source_key}.prompts.{name}"] = digest(source_spec.prompts[name])
     for name, model in job.settings.models.items():
         if model.is_hosted:
             inputs |= _fingerprints(name, model)
@@ -55,7 +55,7 @@ def input_digests(job: Job, data_digests: Mapping[str, str]) -> dict[str, str]:
 def check_model_is_unchanged(name: str, model: ModelSettings, inputs: Mapping[str, str]) -> None:
     """Raises unless the model's files are still those that a run with these `inputs` was trained with."""
     present_inputs = _fingerprints(name, model) | _part_digests(name, model)
-    changed = changed_in_model(name, before=inputs, now=present_inputs)
+    changed = changed_model_parts(name, before=inputs, now=present_inputs)
     if changed:
         raise UsageError(
             f"{model.path} does not have the {' and the '.join(changed)} that {name} was trained with. "
@@ -63,7 +63,7 @@ def check_model_is_unchanged(name: str, model: ModelSettings, inputs: Mapping[st
         )
 
 
-def content_and_count(source_digest: str) -> tuple[str, int | None]:
+def hash_and_valid_count(source_digest: str) -> tuple[str, int | None]:
     """Returns the two parts of a source's digest: the hash of its rows as they were read, and how many were valid."""
     content_hash, _, valid_count = source_digest.partition("-")
     if not valid_count.isdecimal():
@@ -71,9 +71,9 @@ def content_and_count(source_digest: str) -> tuple[str, int | None]:
     return content_hash, int(valid_count)
 
 
-def parts_of(key: str, inputs: Mapping[str, str]) -> Digests:
+def digests_by_part_of(key: str, inputs: Mapping[str, str]) -> Digests:
     """Returns the inputs of the form "PART of KEY", by part. For `models.policy`, one such part is "tokenizer"."""
-    suffix = OF + key
+    suffix = PART_SEPARATOR + key
     digests_by_part = {}
     for input_key, part_digest in inputs.items():
         if input_key.endswith(suffix):
@@ -81,15 +81,15 @@ def parts_of(key: str, inputs: Mapping[str, str]) -> Digests:
     return digests_by_part
 
 
-def changed_in_model(name: str, before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+def changed_model_parts(name: str, before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Returns the parts of the named model, such as "tokenizer", that both sets of inputs have and that differ.
 
     If `before` has no digests of the model's parts, then the coarser fingerprints are compared.
     """
     model_key = f"models.{name}"
-    parts_before = parts_of(model_key, before)
+    parts_before = digests_by_part_of(model_key, before)
     if parts_before:
-        return changed_parts(parts_before, parts_of(model_key, now))
+        return changed_parts(parts_before, digests_by_part_of(model_key, now))
     changed = []
     for setting, part in PART_NAMED_BY_SETTING.items():
         key = f"{model_key}.{setting}"
@@ -98,12 +98,12 @@ def changed_in_model(name: str, before: Mapping[str, str], now: Mapping[str, str
     return changed
 
 
-def has_only_moved(key: str, old_value: Any, inputs: Mapping[str, str]) -> bool:
+def names_same_code(key: str, old_value: Any, inputs: Mapping[str, str]) -> bool:
     """Returns whether the setting `key` names the same code as its `old_value` did, though perhaps in other folders.
 
     Only the names are compared, so that a user may mend the code itself and then resume.
     """
-    return parts_of(key, inputs).get(NAMES_PART) == _without_folders(old_value)
+    return digests_by_part_of(key, inputs).get(NAMES_PART) == _without_folders(old_value)
 
 
 def _fingerprints(name: str, model: ModelSettings) -> dict[str, str]:
@@ -118,7 +118,7 @@ def _fingerprints(name: str, model: ModelSettings) -> dict[str, str]:
 
 def _part_digests(name: str, model: ModelSettings) -> dict[str, str]:
     """Returns an input for each part of the model, such as its weights and its tokenizer."""
-    return {f"{part}{OF}models.{name}": part_digest for part, part_digest in model_digests(model).items()}
+    return {f"{part}{PART_SEPARATOR}models.{name}": part_digest for part, part_digest in model_digests(model).items()}
 
 
 def _part_digests_if_found(name: str, model: ModelSettings) -> dict[str, str]:
@@ -147,7 +147,10 @@ def _names_of_code(job: Job) -> dict[str, str]:
         values_by_key.setdefault(leaf.key, []).append(leaf.value)
         if leaf.kind is Kind.CODE or _mentions_any(leaf.value, references):
             keys_that_name_code.add(leaf.key)
-    return {f"{NAMES_PART}{OF}{key}": _without_folders(values_by_key[key]) for key in sorted(keys_that_name_code)}
+    return {
+        f"{NAMES_PART}{PART_SEPARATOR}{key}": _without_folders(values_by_key[key])
+        for key in sorted(keys_that_name_code)
+    }
 
 
 def _functions_and_models_named(job: Job) -> set[str]:

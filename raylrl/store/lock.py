@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from raylrl.console import say
 from raylrl.errors import RunError, UsageError
 from raylrl.filesystem import Store
-from raylrl.store.checkpoints import Spent, Stored
+from raylrl.store.checkpoints import FrozenRecord, Spent
 
 LOCK_FILE = "raylrl-lock.json"
 RENEW_S = 5.0
@@ -35,7 +35,7 @@ NO_FILE = ""
 """The token of the record that stands for a lock file that is missing or unreadable."""
 
 
-class LockRecord(Stored):
+class LockRecord(FrozenRecord):
     """The content of the lock file."""
 
     format: int = 1
@@ -83,7 +83,7 @@ class RunLock:
         return earlier_record.spent
 
     @contextmanager
-    def renewed(self, read_status: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    def keep_renewed(self, read_status: Callable[[], dict[str, Any]]) -> Iterator[None]:
         """Renews the lock from a thread for as long as the context lasts, and then gives the lock up.
 
         `read_status` returns a dictionary with the present values of the record's fields `spent` and `doing`.
@@ -109,7 +109,7 @@ class RunLock:
         record = self._read()
         return record if self._has_live_holder(record) else None
 
-    def confirm(self) -> None:
+    def check_still_held(self) -> None:
         """Raises if another run has taken the lock over, after which this run must write nothing more.
 
         That can happen to a run that was frozen, or cut off from its storage, for longer than `LAPSE_S`.
@@ -119,15 +119,15 @@ class RunLock:
         if self.is_lost:
             raise RunError(f"Another run has taken over {self._place}.")
 
-    def remove_if_alone(self) -> None:
+    def remove_if_only_file(self) -> None:
         """Removes the lock file if nobody holds it and it is the only file, so that an unused output is left empty."""
         with suppress(RunError):
-            if list(self._store.listing()) == [LOCK_FILE] and not self._read().token:
+            if list(self._store.list_entries()) == [LOCK_FILE] and not self._read().token:
                 self._store.remove(LOCK_FILE)
 
     def _write_unless_lost(self, record: LockRecord) -> None:
         with suppress(RunError):
-            self.confirm()
+            self.check_still_held()
             self._write(record)
 
     def _has_live_holder(self, record: LockRecord) -> bool:

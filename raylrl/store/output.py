@@ -16,11 +16,11 @@ from raylrl.cluster.jobs import why_path_is_temporary
 from raylrl.cluster.nodes import live_nodes
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.filesystem import PROBE_PREFIX, Store, is_url, join_path, storage_errors
+from raylrl.filesystem import PROBE_PREFIX, Store, as_storage_errors, is_url, join_path
 from raylrl.models.files import cache_folder
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import RunState
-from raylrl.store.folder import METRICS, PAGE, PAIRS, TIMELINE, WANDB_STATE, RunFolder
+from raylrl.store.folder import METRICS_FILE, PAIRS_FILE, REPORT_FILE, TIMELINE_FILE, WANDB_STATE_FILE, RunFolder
 from raylrl.store.lock import LOCK_FILE
 from raylrl.store.mirror import Mirror
 from raylrl.store.node_check import first_fault_on_nodes
@@ -30,7 +30,7 @@ DEFAULT_STORAGE = "~/raylrl-runs"
 ADVICE_TO_SHARE = "Set output, or RAYLRL_STORAGE, to a folder that all nodes share, or to an s3:// or gs:// URL."
 # A run that resumes from a bucket reads these or appends to them, so they are first downloaded to its local folder.
 # rows/ has the training rows that the task prepared, and verdicts/ has the judges' cached answers.
-FILES_NEEDED_LOCALLY = (METRICS, TIMELINE, PAIRS, WANDB_STATE)
+FILES_NEEDED_LOCALLY = (METRICS_FILE, TIMELINE_FILE, PAIRS_FILE, WANDB_STATE_FILE)
 FOLDERS_NEEDED_LOCALLY = ("rows", "verdicts")
 
 
@@ -48,7 +48,7 @@ class Output:
         place = settings.output or join_path(storage, unique_name)
 
         self._bucket = Store(place) if is_url(place) else None
-        self.local_folder = cache_folder("runs") / unique_name if self._bucket else lasting_path(place)
+        self.local_folder = cache_folder("runs") / unique_name if self._bucket else check_output_path(place)
         """The folder in which the driver writes."""
         self.destination = place if self._bucket else str(self.local_folder)
         """The path or URL at which the run's files end up."""
@@ -61,7 +61,7 @@ class Output:
 
         self.may_write: Callable[[], bool] = lambda: True
         """Returns False once another run has taken the output over."""
-        self.rollbacks = 0
+        self.rollback_count = 0
         """How often the logs have been cut back. A reader that follows them starts again when this changes."""
         self._mirror: Mirror | None = None
         self._checked_node_ids: set[str | None] = set()
@@ -72,7 +72,7 @@ class Output:
 
     def _check_is_free(self, place: str, may_resume: bool) -> None:
         if not self.local_folder.is_file():
-            is_empty = not self.store.listing()
+            is_empty = not self.store.list_entries()
             if is_empty or (may_resume and self._holds_a_run()):
                 return
         what_it_is = "neither an empty folder nor a run of raylrl" if may_resume else "not an empty folder"
@@ -80,7 +80,7 @@ class Output:
 
     def _holds_a_run(self) -> bool:
         # A substring is enough, as a run may have died while its lock file still had a longer, temporary name.
-        has_lock_file = any(LOCK_FILE in name for name in self.store.listing())
+        has_lock_file = any(LOCK_FILE in name for name in self.store.list_entries())
         return has_lock_file or bool(CheckpointStore(self.destination).names())
 
     async def check_seen_by_all_nodes(self) -> None:
@@ -103,7 +103,7 @@ class Output:
         self._checked_node_ids.update(new_node_ids)
 
     @contextlib.contextmanager
-    def mirrored(self, may_write: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    def mirroring_to_bucket(self, may_write: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """Keeps the bucket, if the output is one, in step with the local folder for as long as the context lasts."""
         self.may_write = may_write
         if not self._bucket:
@@ -112,7 +112,7 @@ class Output:
         self._mirror = Mirror(self._bucket, self.local_folder, may_write)
         needed_files = list(FILES_NEEDED_LOCALLY)
         for folder in FOLDERS_NEEDED_LOCALLY:
-            needed_files.extend(f"{folder}/{name}" for name in self._bucket.sizes(folder))
+            needed_files.extend(f"{folder}/{name}" for name in self._bucket.file_sizes(folder))
         self._mirror.fetch(*needed_files)
         with self._mirror.uploading():
             yield
@@ -126,17 +126,17 @@ class Output:
         """Makes the driver's files outlast a crash, but for the report page, which is large and can be made again."""
         folder.flush()
         if self._mirror:
-            self._mirror.upload(skipped=PAGE)
+            self._mirror.upload(skipped=REPORT_FILE)
 
     def roll_back(self, state: RunState) -> None:
         """Removes the metrics and samples that were logged after `state`, both locally and in the bucket."""
         pause_of_uploads = self._mirror.lock if self._mirror else contextlib.nullcontext()
-        with pause_of_uploads, storage_errors("write to", self.local_folder):
+        with pause_of_uploads, as_storage_errors("write to", self.local_folder):
             cut_metrics(self.local_folder, state)
             remove_later_files(Store(self.local_folder), state)
             if self._bucket:
                 remove_later_files(self._bucket, state)
-        self.rollbacks += 1
+        self.rollback_count += 1
 
     @contextlib.contextmanager
     def _probe(self) -> Iterator[str]:
@@ -149,7 +149,7 @@ class Output:
                 yield file.name
 
 
-def lasting_path(output: str) -> Path:
+def check_output_path(output: str) -> Path:
     """Returns `output` as an absolute path. Raises if it cannot be written, or would be lost when the run ends.
 
     A folder can be lost if it lies in the temporary working directory of a Ray job, for example.

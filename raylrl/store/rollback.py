@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from raylrl.filesystem import Store
 from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEYS, RunState, StageName
-from raylrl.store.folder import METRICS, PAIRS
+from raylrl.store.folder import METRICS_FILE, PAIRS_FILE
 
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?(?:set-aside/)?step-(?P<step>\d+)\.jsonl")
 """The name of a file of sampled replies, relative to samples/.
@@ -40,11 +40,11 @@ def remove_later_files(store: Store, state: RunState) -> None:
     """Removes the sample files, and the reward model's training pairs, that were written after `state`."""
     checkpoint_moment = _moment_of_state(state)
     later_files = []
-    for name in store.sizes("samples"):
+    for name in store.file_sizes("samples"):
         if _moment_of_file(name) > checkpoint_moment:
             later_files.append(f"samples/{name}")
     if checkpoint_moment.stage_number < STAGES.index("reward_model"):
-        later_files.append(PAIRS)
+        later_files.append(PAIRS_FILE)
     store.remove(*later_files)
 
 
@@ -53,7 +53,7 @@ def cut_metrics(folder: Path, state: RunState) -> None:
 
     The file is truncated in place, which works on a full disk too.
     """
-    file = folder / METRICS
+    file = folder / METRICS_FILE
     if not file.exists():
         return
     checkpoint_moment = _moment_of_state(state)

@@ -17,14 +17,21 @@ from raylrl.config.data import TRAIN
 from raylrl.config.secrets import word_without_secrets
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
-from raylrl.filesystem import last_name
+from raylrl.filesystem import base_name
 from raylrl.models.files import EXPORT_MARKER
 from raylrl.store.budget import Budget
-from raylrl.store.changes import allowed_changes
+from raylrl.store.changes import check_resume_changes
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEYS, Checkpoint, RunState, Spent, StageName
-from raylrl.store.folder import DESCRIPTION, METRICS, RunFolder, source_types, storable, stored_settings
-from raylrl.store.fork import fork, parent_checkpoint
+from raylrl.store.folder import (
+    METRICS_FILE,
+    RUN_JSON_FILE,
+    RunFolder,
+    mask_job_secrets,
+    settings_types_by_source,
+    stored_settings,
+)
+from raylrl.store.fork import copy_parent_checkpoint, open_parent_checkpoint
 from raylrl.store.inputs import input_digests
 from raylrl.store.lock import RunLock
 from raylrl.store.output import Output
@@ -55,13 +62,13 @@ class Run:
         self.best_reward: float | None = None
         """The highest `RunState.reward` that any checkpoint has."""
         self.has_recorded_update = False
-        """Whether `advance` has been called since the last `begin_update`."""
-        self.doing: Callable[[], str] = lambda: "Starting"
+        """Whether `advance_state` has been called since the last `begin_update`."""
+        self.current_phase: Callable[[], str] = lambda: "Starting"
         """Returns the run's present phase, for `raylrl status`."""
         self.stalls: list[str] = []
         """A sentence for each thing that the run has been waiting for unusually long. `raylrl status` shows them."""
 
-        self._stored_settings = storable(job, job.settings.model_dump(mode="json"))
+        self._stored_settings = mask_job_secrets(job, job.settings.model_dump(mode="json"))
         digests = dict(data_digests or {})
         # Without evaluations, the only effect of `data.eval` is to keep its rows out of training. A resume checks which
         # rows are trained on anyway, so the digests of `data.eval` are left out.
@@ -76,16 +83,16 @@ class Run:
     def rewind(self) -> None:
         """Forgets what has happened since the last checkpoint. `roll_back` later does the same for the files."""
         if self.last_checkpoint:
-            self.state = self.last_checkpoint.state_under(self._stored_settings)
+            self.state = self.last_checkpoint.state_to_resume_with(self._stored_settings)
         else:
             self.state = RunState()
         self.folder = RunFolder(self.output.local_folder, self.output.destination)
 
     def begin_update(self) -> None:
-        """Notes that the learners' weights are about to change. `state` lags behind them until `advance` is called."""
+        """Notes that the learners' weights are about to change. `state` lags behind them until `advance_state`."""
         self.has_recorded_update = False
 
-    def advance(self, **changes: Any) -> None:
+    def advance_state(self, **changes: Any) -> None:
         """Records a finished step by setting the fields in `changes` on `state`.
 
         The new step counts as not yet evaluated, unless `changes` says otherwise.
@@ -107,9 +114,9 @@ class Run:
         names_in_job = [EARLY_STAGE_NAMES.get(stage, MAIN_STAGE) for stage in self.job.roles.stages]
         later_names = STAGES[STAGES.index(self.state.stage) + 1 :]
         next_name = next(name for name in later_names if name in names_in_job)
-        self.advance(stage=next_name, step=0, **changes)
+        self.advance_state(stage=next_name, step=0, **changes)
 
-    def sync_due(self, step: int) -> bool:
+    def is_sync_due(self, step: int) -> bool:
         """Returns whether the engines get the learners' weights after this step.
 
         A step with a checkpoint syncs too, so that a resumed run and an unbroken one sample from the same weights.
@@ -140,7 +147,7 @@ class Run:
                 return False
         return True
 
-    def find_checkpoint(self) -> list[str]:
+    def rewind_to_latest_checkpoint(self) -> list[str]:
         """Rewinds to the last whole checkpoint, and returns a phrase for each setting that has changed since then.
 
         Raises if the output holds a run that cannot go on under the present settings. No file is changed.
@@ -157,7 +164,7 @@ class Run:
                 f"steps is {steps}, and this run has made {checkpoint.state.step}. `raylrl export` gives a kept step."
             )
         try:
-            return allowed_changes(checkpoint, self._stored_settings, self._inputs)
+            return check_resume_changes(checkpoint, self._stored_settings, self._inputs)
         except UsageError:
             # The settings differ in a way that a resume refuses. That matters only if there is work to lose.
             if checkpoint.state.step > 0 or self._has_made_a_step():
@@ -171,7 +178,7 @@ class Run:
         """Notes that the last checkpoint has failed to load, and rewinds to the checkpoint before it."""
         assert self.last_checkpoint is not None
         self._damaged[self.last_checkpoint.state.name] = str(error)
-        self.find_checkpoint()
+        self.rewind_to_latest_checkpoint()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -179,27 +186,27 @@ class Run:
         spent_by_earlier_holders = self.lock.acquire()
         self.budget = Budget(self.settings.budget, spent_by_earlier_holders)
         try:
-            with self.lock.renewed(self._status_for_lock_file):
+            with self.lock.keep_renewed(self._status_for_lock_file):
                 if self.settings.start_from:
                     self._fork(self.settings.start_from)
-                changes = self.find_checkpoint()
+                changes = self.rewind_to_latest_checkpoint()
                 # The lock and the checkpoint each record what was spent, and the higher figure counts.
                 self.budget = Budget(self.settings.budget, self.budget.spent(), self.state.spent)
                 if self.last_checkpoint:
                     change_sentences = "".join(f" {change}." for change in changes)
                     say(f"Resuming from {self.resume_point()}.{change_sentences}")
-                with self.output.mirrored(may_write=lambda: not self.lock.is_lost):
+                with self.output.mirroring_to_bucket(may_write=lambda: not self.lock.is_lost):
                     yield
         except (Exception, KeyboardInterrupt) as cause:
             if self.last_checkpoint and not isinstance(cause, UsageError):
                 self.say_how_to_resume()
             raise
         finally:
-            self.lock.remove_if_alone()
+            self.lock.remove_if_only_file()
 
     def roll_back(self) -> None:
         """Deletes what was written after the last checkpoint. Call this only once that checkpoint has loaded."""
-        self.lock.confirm()
+        self.lock.check_still_held()
         last_name_to_keep = self.last_checkpoint.state.name if self.last_checkpoint else None
         self.checkpoints.clear_after(last_name_to_keep)
         self._damaged.clear()
@@ -222,7 +229,7 @@ class Run:
         The files of the checkpoint's tensors must have been written. The logs are flushed first, so that no checkpoint
         is ever ahead of the logs.
         """
-        self.lock.confirm()
+        self.lock.check_still_held()
         self.output.flush(self.folder)
         self.checkpoints.commit(checkpoint)
         self.last_checkpoint = checkpoint
@@ -234,26 +241,26 @@ class Run:
 
     def clear_unfinished(self) -> None:
         """Removes the files of every checkpoint whose checkpoint.json was never written."""
-        self.lock.confirm()
+        self.lock.check_still_held()
         self.checkpoints.clear_unfinished()
 
     def say_how_to_resume(self) -> None:
         """Prints the command that resumes this run."""
         job = self.job
-        has_stored_settings = self.output.store.has(DESCRIPTION)
+        has_stored_settings = self.output.store.has(RUN_JSON_FILE)
         # `job.user_settings` has the settings that the user gave.
-        has_secrets = storable(job, job.user_settings) != job.user_settings
+        has_secrets = mask_job_secrets(job, job.user_settings) != job.user_settings
         command = ["raylrl", "run"]
         # Naming the output is enough, unless the folder lacks some of what the user gave.
         if has_secrets or not has_stored_settings:
             for word in job.command_line_words:  # These are the arguments of the original command line.
                 if not word.removeprefix("--").startswith("output="):
-                    command.append(word_without_secrets(word, type(job.settings), source_types(job)))
+                    command.append(word_without_secrets(word, type(job.settings), settings_types_by_source(job)))
         command.append(f"output={self.output.destination}")
         say(f"To resume: {shlex.join(command)}")
 
     def _status_for_lock_file(self) -> dict[str, Any]:
-        return {"spent": self.budget.spent(), "doing": [self.doing(), *self.stalls]}
+        return {"spent": self.budget.spent(), "doing": [self.current_phase(), *self.stalls]}
 
     def _update_best_reward(self) -> None:
         best = self.checkpoints.best()
@@ -264,7 +271,7 @@ class Run:
         if self._has_final_weights() or self._ran_with_checkpoints_off():
             raise UsageError(f"{self.output.destination} already exists, with no checkpoint to resume. Choose another.")
         if self.settings.start_from:
-            parent_checkpoint(self.settings.start_from, self._stored_settings, self._inputs)
+            open_parent_checkpoint(self.settings.start_from, self._stored_settings, self._inputs)
 
     def _fork(self, start_from: str) -> None:
         """Copies the checkpoint that `start_from` names into the output, unless this fork has begun there before.
@@ -277,10 +284,10 @@ class Run:
         if not settings_in_output and not has_checkpoint_of_other_run:
             self.checkpoints.clear_after(name=None)  # This removes whatever a failed attempt has left.
             say(f"Forking {start_from}.")
-            fork(start_from, self.output.destination, self._stored_settings, self._inputs)
+            copy_parent_checkpoint(start_from, self.output.destination, self._stored_settings, self._inputs)
             return
         # Only the last parts of the two paths are compared, as the parent may have moved.
-        if last_name(settings_in_output.get("start_from") or "") != last_name(start_from):
+        if base_name(settings_in_output.get("start_from") or "") != base_name(start_from):
             raise UsageError(
                 f"{self.output.destination} holds a run that did not start from {start_from}. Choose another."
             )
@@ -295,9 +302,9 @@ class Run:
         return False
 
     def _has_final_weights(self) -> bool:
-        size_by_file = self.output.store.sizes("final")
+        size_by_file = self.output.store.file_sizes("final")
         return bool(size_by_file)
 
     def _ran_with_checkpoints_off(self) -> bool:
         checkpoint_settings = stored_settings(self.output.destination).get("checkpoint", {})
-        return checkpoint_settings.get("every") == 0 and self.output.store.has(METRICS)
+        return checkpoint_settings.get("every") == 0 and self.output.store.has(METRICS_FILE)

@@ -32,7 +32,7 @@ def row_fields(episode: Episode) -> dict[str, Any]:
     }
 
 
-def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
+def reply_fields(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
     """Returns the fields that describe one reply, but for its `info` and the `row_fields`."""
     return {
         "step": step,

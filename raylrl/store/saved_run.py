@@ -8,9 +8,9 @@ from pathlib import Path
 
 from raylrl.config.overrides import Tree
 from raylrl.errors import UsageError
-from raylrl.filesystem import Store, absolute
+from raylrl.filesystem import Store, absolute_place
 from raylrl.records import Row
-from raylrl.store.folder import DESCRIPTION, METRICS, SETTINGS, samples_file, stored_settings
+from raylrl.store.folder import METRICS_FILE, RUN_JSON_FILE, SETTINGS_FILE, samples_file, stored_settings
 from raylrl.store.stored_command import StoredCommand
 
 RUN_AT_STEP = re.compile(r"(?P<run>.+)@(?P<step>\d+|best|last|[a-z_]+-\d+)")
@@ -18,12 +18,12 @@ RUN_AT_STEP = re.compile(r"(?P<run>.+)@(?P<step>\d+|best|last|[a-z_]+-\d+)")
 SAMPLE_FILE = re.compile(r"step-(?P<step>\d+)\.jsonl")
 
 
-def run_and_step(text: str) -> tuple[str, str | None]:
+def parse_run_and_step(text: str) -> tuple[str, str | None]:
     """Returns the absolute folder and the step in a text like RUN@STEP. Without an @STEP, the step is None."""
     match = RUN_AT_STEP.fullmatch(text)
     if not match:
-        return absolute(text), None
-    return absolute(match["run"]), match["step"]
+        return absolute_place(text), None
+    return absolute_place(match["run"]), match["step"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class SavedRun:
     @staticmethod
     def open(place: str | Path) -> "SavedRun":
         """Returns the run in `place`. Raises if there is none."""
-        path = absolute(str(place))
+        path = absolute_place(str(place))
         if not stored_settings(path):
             raise UsageError(f"{path} holds no run: it has no run.json and config.yaml that can be read.")
         return SavedRun(path)
@@ -59,14 +59,14 @@ class SavedRun:
     @property
     def description(self) -> Row:
         """Returns the content of run.json, which has such facts as the numbers of rows and of steps."""
-        return dict(json.loads(self.store.read(DESCRIPTION)))
+        return dict(json.loads(self.store.read(RUN_JSON_FILE)))
 
     @property
     def metrics(self) -> list[Row]:
         """Returns a flat row of metrics for each step and for each evaluation."""
-        if not self.store.has(METRICS):
+        if not self.store.has(METRICS_FILE):
             return []
-        return self._read_lines(METRICS)
+        return self._read_lines(METRICS_FILE)
 
     @property
     def samples(self) -> list[Row]:
@@ -84,7 +84,7 @@ class SavedRun:
         `kind` is empty for training, "eval/" for evaluations, and "base/" for the evaluation before the warm-up.
         """
         steps = []
-        for name in self.store.sizes(f"samples/{kind}".rstrip("/")):
+        for name in self.store.file_sizes(f"samples/{kind}".rstrip("/")):
             match = SAMPLE_FILE.fullmatch(name)
             if match:
                 steps.append(int(match["step"]))
@@ -94,13 +94,15 @@ class SavedRun:
         """Returns a row for each reply of one step. `kind` is as in `sampled_steps`."""
         return self._read_lines(samples_file(step, kind))
 
-    def command(self) -> StoredCommand:
+    def stored_command(self) -> StoredCommand:
         """Returns the run's settings in the form in which a command that resumes, forks or rescores it takes them."""
-        return StoredCommand(self.path, run_json=self.store.read(DESCRIPTION), config_yaml=self.store.read(SETTINGS))
+        return StoredCommand(
+            self.path, run_json=self.store.read(RUN_JSON_FILE), config_yaml=self.store.read(SETTINGS_FILE)
+        )
 
     def trust(self) -> None:
         """Lets later commands run the code and call the servers that this run names, as `raylrl trust` does."""
-        self.command().trust()
+        self.stored_command().trust()
 
     def _all_samples(self, kind: str) -> list[Row]:
         samples = []

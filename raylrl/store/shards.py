@@ -19,7 +19,7 @@ from torch import Tensor
 from raylrl.errors import DamagedCheckpoint
 from raylrl.filesystem import Store, retry_storage
 from raylrl.liveness import STORAGE, tick
-from raylrl.store.checkpoints import Kind, Shard
+from raylrl.store.checkpoints import Shard, ShardKind
 
 SHARD_BYTES = 2**27
 """The most bytes of tensors in one shard. A single slice that is larger than this gets a shard to itself."""
@@ -36,7 +36,7 @@ class Slice(NamedTuple):
     """Shape: [elements]."""
 
 
-def encoded(kind: Kind, rank: int, slices: Iterable[Slice]) -> Iterator[tuple[Shard, bytes]]:
+def serialize_slices(kind: ShardKind, rank: int, slices: Iterable[Slice]) -> Iterator[tuple[Shard, bytes]]:
     """Serializes one rank's slices into shards, and yields each shard's record together with the bytes of its file.
 
     The bytes are a copy of the tensors, so training can go on while they are written.
@@ -60,7 +60,7 @@ def write(store: Store, shard: Shard, content: bytes) -> Shard:
     return shard.replace(crc32=zlib.crc32(content))
 
 
-def fill(store: Store, shards: Sequence[Shard], kind: Kind, targets: Iterable[Slice]) -> None:
+def load_into_slices(store: Store, shards: Sequence[Shard], kind: ShardKind, targets: Iterable[Slice]) -> None:
     """Overwrites the values of each slice in `targets`, in place, with the stored values of this `kind`.
 
     Raises `DamagedCheckpoint` if the shards lack any element of a target.

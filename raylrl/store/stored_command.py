@@ -65,7 +65,7 @@ class StoredCommand:
         return Path(self._description()["directory"])
 
     @property
-    def is_trusted(self) -> bool:
+    def is_trusted_by_this_user(self) -> bool:
         """Returns whether this user wrote these very files, or has said to trust them."""
         return is_trusted([self.run_json, self.config_yaml])
 
@@ -73,7 +73,7 @@ class StoredCommand:
         """Records that this user trusts these very files."""
         record_trust([self.run_json, self.config_yaml])
 
-    def seen_from_here(
+    def with_absolute_paths(
         self, tree: Tree, schema: type[BaseModel], sources: SourceTypes | None = None, named: Collection[str] = ()
     ) -> Tree:
         """Returns the settings in `tree`, with each relative path made absolute if it exists in the run's `directory`.

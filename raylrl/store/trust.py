@@ -25,7 +25,7 @@ from raylrl.config.secrets import is_undeclared_url, without_password
 from raylrl.config.settings import Settings
 from raylrl.console import printable
 from raylrl.errors import UsageError
-from raylrl.filesystem import SCHEMES, storage_errors
+from raylrl.filesystem import SCHEMES, as_storage_errors
 from raylrl.tasks.loading import task_names
 
 # These two are values of `Hazard.effect`.
@@ -67,7 +67,7 @@ def record_trust(files: Iterable[bytes]) -> None:
     """Records that this user trusts `files`, which are the contents of a run's run.json and config.yaml."""
     for content in files:
         marker = _marker_for(content)
-        with storage_errors("write to", marker.parent):
+        with as_storage_errors("write to", marker.parent):
             marker.parent.mkdir(mode=OWNER_ONLY_MODE, parents=True, exist_ok=True)
             marker.touch()
 
@@ -87,7 +87,7 @@ def _marker_for(content: bytes) -> Path:
     return state_path / "raylrl/trusted" / hashlib.sha256(content).hexdigest()
 
 
-def refusal(place: str, untrusted_hazards: Iterable[Hazard]) -> UsageError:
+def untrusted_run_error(place: str, untrusted_hazards: Iterable[Hazard]) -> UsageError:
     """Returns the error that lists the hazards of the untrusted run in `place`, and says how to trust that run."""
     listing = "".join(f"  {hazard}\n" for hazard in untrusted_hazards)
     return UsageError(
@@ -97,7 +97,7 @@ def refusal(place: str, untrusted_hazards: Iterable[Hazard]) -> UsageError:
     )
 
 
-def hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> list[Hazard]:
+def find_hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> list[Hazard]:
     """Returns the hazards among the settings in `tree`, as far as the settings' types show them.
 
     `schema` is the settings class of the task, and `sources` has that of each source of rows with a task of its own. A
@@ -115,13 +115,13 @@ def hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes
     return all_hazards
 
 
-def likely_hazards(tree: Tree) -> list[Hazard]:
-    """Returns what `hazards` returns, and also each plain text that looks like the name of a function.
+def find_likely_hazards(tree: Tree) -> list[Hazard]:
+    """Returns what `find_hazards` returns, and also each plain text that looks like the name of a function.
 
     Use this while the task's own code is not trusted. The task cannot be loaded then, and so cannot say which of its
     settings name functions.
     """
-    all_hazards = hazards(tree)
+    all_hazards = find_hazards(tree)
     for leaf in leaves(tree, Settings):
         is_plain_text = leaf.kind is None and isinstance(leaf.value, str)
         if not is_plain_text:

@@ -32,7 +32,7 @@ from raylrl.config.resolve import read_profile
 from raylrl.config.settings import Settings
 from raylrl.config.traits import Trait, names_with
 from raylrl.conversation.types import Message
-from raylrl.data.columns import IDS
+from raylrl.data.columns import ID_COLUMNS
 from raylrl.messages import as_messages
 from raylrl.records import BertScore, Episode, Execution, Reply, Row
 from raylrl.tasks.quoting import Material
@@ -451,7 +451,7 @@ class Task:
 
 def without_ids(row: Row) -> Row:
     """Returns the row without the columns that only name it, such as `id`. A row with no others is returned whole."""
-    content_columns = {name: value for name, value in row.items() if name not in IDS}
+    content_columns = {name: value for name, value in row.items() if name not in ID_COLUMNS}
     return content_columns or row
 
 

@@ -4,7 +4,7 @@ That release chose the held-out rows by each row's exact form, down to the order
 frozen copy of how it named a row's columns, normalised its messages and chose the id of its conversation. Never change
 what this file returns, not even to fix a fault.
 
-Nothing is checked here, so a row that release 0.1.0 would have refused may raise one of `NOT_READABLE_THEN`.
+Nothing is checked here, so a row that release 0.1.0 would have refused may raise one of `UNREADABLE_ROW_ERRORS`.
 A job is a task together with its settings.
 """
 
@@ -23,7 +23,7 @@ from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
 from raylrl.values import embedded_value
 
-NOT_READABLE_THEN = (AttributeError, IndexError, KeyError, TypeError, ValueError)
+UNREADABLE_ROW_ERRORS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 COPIED_TASK_MODULES = (
     "prompts.environment",
     "prompts.task",
@@ -51,7 +51,7 @@ ASSISTANT_CUE = "\n\nAssistant:"
 CODE_PROMPT_COLUMNS = ("prompt", "question", "text", "messages")
 
 
-class EarlierRows:
+class EarlierRowReader:
     """Treats rows as one job's task treated them in release 0.1.0."""
 
     def __init__(self, job: Job) -> None:
@@ -63,7 +63,7 @@ class EarlierRows:
         self._parses_messages: bool | None = None
         """Whether the user's `validate` replaces a row's `messages`. It is None until a row has shown that."""
 
-    def with_named_columns(self, row: Row) -> Row:
+    def rename_columns(self, row: Row) -> Row:
         """Returns a row of the file with the task's names for its columns."""
         row = _with_sharegpt_system_turn(row)
         names = _file_names_by_task_name(
@@ -75,30 +75,30 @@ class EarlierRows:
                 row[name] = int(row[name])
         return row
 
-    def validated(self, as_read: Row | None, as_now: Row) -> Row:
-        """Returns what the task's `validate` returned for a row in 0.1.0, or else `as_now`.
+    def validate(self, file_row: Row | None, todays_row: Row) -> Row:
+        """Returns what the task's `validate` returned for a row in 0.1.0, or else `todays_row`.
 
-        `as_read` is the row as `with_named_columns` returns it. It is None for a row that `Task.prepare` has made,
-        which is in no file. `as_now` is what `validate` returns for the row today.
+        `file_row` is the row as `rename_columns` returns it. It is None for a row that `Task.prepare` has made,
+        which is in no file. `todays_row` is what `validate` returns for the row today.
         """
-        with suppress(*NOT_READABLE_THEN):
-            if as_read is not None and self._built_in_module == "prompts.task":
-                return _with_prompt(as_read)
-            if as_read is not None and self._built_in_module == "prompts.environment":
-                has_prompt = "prompt" in as_read or "messages" in as_read
-                return _with_prompt(as_read) if has_prompt else as_read
-            if "messages" in as_now and not self._built_in_module:
-                return as_now | {"messages": self._messages(as_read, as_now)}
-        return as_now
+        with suppress(*UNREADABLE_ROW_ERRORS):
+            if file_row is not None and self._built_in_module == "prompts.task":
+                return _with_prompt(file_row)
+            if file_row is not None and self._built_in_module == "prompts.environment":
+                has_prompt = "prompt" in file_row or "messages" in file_row
+                return _with_prompt(file_row) if has_prompt else file_row
+            if "messages" in todays_row and not self._built_in_module:
+                return todays_row | {"messages": self._messages(file_row, todays_row)}
+        return todays_row
 
-    def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        """Returns each policy's first prompt for a row that `validated` gave."""
+    def first_prompt_by_policy(self, row: Row) -> dict[str, list[Message]]:
+        """Returns each policy's first prompt for a row that `validate` gave."""
         if self._built_in_module == "prompts.task":
             row = row | {"system": None}  # Release 0.1.0 left that column out of the prompt.
         return self._task.first_prompts(row)
 
     def conversation_id(self, row: Row) -> str:
-        """Returns the key by which a row that `validated` gave was held out or not."""
+        """Returns the key by which a row that `validate` gave was held out or not."""
         if self._has_own_ids:
             return self._task.conversation_id(row)
         match self._built_in_module:
@@ -124,26 +124,26 @@ class EarlierRows:
         common_columns = {"messages": "messages", "conversations": "messages", "id": "id", "sessionid": "session_id"}
         return common_columns | {_plain_name(name): name for name in self._task.columns}
 
-    def _messages(self, as_read: Row | None, as_now: Row) -> Any:
+    def _messages(self, file_row: Row | None, todays_row: Row) -> Any:
         """Returns a validated row's `messages` as in 0.1.0, for a task that is not in `COPIED_TASK_MODULES`."""
-        if as_read is None or "messages" not in as_read:
-            return _as_messages(as_now["messages"])
+        if file_row is None or "messages" not in file_row:
+            return _as_messages(todays_row["messages"])
         if type(self._task).validate is Task.validate:
-            return _as_messages(as_read["messages"])
+            return _as_messages(file_row["messages"])
         if self._parses_messages is None:
-            # A new instance of the task is mapped_by_user, as a user's task may remember the rows that it has seen.
+            # A new instance of the task is asked, as a user's task may remember the rows that it has seen.
             new_task = self._job.spec.build()
-            validated_row = new_task.validate(dict(as_read))
-            self._parses_messages = validated_row["messages"] is not as_read["messages"]
-        if isinstance(as_now["messages"], str):
-            return as_now["messages"]
+            validated_row = new_task.validate(dict(file_row))
+            self._parses_messages = validated_row["messages"] is not file_row["messages"]
+        if isinstance(todays_row["messages"], str):
+            return todays_row["messages"]
         if not self._parses_messages:
-            return as_read["messages"]
+            return file_row["messages"]
 
-        from_file = _as_messages(as_read["messages"])
-        from_task = _as_messages(as_now["messages"])
+        from_file = _as_messages(file_row["messages"])
+        from_task = _as_messages(todays_row["messages"])
         # Today's readers put the row's `system` column before its messages, which that release did not.
-        from_system_column = {"role": "system", "content": as_read.get("system")}
+        from_system_column = {"role": "system", "content": file_row.get("system")}
         if from_task[0] == from_system_column and from_file[0] != from_system_column:
             from_task = from_task[1:]
         # If the task changes no text, then in 0.1.0 it passed on the messages exactly as they were read from the file.

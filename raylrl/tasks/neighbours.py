@@ -6,7 +6,7 @@ The neighbours travel with the file, as other nodes may not have its folder.
 import ast
 from pathlib import Path
 
-from raylrl.filesystem import write_whole
+from raylrl.filesystem import write_atomically
 from raylrl.models.files import cache_folder
 from raylrl.records import digest
 
@@ -78,5 +78,5 @@ def folder_with(neighbours: Neighbours, folder: Path) -> Path:
     for relative_path, content in neighbours:
         copied_file = copy_folder / relative_path
         copied_file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(copied_file, content)  # The write is atomic, so another process never imports half a file.
+        write_atomically(copied_file, content)  # The write is atomic, so another process never imports half a file.
     return copy_folder

@@ -33,7 +33,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, TypedDict
 
-from raylrl.filesystem import write_whole
+from raylrl.filesystem import write_atomically
 from raylrl.models.files import cache_folder
 from raylrl.records import digest
 from raylrl.tasks.namesakes import means_neighbour
@@ -260,7 +260,7 @@ class UserFolder:
             setup_code = f"import {__name__}\n{__name__}.adopt({layout()!r})\n"
             setup_folder = cache_folder(f"modules/{digest(self.package + setup_code)}")
             setup_folder.mkdir(parents=True, exist_ok=True)
-            write_whole(setup_folder / f"{self.package}.py", setup_code.encode())
+            write_atomically(setup_folder / f"{self.package}.py", setup_code.encode())
             sys.path.append(str(setup_folder))
         return f"{self.package}.{name}"
 

@@ -56,7 +56,7 @@ async def train_offline(run: Run, data: Dataset, policies: Policies, report: Rep
         return metrics
 
     async def evaluate_if_due(step: int) -> None:
-        if not data.eval_due(step) or run.state.is_evaluated:  # A resumed run may have evaluated this step already.
+        if not data.is_eval_due(step) or run.state.is_evaluated:  # A resumed run may have evaluated this step already.
             return
         async with policies.checkpointer.lock:  # Whoever sends commands to the learners must hold this lock.
             metrics = await _held_out_metrics(run.job, policies, data.eval)

@@ -6,7 +6,7 @@ A *job* is a task with its settings. It is never changed in place, so each funct
 from contextlib import suppress
 
 from raylrl.config.data import EVAL, TRAIN
-from raylrl.data.readers import hub_repo
+from raylrl.data.readers import hub_repo_of
 from raylrl.models.files import hub_commits
 from raylrl.tasks.job import Job
 
@@ -16,7 +16,7 @@ def pin_data(job: Job) -> Job:
     data_settings = job.settings.data
     commits = {}
     for source in data_settings.sources(TRAIN, EVAL).values():
-        repo = hub_repo(source.path)
+        repo = hub_repo_of(source.path)
         if not repo:  # The rows are in a file or a bucket.
             continue
         from huggingface_hub import HfApi  # A job with only local rows is spared this slow import.

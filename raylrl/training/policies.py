@@ -26,7 +26,7 @@ from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.rows.dataset import Dataset
 from raylrl.store.checkpointer import Checkpointer
-from raylrl.store.inputs import check_model_is_unchanged, parts_of
+from raylrl.store.inputs import check_model_is_unchanged, digests_by_part_of
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.tasks.stages import Stage
@@ -87,12 +87,12 @@ class Policies:
             await gather_or_cancel([self._rollouts.start_all(), *policy_starts])
             await retry_until_stored(lambda: asyncio.to_thread(run.roll_back), run.settings.timeouts.storage_s)
             # The learners' weights are now those that `run.state` describes, if they came from a checkpoint.
-            self.checkpointer.matches_state = run.last_checkpoint is not None
+            self.checkpointer.weights_match_state = run.last_checkpoint is not None
             self.is_started = True
 
         system_prompts = _shared_system_prompts(run.job, data.train)
         # `layout` and `split` record which rows are trained on and which are held out.
-        run.state = run.state.replace(layout=data.split_digest, split=data.split, system_prompts=system_prompts)
+        run.state = run.state.replace(layout=data.layout_digest, split=data.split, system_prompts=system_prompts)
         self._report.begin(data.steps, data.counts())
         self._rollouts.steps = data.steps  # A task reads this total as `ctx.steps`.
 
@@ -101,7 +101,7 @@ class Policies:
         run = self._run
         for policy in self:
             if policy.name in run.state.staged:  # These are the policies that the warm-up exported.
-                await policy.start_rl_from(run.folder.warmed_up)
+                await policy.start_rl_from(run.folder.warmup_export_folder)
             if run.settings.kl.target:  # The coefficient adapts, so it goes on from the checkpoint's value.
                 policy.kl_coef = run.state.kl_coefs.get(policy.name) or policy.kl_coef
         # The name of the reward model that this run trains, if any.
@@ -141,7 +141,7 @@ class Policies:
 
         The autoscaler counts this time as learning. Under colocation, the GPUs go to no other role until it ends.
         """
-        async with self.checkpointer.holding_saves():
+        async with self.checkpointer.blocking_checkpoints():
             with self._rollouts.scaling.learning(), self._rollouts.pools.turn_gpus.turns.without_offers():
                 yield
 
@@ -168,14 +168,14 @@ class Policies:
 
     async def serve_reward_model(self, name: str) -> None:
         """Makes the scorer of the reward model `name` load the weights that this run has trained."""
-        trained_path = join_path(self._run.folder.stages, name)
+        trained_path = join_path(self._run.folder.stages_folder, name)
         job = self._run.job.with_model_settings(name, path=trained_path)
         await self._rollouts.set_model(name, job.settings.models[name])
 
     async def export(self) -> None:
         """Writes each policy to the run's final/ folder, as a standard Hugging Face model."""
         state = self._run.state
-        final_folder = self._run.folder.final
+        final_folder = self._run.folder.final_export_folder
         self._report.say_totals()
         self._report.progress.phase("Saving")
         # The check may raise. It is skipped in a run without checkpoints, where that would lose the trained weights.
@@ -191,7 +191,7 @@ class Policies:
             }
             if policy.name not in state.staged:  # RL began from the user's model, and not from the warm-up's export.
                 # The export records the digests of that model's files, so that an adapter's base can be verified.
-                metadata[START_DIGESTS] = parts_of(f"models.{policy.name}", input_digests)
+                metadata[START_DIGESTS] = digests_by_part_of(f"models.{policy.name}", input_digests)
             exports.append(policy.export(final_folder, **metadata))
         await gather_or_cancel(exports)
         say(f"The weights after step {state.step} are in {final_folder}")
@@ -212,7 +212,8 @@ class Policies:
         await checkpointer.write_logs()
         async with checkpointer.lock:
             await checkpointer.begin_save()  # The checkpoint is written in the background, beside the export.
-            if checkpointer.matches_state and self._is_in_main_stage():  # Weights of a half-done step are not exported.
+            # Weights of a half-done step are not exported.
+            if checkpointer.weights_match_state and self._is_in_main_stage():
                 await self.export()
             await retry_until_stored(checkpointer.save, self._run.settings.timeouts.storage_s)
 

@@ -177,7 +177,7 @@ class Policy:
 def remove_merged_models(run: Run) -> None:
     """Deletes the copies of the policies into which the warm-up's adapters were merged. A resume makes them again."""
     for name in run.job.roles.trained_models:
-        folder = _merge_folder(run.folder.warmed_up, name)
+        folder = _merge_folder(run.folder.warmup_export_folder, name)
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -39,9 +39,9 @@ def check_columns(job: Job, *sources: Source) -> None:
     if not job.roles.runs_rollouts:
         return
     for source in sources:
-        if not source.key.startswith(TRAIN):
+        if not source.setting_key.startswith(TRAIN):
             continue
-        source_job = job.for_source(source.key)  # Each source may have a task and columns of its own.
+        source_job = job.for_source(source.setting_key)  # Each source may have a task and columns of its own.
         first_item = source.items[0]
         if source_job.task.first_prompts(first_item.row) or source_job.task.is_raw(first_item.row):
             continue

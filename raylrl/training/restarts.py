@@ -44,10 +44,10 @@ async def run_with_restarts(run: Run, train: TrainFunction) -> None:
     pools: ModelPools | None = None
     keeps_pools = False
     with Progress() as progress:
-        run.doing = lambda: progress.doing  # This is what `raylrl status` shows.
+        run.current_phase = lambda: progress.doing  # This is what `raylrl status` shows.
         try:
             while True:
-                budget_overrun = run.budget.overrun()  # A message, if one of the `budget` settings has been reached.
+                budget_overrun = run.budget.exceeded_limit_message()
                 if budget_overrun:
                     _say_budget_is_spent(budget_overrun, run)
                     return

@@ -2,7 +2,7 @@
 
 A pair is a chosen text and a rejected one. The trained model runs as a *scorer*, an actor that the task calls in RL.
 A *job* is a task with its settings, and an `Item` is a data row with its id. No checkpoint is taken within
-`checkpointer.holding_saves()`.
+`checkpointer.blocking_checkpoints()`.
 """
 
 import math
@@ -56,7 +56,7 @@ async def train_reward_model(
     learner = await policies.new_reward_learner(name)
     results: list[Any] = await gather_or_cancel([_build_pairs(run, rows, name, rollouts, report), learner.start()])
     pairs: list[Pair] = results[0]
-    async with checkpointer.holding_saves():
+    async with checkpointer.blocking_checkpoints():
         policies.reward_learners[name] = learner  # From here on, checkpoints include the reward model.
         await checkpointer.restore(name)  # This does nothing unless the run resumes within this stage.
 
@@ -77,7 +77,7 @@ async def train_reward_model(
 
 async def _build_pairs(run: Run, rows: Sequence[Item], name: str, rollouts: Rollouts, report: Report) -> list[Pair]:
     """Returns the task's pairs for `rows`. The run folder keeps them, so that a resume trains on the same ones."""
-    stored_pairs = run.folder.pairs()
+    stored_pairs = run.folder.read_pairs()
     if stored_pairs:
         return stored_pairs
     calls = (rollouts.preferences(item, episode_id=f"pairs-{number}") for number, item in enumerate(rows))
@@ -98,10 +98,10 @@ async def _build_pairs(run: Run, rows: Sequence[Item], name: str, rollouts: Roll
 async def _export_and_end_stage(run: Run, name: str, learner: LearnerGroup, policies: Policies) -> str:
     """Exports the reward model, stops its learner, and moves the run on to RL. Returns where the export is."""
     checkpointer = policies.checkpointer
-    destination = join_path(run.folder.stages, name)
-    async with checkpointer.holding_saves():
+    destination = join_path(run.folder.stages_folder, name)
+    async with checkpointer.blocking_checkpoints():
         await retry_until_stored(partial(learner.call, "export", destination), run.settings.timeouts.storage_s)
-        await checkpointer.written()  # The learner may still be writing its part of a checkpoint.
+        await checkpointer.wait_for_write()  # The learner may still be writing its part of a checkpoint.
         del policies.reward_learners[name]
         await learner.stop()
         run.end_stage()

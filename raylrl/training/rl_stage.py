@@ -87,7 +87,7 @@ class RlStage:
 
     async def sync_weights_if_due(self, step: int) -> None:
         """Sends the learners' weights to the engines every `sync.every` steps, and for a checkpoint or evaluation."""
-        if self._run.sync_due(step) or self._data.eval_due(step):
+        if self._run.is_sync_due(step) or self._data.is_eval_due(step):
             with self._report.timed("sync"):
                 self._step_metrics |= await self._policies.sync_weights(version=step)
 
@@ -100,7 +100,7 @@ class RlStage:
         """Evaluates on the held-out rows if `step` is due, and takes a checkpoint if the result is the best so far."""
         state = self._run.state
         was_evaluated_before_resume = state.step == step and state.is_evaluated
-        if not self._data.eval_due(step) or was_evaluated_before_resume:
+        if not self._data.is_eval_due(step) or was_evaluated_before_resume:
             return
         metrics, episodes = await evaluate(self._run.job, self._rollouts, self._data.eval, self._report.progress)
         self._report.log_eval(step, metrics, episodes)
@@ -113,11 +113,13 @@ class RlStage:
         This matters if the last steps fell in an outage that was too short to stop the run.
         """
         if self._run.state.step < self._data.steps:
-            self._run.advance(step=self._data.steps, is_evaluated=True, **self._buffer.state)
+            self._run.advance_state(step=self._data.steps, is_evaluated=True, **self._buffer.state)
 
     def _record(self, step: int, episodes: Sequence[Episode]) -> None:
         """Logs the step, and advances the state from which the run would resume."""
         logged_metrics = self._report.log_step(step, self._step_metrics, episodes)
         self._guards.update(logged_metrics, episodes)
         if not self._buffer.judge_outage:
-            self._run.advance(step=step, kl_coefs=self._policies.kl_coefs, **self._buffer.state, **self._guards.state)
+            self._run.advance_state(
+                step=step, kl_coefs=self._policies.kl_coefs, **self._buffer.state, **self._guards.state
+            )

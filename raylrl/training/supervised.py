@@ -33,10 +33,11 @@ async def train_supervised(
     prints_each_step = run.stage is run.job.roles.main_stage
     for step in range(run.state.step + 1, steps + 1):
         report.progress.phase(f"{title} {step}/{steps}", is_routine=prints_each_step)
-        async with checkpointer.holding_saves():  # No checkpoint may be taken between the update and `advance`.
+        # No checkpoint may be taken between the update and `advance_state`.
+        async with checkpointer.blocking_checkpoints():
             metrics = await take_step(step)
             report.log_supervised(run.state.stage, step, metrics)
-            run.advance(step=step)
+            run.advance_state(step=step)
         await checkpointer.save_if_due()
         guards.update(metrics)
         guards.check()

@@ -94,9 +94,9 @@ class Supervisor:
                     raise learner.failure
                 learner_nodes.update(learner.nodes)
             if self._run.lock.is_lost:  # Another process has taken over the run folder.
-                self._run.lock.confirm()  # This raises, and names the cause.
+                self._run.lock.check_still_held()  # This raises, and names the cause.
             self._check_draining(learner_nodes)
-            budget_overrun = self._run.budget.overrun()
+            budget_overrun = self._run.budget.exceeded_limit_message()
             if budget_overrun and not self._policies.is_finishing:
                 raise BudgetSpent(budget_overrun)
 

@@ -24,7 +24,7 @@ from raylrl.models.files import is_fine_tuned
 from raylrl.records import Batch, Example, derive_seed
 from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.rows.examples import taught, written_example
+from raylrl.rows.examples import demonstrations_to_train_on, tokenize_demonstration
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.tasks.stages import Stage
@@ -75,12 +75,12 @@ async def _end_warmup(run: Run, batches: list[SftBatch], policies: Policies, rep
             policies_to_export.append(policy)
 
     checkpointer = policies.checkpointer
-    async with checkpointer.holding_saves():
+    async with checkpointer.blocking_checkpoints():
         if policies_to_export:
             report.progress.phase("Saving the warm-up's result")
-            await checkpointer.written()  # A learner may be replaced, and must first have written its shards.
+            await checkpointer.wait_for_write()  # A learner may be replaced, and must first have written its shards.
             await gather_or_cancel(_export_as_start(policy, run) for policy in policies_to_export)
-            say(f"The weights after the warm-up are in {run.folder.warmed_up}")
+            say(f"The weights after the warm-up are in {run.folder.warmup_export_folder}")
         await policies.reset_optimizer_and_reference()
         exported_names = [policy.name for policy in policies_to_export]
         # `staged` tells a resumed run which policies to load from the export. `earlier_seeds` was about this stage's
@@ -91,8 +91,8 @@ async def _end_warmup(run: Run, batches: list[SftBatch], policies: Policies, rep
 
 async def _export_as_start(policy: Policy, run: Run) -> None:
     """Exports a warmed-up policy, and makes that export the model that RL starts from."""
-    await policy.export(run.folder.warmed_up, split=run.state.split)
-    has_new_learner = await policy.start_rl_from(run.folder.warmed_up)
+    await policy.export(run.folder.warmup_export_folder, split=run.state.split)
+    has_new_learner = await policy.start_rl_from(run.folder.warmup_export_folder)
     if has_new_learner:
         await policy.start()
 
@@ -181,7 +181,7 @@ def _examples_of(job: Job, name: str, item: Item, demonstrations: Demonstrations
     """Returns the examples that one row gives the policy `name`. None stands for a demonstration that is skipped."""
     source_job = job.for_source(item.source)
     try:
-        conversations = taught(demonstrations.get(name, []))  # Only those whose last turn is to be trained on.
+        conversations = demonstrations_to_train_on(demonstrations.get(name, []))
         return [_example_of(source_job, name, conversation) for conversation in conversations]
     except PromptTooLong as error:
         raise PromptTooLong(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
@@ -195,7 +195,7 @@ def _example_of(job: Job, name: str, conversation: Conversation) -> Example | No
     """Returns a demonstration as tokens, or None if it is too long and the user has chosen to skip long rows."""
     max_tokens = job.settings.warmup.max_tokens or math.inf
     try:
-        return written_example(job, name, conversation, max_tokens)
+        return tokenize_demonstration(job, name, conversation, max_tokens)
     except PromptTooLong:
         if job.settings.data.skips_long_rows:
             return None

@@ -36,7 +36,7 @@ def stored_run(llama, tmp_path):
         data = f"data.train={write_lines(tmp_path / 'rows.jsonl', rows)}", f"reward={tmp_path}/rewards.py:{reward}"
         job = job_of(*data, *tiny(llama), "batch.group_size=2", *words, task=task)
         folder = RunFolder(tmp_path / name)
-        items = read_source(job, "data.train", measure=None).items
+        items = read_source(job, "data.train", length_check=None).items
         worker = local_worker(job)
         folder.write_settings(job.settings, {}, job.user_settings)
         folder.add_samples(1, [await worker.rollout(item, f"1-{place}") for place, item in enumerate(items)], kind)

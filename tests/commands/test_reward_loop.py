@@ -36,7 +36,7 @@ def words(tmp_path, llama):
 
 async def stored_run(folder, *words, task="prompts"):
     job, run = job_of(*words, task=task), RunFolder(folder)
-    items = read_source(job, "data.train", measure=None).items
+    items = read_source(job, "data.train", length_check=None).items
     worker = local_worker(job)
     episodes = [await worker.rollout(item, f"1-{n}") for n, item in enumerate(items[:3])]
     run.write_settings(job.settings, {"steps": 4}, job.user_settings)

@@ -124,7 +124,7 @@ def rows_by_format(tmp_path_factory):
     found = {}
     for name, source in sources.items():
         job = job_of("algo=sft", f"data.train={source}", task="prompts")
-        found[name] = [item.row for item in read_source(job, "data.train", measure=None).items]
+        found[name] = [item.row for item in read_source(job, "data.train", length_check=None).items]
     return found
 
 

@@ -11,8 +11,8 @@ import pytest
 from raylrl.data import cache
 from raylrl.errors import UsageError
 from raylrl.rows import sources
-from raylrl.rows.dataset import split
-from raylrl.rows.sources import check_length, read_source
+from raylrl.rows.dataset import build_dataset
+from raylrl.rows.sources import check_prompt_length, read_source
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 
 ROWS = [{"messages": f"cough {number}", "session_id": number} for number in range(20)]
@@ -59,16 +59,23 @@ def file(tmp_path):
     return write_lines(tmp_path / "rows.jsonl", ROWS)
 
 
-def read(file, *words, task="learn2ask", measure=None):
-    return read_source(job_of(f"data.train={file}", *words, task=task), "data.train", measure=measure)
+def read(file, *words, task="learn2ask", length_check=None):
+    return read_source(job_of(f"data.train={file}", *words, task=task), "data.train", length_check=length_check)
 
 
 def test_a_file_that_comes_again_is_not_read_and_gives_the_same(file, folder, reads, capsys):
     def seen(*words):
         job = job_of(f"data.train={file}", "data.on_bad_row=skip", *words)
-        source = read_source(job, "data.train", measure=None)
-        data = split(job, source)
-        return list(data.train), data.eval, data.split_digest, source.digest, source.skipped, capsys.readouterr().err
+        source = read_source(job, "data.train", length_check=None)
+        data = build_dataset(job, source)
+        return (
+            list(data.train),
+            data.eval,
+            data.layout_digest,
+            source.rows_digest,
+            source.skipped_count,
+            capsys.readouterr().err,
+        )
 
     write_lines(file, [*ROWS[:5], {"messages": ""}, *ROWS[5:]])
     first = seen()
@@ -107,18 +114,18 @@ def test_all_that_makes_a_prompt_longer_is_noticed(file, llama, tmp_path):
 
     def refused(*more):
         with pytest.raises(UsageError, match="too long"):
-            read(file, *words, *more, measure=check_length)
+            read(file, *words, *more, length_check=check_prompt_length)
 
     prompt.write_text("Ask.")
     template.write_text("{{ messages[-1].content }}")
     for more in ([], [f"models.policy.chat_template={template}"]):
-        read(file, *words, *more, measure=check_length)
+        read(file, *words, *more, length_check=check_prompt_length)
     for word in ("data.max_prompt_tokens=5", "models.policy.sampling.max_tokens=995", "eval.sampling.max_tokens=995"):
         refused(word)
     template.write_text("{{ 'x ' * 2000 }}")
     refused(f"models.policy.chat_template={template}")
     prompt.write_text("x " * 2000)
-    read(file, *words, measure=None)
+    read(file, *words, length_check=None)
     refused()
     prompt.write_text("Ask.")
     shutil.copy(template, model / "chat_template.jinja")
@@ -169,7 +176,7 @@ def test_a_change_of_the_problems_that_profiles_get_is_noticed(tmp_path):
 def test_rows_that_are_evaluated_on_are_left_out_after_that_set_changes(file, tmp_path):
     for count in (2, 5, 5):
         job = job_of(f"data.train={file}", f"data.eval={write_lines(tmp_path / 'eval.jsonl', ROWS[:count])}")
-        data = split(job, *(read_source(job, key, measure=None) for key in ("data.train", "data.eval")))
+        data = build_dataset(job, *(read_source(job, key, length_check=None) for key in ("data.train", "data.eval")))
         assert [item.row["session_id"] for item in data.train] == list(range(count, len(ROWS)))
 
 

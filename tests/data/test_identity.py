@@ -7,7 +7,7 @@ import pytest
 
 from raylrl.data.identity import identity_as_hex, identity_of
 from raylrl.errors import UsageError
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import read_source, read_sources
 from raylrl.tasks.prompts.task import Prompts
 from tests.support.local import PLAIN_TASK, job_of, said, write_lines
@@ -50,7 +50,7 @@ def data_of(llama, tmp_path):
     def run(*words, task="prompts", **sources):
         files = [f"data.{key.replace('_', '.')}={write_lines(tmp_path / key, rows)}" for key, rows in sources.items()]
         job = job_of(*tiny(llama), *files, *([REWARD] if task == "prompts" else []), *words, task=task)
-        return split(job, *read_sources(job))
+        return build_dataset(job, *read_sources(job))
 
     return run
 
@@ -201,7 +201,7 @@ def test_a_rows_identity_does_not_depend_on_its_files_format(tmp_path):
     table.write_text('id,messages\n7,"line one\r\nline two"\n', newline="")
     lines = write_lines(tmp_path / "rows.jsonl", [{"messages": said("line one\nline two")}])
     sources = [
-        read_source(job_of(f"data.train={file}", task=PLAIN_TASK), "data.train", measure=None)
+        read_source(job_of(f"data.train={file}", task=PLAIN_TASK), "data.train", length_check=None)
         for file in (table, lines)
     ]
     assert sources[0].items[0].identity == sources[1].items[0].identity

@@ -6,7 +6,7 @@ import pytest
 from raylrl import read_rows
 from raylrl.data import checks, delimited, json_rows
 from raylrl.errors import UsageError
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import read_source
 from tests.support.local import job_of, write_lines
 
@@ -45,7 +45,7 @@ def test_the_rows_are_not_held_in_memory(tmp_path, as_array):
             file.write_text(json.dumps(rows))
         tracemalloc.start()
         try:
-            data = split(job, read_source(job, "data.train", measure=None))
+            data = build_dataset(job, read_source(job, "data.train", length_check=None))
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()

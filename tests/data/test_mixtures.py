@@ -6,7 +6,7 @@ import pytest
 from raylrl.data.items import Item
 from raylrl.data.order import Mixture, shuffled_batches
 from raylrl.errors import UsageError
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import read_sources
 from tests.support.local import job_of, local_worker, read_lines, replies_of, write_lines
 
@@ -19,7 +19,7 @@ def rows_in(folder, name, count, column="prompt"):
 
 def data_of(llama, *words):
     job = job_of(f"models.policy.path={llama}", REWARD, *words, task="prompts")
-    return job, split(job, *read_sources(job))
+    return job, build_dataset(job, *read_sources(job))
 
 
 @pytest.mark.parametrize(("weights", "size"), [((1, 1), 8), ((3, 1), 8), ((0.7, 0.2, 0.1), 16), ((5, 2), 3)])

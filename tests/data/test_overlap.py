@@ -5,7 +5,7 @@ import pytest
 from raylrl.data.readers import read_records
 from raylrl.errors import UsageError
 from raylrl.records import digest
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import read_sources
 from tests.support.local import job_of, write_lines
 from tests.support.runs import tiny
@@ -19,7 +19,7 @@ def split_of(llama, tmp_path):
             rows = [{"cid": f"{name}_{number}", "messages": f"question {number}"} for number in numbers]
             words.append(f"data.{key}={write_lines(tmp_path / name, rows)}")
         job = job_of(*tiny(llama), *words)
-        return [item.id for item in split(job, *read_sources(job), **options).train]
+        return [item.id for item in build_dataset(job, *read_sources(job), **options).train]
 
     return run
 
@@ -31,7 +31,7 @@ def test_a_prompt_that_is_in_both_is_not_trained_on_whatever_its_id(split_of):
 
 
 def test_a_run_that_began_on_every_row_and_a_source_named_twice_keep_them_all(split_of):
-    assert split_of(("a", [1, 2]), ("b", [2]), split_digest=digest([True, True])) == ["a_1", "a_2"]
+    assert split_of(("a", [1, 2]), ("b", [2]), layout_digest=digest([True, True])) == ["a_1", "a_2"]
     assert split_of(("a", [1, 2]), ("a", [1, 2])) == ["a_1", "a_2"]
 
 
@@ -47,7 +47,7 @@ def test_the_seed_moves_no_row_across_the_split(llama, tmp_path):
 
     def held_out_ids(seed):
         job = job_of(*tiny(llama), f"data.train={rows}", f"seed={seed}")
-        return [item.id for item in split(job, *read_sources(job)).eval]
+        return [item.id for item in build_dataset(job, *read_sources(job)).eval]
 
     assert held_out_ids(0) == held_out_ids(1)
     assert len(held_out_ids(0)) > 5

@@ -10,8 +10,8 @@ import pytest
 from raylrl.data import parallel
 from raylrl.data.parallel import parallel_map
 from raylrl.errors import RunError, UsageError
-from raylrl.rows.dataset import split
-from raylrl.rows.sources import check_length, read_source
+from raylrl.rows.dataset import build_dataset
+from raylrl.rows.sources import check_prompt_length, read_source
 from tests.support.local import job_of, write_lines
 
 DEDUPLICATING = """
@@ -54,11 +54,11 @@ def test_results_come_in_order_and_a_warning_once(capsys):
 def test_workers_give_the_rows_split_and_errors_of_one_process(tmp_path, llama, monkeypatch, capsys, on_bad_row):
     def outcome():
         try:
-            source = read_source(job, "data.train", measure=check_length)
-            data = split(job, source)
+            source = read_source(job, "data.train", length_check=check_prompt_length)
+            data = build_dataset(job, source)
         except UsageError as error:
             return str(error)
-        return list(data.train), data.eval, source.digest, capsys.readouterr().err
+        return list(data.train), data.eval, source.rows_digest, capsys.readouterr().err
 
     def prompt_of(number):
         if number % 11 == 5:
@@ -81,7 +81,7 @@ def test_a_users_own_checks_see_every_row_in_one_process(tmp_path):
     task.write_text(DEDUPLICATING)
     file = write_lines(tmp_path / "rows.jsonl", [{"a": number % 50} for number in range(2000)])
     job = job_of(f"data.train={file}", task=task)
-    assert len(read_source(job, "data.train", measure=None).items) == len(job.task.seen) == 50
+    assert len(read_source(job, "data.train", length_check=None).items) == len(job.task.seen) == 50
 
 
 def test_a_worker_that_dies_is_reported():

@@ -4,7 +4,7 @@ import pytest
 
 from raylrl.data.columns import Columns
 from raylrl.data.order import shuffled_batches
-from raylrl.data.split_rule import hold_out, rank_of
+from raylrl.data.split_rule import rank_of, split_by_rank
 from raylrl.messages import as_messages
 from tests.support.local import job_of, said
 from tests.support.processes import ROOT
@@ -48,7 +48,9 @@ def test_a_bad_conversation_is_described(conversation, fault):
 
 def test_whole_conversations_are_held_out_whatever_their_order_and_whatever_is_appended():
     def held(items):
-        kept, out = hold_out(items, (rank_of(str(item // 3), None) for item in items), {"fraction": 0.2, "seed": None})
+        kept, out = split_by_rank(
+            items, (rank_of(str(item // 3), None) for item in items), {"fraction": 0.2, "seed": None}
+        )
         assert sorted([*kept, *out]) == sorted(items)
         assert not {item // 3 for item in kept} & {item // 3 for item in out}
         return set(out)
@@ -62,7 +64,7 @@ def test_whole_conversations_are_held_out_whatever_their_order_and_whatever_is_a
 @pytest.mark.parametrize("words", [["task=learn2ask"], ["task=rlaif"], ["task=prompts", f"reward={REWARD}"]])
 def test_a_session_is_the_same_however_its_number_was_saved(words):
     task = job_of(*words).task
-    rows = [Columns(task.columns).applied({"session_id": session_id}) for session_id in (12, 12.0, "12", 12.5)]
+    rows = [Columns(task.columns).to_task_row({"session_id": session_id}) for session_id in (12, 12.0, "12", 12.5)]
     assert [task.conversation_id(row) for row in rows] == ["12", "12", "12", "12.5"]
 
 

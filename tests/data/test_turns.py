@@ -18,7 +18,7 @@ LOG = (
 
 def rows_of(file, *words, task="learn2ask"):
     job = job_of(f"data.train={file}", *words, task=task)
-    return [item.row for item in read_source(job, "data.train", measure=None).items]
+    return [item.row for item in read_source(job, "data.train", length_check=None).items]
 
 
 def test_a_log_with_one_turn_in_each_row_gives_its_conversations(tmp_path):

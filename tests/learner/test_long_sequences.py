@@ -86,7 +86,7 @@ def run_cases(folder, results):
         next_update(trainer)
         saved_by_rank = [None] * size
         torch.distributed.all_gather_object(saved_by_rank, snapshot(trainer.model, str(results / "saved"))())
-        saved = SavedModel.joined(saved_by_rank)
+        saved = SavedModel.merge_ranks(saved_by_rank)
         (results / f"saved-{torch.distributed.get_rank()}.json").write_text(saved.model_dump_json())
     else:
         saved = SavedModel.model_validate_json((results / "saved-0.json").read_text())

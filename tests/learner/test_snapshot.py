@@ -49,7 +49,7 @@ def next_update(trainer):
 def saved_by_all(trainer, place):
     saved_by_rank = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(saved_by_rank, snapshot(trainer.model, str(place))())
-    return SavedModel.joined(saved_by_rank)
+    return SavedModel.merge_ranks(saved_by_rank)
 
 
 def resumed(folder, words, place, saved):

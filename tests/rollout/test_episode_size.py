@@ -11,7 +11,7 @@ from raylrl.commands.rescore import replies_from_samples
 from raylrl.records import Episode, Reply
 from raylrl.rollout.openai_api import ChatRequest
 from raylrl.store.json_lines import json_line
-from raylrl.store.samples import sample_line
+from raylrl.store.samples import reply_fields
 from tests.support.models import CALL
 from tests.support.turns import dictated
 
@@ -89,7 +89,7 @@ async def test_a_trajectorys_sample_line_grows_likewise_and_gives_back_each_turn
     for turns in (5, 50):
         episode = pickle.loads(pickle.dumps(await episode_of(llama, way, turns)))
         (reply,) = episode.replies
-        lines.append(json_line(sample_line(1, episode, reply)))
+        lines.append(json_line(reply_fields(1, episode, reply)))
     print(f"{way.__name__}: lines of {len(lines[0])} and {len(lines[1])} bytes")
     assert len(lines[1]) < 13 * len(lines[0])
     (given,) = replies_from_samples([json.loads(lines[1])])["policy"]

@@ -7,7 +7,7 @@ import pytest
 from raylrl import Episode, Reply
 from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.outage import OutageWatch
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import read_sources
 from raylrl.store.checkpoints import RunState
 from raylrl.store.samples import row_hash
@@ -26,7 +26,9 @@ async def sampled(job, is_solved, steps, retired=()):
         return Episode(name, item.id, item.row, [Reply("policy", "", "stop", reward=float(is_solved(item)))])
 
     rollouts = SimpleNamespace(job=job, rollout=rollout, outages=OutageWatch(job.settings))
-    with Buffer(rollouts, split(job, *read_sources(job)).train, 1000, RunState(retired=list(retired))) as buffer:
+    with Buffer(
+        rollouts, build_dataset(job, *read_sources(job)).train, 1000, RunState(retired=list(retired))
+    ) as buffer:
         taken = []
         for _ in range(steps):
             taken.append([items[episode.id] for episode in await buffer.sample_episodes()])

@@ -19,7 +19,7 @@ def test_a_budget_counts_on_from_the_latest_record_of_earlier_starts(monkeypatch
     clock.hours = 1
     budget.add(gpus=2, judge_tokens=20)
     assert budget.spent() == Spent(hours=3, gpu_hours=26, judge_tokens=120)
-    assert not budget.overrun()
+    assert not budget.exceeded_limit_message()
     clock.hours = 3
     budget.add(gpus=0, judge_tokens=10)
-    assert f"budget.{name}={limit} is spent" in budget.overrun()
+    assert f"budget.{name}={limit} is spent" in budget.exceeded_limit_message()

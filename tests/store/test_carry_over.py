@@ -184,7 +184,7 @@ def test_a_fork_with_another_seed_shuffles_only_the_rest_of_the_warm_up(words, t
     parent, data = begun(*words, f"output={tmp_path}/run")
     saved(parent, 0)
     parent.checkpoints.clear_after(None)
-    parent.advance(stage="warmup", step=3)
+    parent.advance_state(stage="warmup", step=3)
     parent.checkpoints.commit(parent.new_checkpoint())
     fork, _ = begun(f"start_from={tmp_path}/run", f"output={tmp_path}/fork", "seed=1")
 

@@ -6,10 +6,10 @@ import pytest
 from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import Source, read_sources
 from raylrl.sizing.fitting import fit_to_gpus
-from raylrl.store.changes import allowed_changes
+from raylrl.store.changes import check_resume_changes
 from raylrl.store.checkpoints import Checkpoint, RunState
 from raylrl.store.folder import RunFolder
 from tests.support.checkpoints import run_of
@@ -27,7 +27,7 @@ def resume(llama, tmp_path):
         return run_of(job, read_sources(job))
 
     run = read({})
-    run.advance(stage="step", step=4)
+    run.advance_state(stage="step", step=4)
     run.checkpoints.commit(run.new_checkpoint())
     return lambda changes: read(changes).changes
 
@@ -73,15 +73,15 @@ def test_rows_and_models_may_move_but_not_change(resume, llama, tmp_path):
 def test_a_resume_that_would_shuffle_other_rows_is_refused():
     job = job_of(task=PLAIN_TASK)
     items = [Item(str(n), {"messages": str(n)}) for n in range(20)]
-    state = RunState(stage="step", step=1, rows_trained=8, layout=split(job, Source("", items)).split_digest)
-    assert split(job, Source("moved", items)).resumed(state, job.settings).steps == 30
+    state = RunState(stage="step", step=1, rows_trained=8, layout=build_dataset(job, Source("", items)).layout_digest)
+    assert build_dataset(job, Source("moved", items)).resumed(state, job.settings).steps == 30
     with pytest.raises(UsageError, match=r"other rows.*skipped.*held out"):
-        split(job, Source("", items[1:])).resumed(state, job.settings)
+        build_dataset(job, Source("", items[1:])).resumed(state, job.settings)
 
 
 def test_a_run_is_not_finished_until_its_last_evaluation_is():
     job = job_of("steps=2")
-    data = split(job, Source("", [Item(str(n), {"session_id": n}) for n in range(20)]))
+    data = build_dataset(job, Source("", [Item(str(n), {"session_id": n}) for n in range(20)]))
     states = [
         RunState(stage="step", step=step, is_evaluated=is_evaluated)
         for step, is_evaluated in ((1, True), (2, False), (2, True))
@@ -96,7 +96,7 @@ def test_a_run_resumes_under_a_new_plan_and_keeps_the_models_and_contexts_that_i
         job_of(*words, "gpus=1", f"models.policy={{path: {llama}, max_model_len: 999}}", task=PLAIN_TASK)
     )
     run = run_of(first, read_sources(first))
-    run.advance(stage="step", step=4)
+    run.advance_state(stage="step", step=4)
     run.checkpoints.commit(run.new_checkpoint())
     RunFolder(tmp_path / "run").write_settings(first.settings, {})
 
@@ -118,7 +118,7 @@ def test_a_run_whose_settings_were_masked_by_other_rules_resumes():
         }
 
     stored = Checkpoint(state=RunState(), settings=settings("***", "hunter2"), inputs={}, policies=[], models={})
-    assert allowed_changes(stored, settings("</s>", "***"), {}) == []
+    assert check_resume_changes(stored, settings("</s>", "***"), {}) == []
 
 
 @pytest.mark.parametrize("asked", [None, {}], ids=["0.1.0", "later"])

@@ -41,14 +41,14 @@ class Training:
 
     async def step(self, *, settle=True):
         number = self.run.state.step + 1
-        async with self.checkpointer.holding_saves():
+        async with self.checkpointer.blocking_checkpoints():
             for seed, trainer in enumerate(self.trainers.values(), 2 * number):
                 trainer.step(Batch("rl", random_groups(seed=seed), lr=1e-2))
             self.run.folder.add_metrics({"step": number, "time/step_s": 0})
-            self.run.advance(stage="step", step=number)
+            self.run.advance_state(stage="step", step=number)
         await self.checkpointer.save_if_due()
         if settle:
-            await self.checkpointer.written()
+            await self.checkpointer.wait_for_write()
         return self.weights()
 
     def weights(self):
@@ -177,9 +177,9 @@ async def test_a_step_that_fails_after_its_update_is_saved_and_one_that_fails_wi
     training = Training(tmp_path, trainers)
     for has_advanced in (True, False):
         with suppress(RunError):
-            async with training.checkpointer.holding_saves():
+            async with training.checkpointer.blocking_checkpoints():
                 if has_advanced:
-                    training.run.advance(stage="step", step=1)
+                    training.run.advance_state(stage="step", step=1)
                 raise RunError("The sync failed.")
         assert training.checkpointer.can_save == has_advanced
 
@@ -187,10 +187,10 @@ async def test_a_step_that_fails_after_its_update_is_saved_and_one_that_fails_wi
 async def test_a_checkpoint_whose_step_made_no_update_follows_the_next_step(trainers, tmp_path):
     training = Training(tmp_path, trainers, "checkpoint.every=3", keep=9)
     for step in (0, 1, 2, 4, 5):
-        async with training.checkpointer.holding_saves():
-            training.run.advance(stage="step", step=step)
+        async with training.checkpointer.blocking_checkpoints():
+            training.run.advance_state(stage="step", step=step)
         await training.checkpointer.save_if_due()
-        await training.checkpointer.written()
+        await training.checkpointer.wait_for_write()
     assert training.run.checkpoints.names() == ["step-000000", "step-000004"]
 
 
@@ -199,7 +199,7 @@ async def test_pruning_keeps_the_last_few_and_the_best(trainers, tmp_path):
     for reward in (0.1, 0.9, None, 0.3, 0.9, None):
         await training.step()
         await training.checkpointer.save_if_best(training.run.state.step, reward)
-        await training.checkpointer.written()
+        await training.checkpointer.wait_for_write()
     store = CheckpointStore(str(tmp_path))
     assert store.names() == [f"step-00000{n}" for n in (2, 5, 6)]
     assert store.best() == ("step-000002", 0.9)
@@ -217,7 +217,7 @@ async def test_training_goes_on_while_a_slow_store_takes_a_checkpoint(trainers, 
     first, *_ = [await training.step(settle=False) for _ in range(3)]
     assert training.run.checkpoints.names() == []
     is_open.set()
-    await training.checkpointer.written()
+    await training.checkpointer.wait_for_write()
     assert relative_error((await Training(tmp_path, trainers).resume()).weights(), first) == 0
 
 

@@ -9,7 +9,7 @@ import pytest
 from raylrl.commands.evaluate import rows_for
 from raylrl.errors import UsageError
 from raylrl.records import digest
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import read_source, read_sources
 from tests.support.earlier_rows import REWARD, written
 from tests.support.local import PLAIN_TASK, job_of, read_lines, said, write_lines
@@ -53,12 +53,12 @@ def test_a_run_resumes_again_and_again_with_the_rows_that_it_held_out(tmp_path, 
     held, source_digest = AS_RELEASED[case]
     job = job_of(*words, task=task)
     layout = digest([place not in held for place in range(40)])
-    source = read_source(job, "data.train", measure=None)
-    assert source.digest == source_digest
+    source = read_source(job, "data.train", length_check=None)
+    assert source.rows_digest == source_digest
     recorded = RECORDED
     for _ in range(2):
-        data = split(job, source, split_digest=layout, recorded=recorded)
-        assert (places(data.eval, source), data.split_digest) == (held, layout)
+        data = build_dataset(job, source, layout_digest=layout, recorded=recorded)
+        assert (places(data.eval, source), data.layout_digest) == (held, layout)
         recorded = json.loads(json.dumps(data.split))
 
 
@@ -66,18 +66,18 @@ def test_a_run_resumes_with_the_rows_that_its_seed_drew(tmp_path):
     task, words = written(tmp_path, "text")
     job = job_of(*words, "seed=3", "eval.max_rows=3", task=task)
     held = AS_RELEASED["text"][0]
-    source = read_source(job, "data.train", measure=None)
+    source = read_source(job, "data.train", length_check=None)
     layout = digest([place not in held for place in range(40)])
     drawn = [held[place] for place in (1, 4, 5)]  # As random.Random(3).sample(range(7), 3) gives.
-    assert places(split(job, source, split_digest=layout, recorded=RECORDED).eval, source) == drawn
+    assert places(build_dataset(job, source, layout_digest=layout, recorded=RECORDED).eval, source) == drawn
 
 
 def test_a_run_resumes_with_the_overlap_that_its_release_missed(llama, tmp_path):
     train = write_lines(tmp_path / "train", [{"prompt": text} for text in ("a", "b ", "c")])
     held = write_lines(tmp_path / "held", [{"prompt": "a"}, {"prompt": "b"}])
     job = job_of(REWARD, *tiny(llama), f"data.train={train}", f"data.eval={held}", task="prompts")
-    assert len(split(job, *read_sources(job), split_digest=digest([False, True, True])).train) == 2
-    assert len(split(job, *read_sources(job)).train) == 1
+    assert len(build_dataset(job, *read_sources(job), layout_digest=digest([False, True, True])).train) == 2
+    assert len(build_dataset(job, *read_sources(job)).train) == 1
 
 
 def test_an_export_is_evaluated_on_its_held_out_rows_less_those_that_another_source_had(llama, tmp_path):

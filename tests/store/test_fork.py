@@ -21,9 +21,9 @@ async def saved_run(llama, output, steps, *words):
     for step in range(1, steps + 1):
         trainer.step(Batch("rl", random_groups(seed=step), 1e-2))
         run.folder.add_metrics({"step": step, "time/step_s": 1})
-    run.advance(stage="step", step=steps, rows_trained=8 * steps, layout="some")
+    run.advance_state(stage="step", step=steps, rows_trained=8 * steps, layout="some")
     checkpointer = checkpointer_of(run, {"policy": trainer})
-    checkpointer.matches_state = True
+    checkpointer.weights_match_state = True
     await checkpointer.save()
     return trainer
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import read_sources
 from tests.support.checkpoints import checkpointer_of, run_of
 from tests.support.learner import relative_error, trainer_of, weights_of
@@ -72,10 +72,10 @@ def test_it_resumes_with_the_rows_that_it_held_out():
     job = job_of("config=run/config.yaml", "steps=3", task=PLAIN_TASK)
     sources = read_sources(job)
     state = run_of(job, sources).state
-    data = split(job, *sources, split_digest=state.layout).resumed(state, job.settings)
+    data = build_dataset(job, *sources, layout_digest=state.layout).resumed(state, job.settings)
     held_out_then = ["rows.jsonl:4", "rows.jsonl:5"]
     assert [item.id for item in data.eval] == held_out_then
-    assert [item.id for item in split(job, *sources).eval] != held_out_then
+    assert [item.id for item in build_dataset(job, *sources).eval] != held_out_then
 
 
 @pytest.mark.usefixtures("process_group")

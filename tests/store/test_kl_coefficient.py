@@ -14,9 +14,9 @@ async def test_a_changed_kl_coef_replaces_the_adapted_one(llama, tmp_path, proce
     words = [f"task={PLAIN_TASK}", f"models.policy.path={llama}", "data.train=rows", "kl.target=5"]
     run = run_of(load_job([*words, "kl.coef=0.1", f"output={tmp_path}/run"], lambda: 0))
     run.folder.write_settings(run.settings, {}, run.job.user_settings)
-    run.advance(stage="step", step=1, kl_coefs={"policy": 0.7})
+    run.advance_state(stage="step", step=1, kl_coefs={"policy": 0.7})
     checkpointer = checkpointer_of(run, {"policy": trainer_of(llama)})
-    checkpointer.matches_state = True
+    checkpointer.weights_match_state = True
     await checkpointer.save()
 
     place = [f"start_from={tmp_path}/run@1", f"output={tmp_path}/fork"] if is_fork else [f"output={tmp_path}/run"]

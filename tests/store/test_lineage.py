@@ -10,7 +10,7 @@ from raylrl.commands import evaluate
 from raylrl.commands.arguments import load_job
 from raylrl.data.order import shuffled_batches
 from raylrl.errors import UsageError
-from raylrl.rows.dataset import split_for
+from raylrl.rows.dataset import build_run_dataset
 from raylrl.rows.sources import read_sources
 from raylrl.store.output import Output
 from raylrl.store.run import Run
@@ -33,17 +33,21 @@ def begun(*words):
     """A run and its rows, as they stand before its first step."""
     job = load_job(list(map(str, words)), lambda: 0)
     sources = read_sources(job)
-    run = Run(job, Output(job.settings, "test", may_resume=True), {source.key: source.digest for source in sources})
+    run = Run(
+        job,
+        Output(job.settings, "test", may_resume=True),
+        {source.setting_key: source.rows_digest for source in sources},
+    )
     with run.locked():
-        data = split_for(run, sources)
-    run.state = run.state.replace(layout=data.split_digest, split=data.split)
+        data = build_run_dataset(run, sources)
+    run.state = run.state.replace(layout=data.layout_digest, split=data.split)
     return run, data
 
 
 def saved(run, steps, **state):
     """Commits a checkpoint with no weights, as if the run had made that many more steps."""
     rows = run.state.rows_trained + steps * run.settings.batch.prompts
-    run.advance(stage="step", step=run.state.step + steps, rows_trained=rows, **state)
+    run.advance_state(stage="step", step=run.state.step + steps, rows_trained=rows, **state)
     run.folder.write_settings(run.settings, {}, run.job.user_settings)
     run.checkpoints.commit(run.new_checkpoint())
 

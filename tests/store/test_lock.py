@@ -27,7 +27,7 @@ def test_a_live_run_keeps_others_out_and_hands_on_what_it_spent(tmp_path, holder
     first = holder(tmp_path)
     first.acquire()
     with (
-        first.renewed(lambda: {"spent": Spent(judge_tokens=7)}),
+        first.keep_renewed(lambda: {"spent": Spent(judge_tokens=7)}),
         pytest.raises(UsageError, match="in use"),
     ):
         RunLock(str(tmp_path)).acquire()
@@ -48,9 +48,9 @@ def test_a_silent_run_elsewhere_loses_its_hold_and_writes_nothing_when_it_wakes(
     frozen.acquire()
     successor = RunLock(str(tmp_path))
     successor.acquire()
-    with frozen.renewed(lambda: {"spent": Spent()}), pytest.raises(RunError, match="taken over"):
-        frozen.confirm()
-    successor.confirm()
+    with frozen.keep_renewed(lambda: {"spent": Spent()}), pytest.raises(RunError, match="taken over"):
+        frozen.check_still_held()
+    successor.check_still_held()
     assert not successor.is_lost
 
 

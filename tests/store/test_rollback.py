@@ -39,4 +39,4 @@ def test_the_logs_go_back_to_the_checkpoint_and_lose_a_torn_line(tmp_path, state
     cut_metrics(tmp_path, state)
     remove_later_files(Store(tmp_path), state)
     assert read_lines(tmp_path / "metrics.jsonl") == list(lines[:kept])
-    assert set(Store(tmp_path).sizes("samples")) == {*filter(None, files[:kept]), "my notes.txt"}
+    assert set(Store(tmp_path).file_sizes("samples")) == {*filter(None, files[:kept]), "my notes.txt"}

@@ -5,7 +5,7 @@ import yaml
 
 import raylrl as library
 from raylrl.errors import UsageError
-from raylrl.store.changes import allowed_changes
+from raylrl.store.changes import check_resume_changes
 from raylrl.store.checkpoints import Checkpoint, RunState
 from raylrl.store.inputs import input_digests
 from tests.support.local import PLAIN_TASK
@@ -100,7 +100,7 @@ def test_a_resume_from_another_folder_finds_its_code_and_notices_other_prose(pro
 
     def changes(*more):
         job = job_from(f"output={run}", *more)
-        return allowed_changes(checkpoint, job.settings.model_dump(mode="json"), input_digests(job, {}))
+        return check_resume_changes(checkpoint, job.settings.model_dump(mode="json"), input_digests(job, {}))
 
     assert changes() == []
     with pytest.raises(UsageError, match="system_prompt was Be kind"):
@@ -151,6 +151,6 @@ def test_prose_that_an_earlier_release_masked_is_asked_for_and_then_resumes(tmp_
     settings = yaml.safe_load((run / "config.yaml").read_text())
     checkpoint = Checkpoint(state=RunState(), settings=settings, inputs={}, policies=[], models={})
     job = job_from(f"output={run}", f"system_prompt={whole}")
-    assert allowed_changes(checkpoint, job.settings.model_dump(mode="json"), {}) == []
+    assert check_resume_changes(checkpoint, job.settings.model_dump(mode="json"), {}) == []
     with pytest.raises(UsageError, match="system_prompt was"):
-        allowed_changes(checkpoint, settings | {"system_prompt": whole.replace("first", "last")}, {})
+        check_resume_changes(checkpoint, settings | {"system_prompt": whole.replace("first", "last")}, {})

@@ -15,8 +15,8 @@ from raylrl.models import digests
 from raylrl.models.files import fingerprint
 from raylrl.models.merge import model_folder
 from raylrl.records import Batch
-from raylrl.rows.cache_keys import preparation_key
-from raylrl.store.fork import parent_checkpoint
+from raylrl.rows.cache_keys import preparation_digest
+from raylrl.store.fork import open_parent_checkpoint
 from raylrl.store.inputs import input_digests
 from tests.support.checkpoints import checkpointer_of, run_of
 from tests.support.learner import trainer_of
@@ -65,16 +65,16 @@ async def trained(base, output, *words):
     run, trainer = run_of(job), trainer_of(base, LORA)
     run.folder.write_settings(job.settings, {}, job.user_settings)
     trainer.step(Batch("rl", random_groups(), 1e-2))
-    run.advance(stage="step", step=1)
+    run.advance_state(stage="step", step=1)
     checkpointer = checkpointer_of(run, {"policy": trainer})
-    checkpointer.matches_state = True
+    checkpointer.weights_match_state = True
     await checkpointer.save()
     return output
 
 
 def fork(parent, base, *words):
     job = job_on(base, parent.with_name("fork"), *words)
-    return parent_checkpoint(str(parent), job.settings.model_dump(mode="json"), input_digests(job, {}))
+    return open_parent_checkpoint(str(parent), job.settings.model_dump(mode="json"), input_digests(job, {}))
 
 
 @pytest.mark.parametrize("part", CHANGES)
@@ -171,7 +171,7 @@ def test_a_merged_model_is_cached_by_what_its_base_holds(base):
 @pytest.mark.parametrize("part", ["weights", "chat template"])
 def test_prepared_rows_are_cached_by_what_their_judge_holds(base, llama, part):
     def key():
-        return preparation_key(job_of(f"models.judge.path={base}", f"models.policy.path={llama}"))
+        return preparation_digest(job_of(f"models.judge.path={base}", f"models.policy.path={llama}"))
 
     before = key()
     assert key() == before
@@ -186,5 +186,5 @@ def test_prepared_rows_are_cached_by_what_a_file_in_the_settings_holds(llama, tm
     for text in ("one", "two", "one"):
         (tmp_path / "words.txt").write_text(text)
         job = job_of(f"glossary={tmp_path}/words.txt", f"models.policy.path={llama}", task=tmp_path / "own.py")
-        keys.add(preparation_key(job))
+        keys.add(preparation_digest(job))
     assert len(keys) == 2

@@ -26,8 +26,12 @@ class LocalLearner:
 
 def run_of(job, sources=()):
     """It has read the job's output, and holds no lock."""
-    run = Run(job, Output(job.settings, "test", may_resume=True), {source.key: source.digest for source in sources})
-    run.changes = run.find_checkpoint()
+    run = Run(
+        job,
+        Output(job.settings, "test", may_resume=True),
+        {source.setting_key: source.rows_digest for source in sources},
+    )
+    run.changes = run.rewind_to_latest_checkpoint()
     return run
 
 

@@ -3,7 +3,7 @@
 import json
 
 from raylrl.commands.arguments import load_job
-from raylrl.store.folder import RunFolder, source_types
+from raylrl.store.folder import RunFolder, settings_types_by_source
 
 
 def job_from(*words, command="run"):
@@ -13,7 +13,7 @@ def job_from(*words, command="run"):
 def stored(folder, *words):
     """Writes the settings of a run with these words, and returns its folder."""
     job = job_from(*words, f"output={folder}")
-    RunFolder(folder).write_settings(job.settings, {}, job.user_settings, source_types(job))
+    RunFolder(folder).write_settings(job.settings, {}, job.user_settings, settings_types_by_source(job))
     return folder
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from raylrl.errors import UsageError
-from raylrl.rows.dataset import split
+from raylrl.rows.dataset import build_dataset
 from raylrl.rows.sources import read_source
 from tests.support.local import job_of
 
@@ -48,5 +48,5 @@ def test_a_task_from_another_package_is_found_by_name_with_its_typed_settings(tm
 @pytest.mark.parametrize("task", ["learn2ask", "text2chart", "tldr", "arxiv", "reflection", "rlaif", "gsm8k"])
 def test_a_cpu_recipe_holds_out_as_many_rows_as_it_evaluates(task):
     job = job_of(task=task)
-    dataset = split(job, read_source(job, "data.train", measure=None))
+    dataset = build_dataset(job, read_source(job, "data.train", length_check=None))
     assert len(dataset.eval) == job.settings.eval.max_rows == 48

@@ -6,7 +6,7 @@ import pytest
 
 from raylrl.errors import RunError
 from raylrl.report.progress import Progress
-from raylrl.rows.preparation import prepared
+from raylrl.rows.preparation import prepare_source
 from raylrl.rows.sources import read_source
 from tests.support.local import job_of, local_worker, said, write_lines
 
@@ -40,7 +40,7 @@ def prepare(tmp_path, llama, monkeypatch):
         monkeypatch.setenv("RAYLRL_CACHE", str(tmp_path / cache))
         job = job_of(f"data.train={write_lines(tmp_path / 'logs.jsonl', logs)}", f"models.policy.path={llama}", *words)
         rollouts = Rollouts(job, **faults)
-        source = await prepared(job, rollouts, read_source(job, "data.train", measure=None), Progress())
+        source = await prepare_source(job, rollouts, read_source(job, "data.train", length_check=None), Progress())
         return list(source.items), rollouts.asked
 
     return run

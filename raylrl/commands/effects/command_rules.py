@@ -17,7 +17,7 @@ from raylrl.commands.effects.usage import COMMAND, Usage
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.models import START
 from raylrl.config.overrides import Tree, merge, nested
-from raylrl.data.readers import hub_repo
+from raylrl.data.readers import hub_repo_of
 from raylrl.errors import did_you_mean
 from raylrl.rows.lineage import exported_ancestors
 from raylrl.tasks.job import Job
@@ -126,7 +126,7 @@ def _revision_rules(usage: Usage) -> Iterator[Unread]:
     data = usage.job.settings.data
     repos = set()
     for source in data.sources(TRAIN, EVAL).values():
-        repo = hub_repo(source.path)
+        repo = hub_repo_of(source.path)
         if repo:
             repos.add(repo)
     all_repos_have_a_revision = repos <= data.revisions.keys()

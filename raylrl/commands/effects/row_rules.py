@@ -17,9 +17,9 @@ from pathlib import Path
 
 from raylrl.commands.effects.usage import Usage
 from raylrl.config.data import EVAL, TRAIN
-from raylrl.data.checks import checked, well_formed
+from raylrl.data.checks import apply_check, check_well_formed
 from raylrl.data.readers import read_records
-from raylrl.data.turns import joined_turns, with_roles
+from raylrl.data.turns import join_turn_rows, map_speakers_to_roles
 from raylrl.errors import UsageError
 from raylrl.records import Row
 from raylrl.rows.sources import read_options
@@ -53,8 +53,8 @@ def holds_for_the_rows(rule: Unread, usage: Usage) -> bool:
 def _has_a_speaker(row: Row, speakers: list[str]) -> bool:
     """Returns whether the row has a turn by one of `speakers`, in any layout that raylrl reads."""
     # Mapping the speakers to two different roles gives two different rows only if one of the speakers occurs.
-    as_users = with_roles(row, dict.fromkeys(speakers, "user"))
-    as_assistants = with_roles(row, dict.fromkeys(speakers, "assistant"))
+    as_users = map_speakers_to_roles(row, dict.fromkeys(speakers, "user"))
+    as_assistants = map_speakers_to_roles(row, dict.fromkeys(speakers, "assistant"))
     return as_users != as_assistants
 
 
@@ -72,14 +72,14 @@ def _no_row_matches(job: Job, matches: Callable[[Row], bool]) -> bool:
             return False
         source_job = job.for_source(key)  # Each source of rows may have its own settings, such as its encoding.
         options = read_options(source_job)
-        rename_columns = options.columns.applied
+        rename_columns = options.columns.to_task_row
         try:
             raw_records = read_records(source.path, options)
             # A record holds either a row, as its `value`, or the `fault` that kept that row from being read. The next
             # line marks a malformed record with a fault, and renames the columns of any other.
-            renamed_records = (checked(well_formed(record), rename_columns) for record in raw_records)
+            renamed_records = (apply_check(check_well_formed(record), rename_columns) for record in raw_records)
             # A file with one message in each row has its rows joined into conversations.
-            for record in joined_turns(renamed_records, source_job.settings.data.turn_rows):
+            for record in join_turn_rows(renamed_records, source_job.settings.data.turn_rows):
                 if not record.fault and matches(record.value):
                     return False
         except UsageError:

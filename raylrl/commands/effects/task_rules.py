@@ -22,7 +22,7 @@ from raylrl.commands.effects.usage import Usage, is_built_in_task, is_under
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.settings import Settings
 from raylrl.conversation.turns import ATTACHMENT_KEYS
-from raylrl.data.columns import COMMON, SHAREGPT
+from raylrl.data.columns import COMMON_COLUMNS, SHAREGPT_COLUMN
 from raylrl.tasks.built_in import is_defined_by_user
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of
@@ -44,8 +44,8 @@ ALPACA_ANSWER_COLUMNS = ("output", "response")  # These are read only beside an 
 TURN_COLUMNS = ("role", "content", "turn")
 ANSWER_COLUMNS = ("answer", "solution", "reference", "ground_truth", "canonical_solution", "code")
 UNDECLARED_COLUMNS = (
-    *COMMON,
-    SHAREGPT,
+    *COMMON_COLUMNS,
+    SHAREGPT_COLUMN,
     *PROMPT_SHAPING_COLUMNS,
     *ALPACA_QUESTION_COLUMNS,
     *TURN_COLUMNS,

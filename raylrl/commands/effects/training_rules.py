@@ -22,7 +22,7 @@ from raylrl.config.algorithm import AdvantageSettings, KlSettings, PpoSettings
 from raylrl.config.settings import Settings
 from raylrl.config.stages import WarmupSettings
 from raylrl.store.checkpoint_store import CheckpointStore
-from raylrl.store.saved_run import run_and_step
+from raylrl.store.saved_run import parse_run_and_step
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of
 from raylrl.tasks.user_code import Keywords
@@ -83,8 +83,8 @@ def _rule_without_warmup(usage: Usage) -> Unread:
 
 def _start_from_rules(start_from: str) -> Iterator[Unread]:
     """Yields a rule for each stage that is already over in the checkpoint `start_from`, written as RUN@STEP."""
-    run_folder, step = run_and_step(start_from)
-    checkpoint_name = CheckpointStore(run_folder).name_for(step or "last")  # Such as "warmup-20" or "step-100".
+    run_folder, step = parse_run_and_step(start_from)
+    checkpoint_name = CheckpointStore(run_folder).resolve_name(step or "last")  # Such as "warmup-20" or "step-100".
     stage, _, _ = checkpoint_name.partition("-")
     advice = "Start a new run, from what `raylrl export` writes or from the base model."
     if stage != "warmup":

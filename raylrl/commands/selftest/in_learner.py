@@ -166,7 +166,7 @@ def check_save_and_resume(learner: Learner, settings: Settings, checkpoint_folde
     saved_by_rank: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(saved_by_rank, write_snapshot())
     del write_snapshot  # It holds a copy of the learner's state.
-    saved_by_all_ranks = SavedModel.joined(saved_by_rank)
+    saved_by_all_ranks = SavedModel.merge_ranks(saved_by_rank)
     # The checkpoint also has the KL penalty's reference model, which the next update depends on.
     restore(resumed.model, checkpoint_folder, saved_by_all_ranks, with_reference=True)
 

@@ -19,10 +19,10 @@ import yaml
 
 from raylrl.console import say
 from raylrl.errors import first_line
-from raylrl.filesystem import Store, last_name, write_whole
+from raylrl.filesystem import Store, base_name, write_atomically
 from raylrl.report.page.curves import describe_concerns, read_curves_by_stage
 from raylrl.report.page.samples import MAX_SAMPLE_BYTES, SampleChunk, SamplePacker, read_from_first_store
-from raylrl.store.folder import METRICS, PAGE, SETTINGS
+from raylrl.store.folder import METRICS_FILE, REPORT_FILE, SETTINGS_FILE
 from raylrl.store.output import Output
 
 ASSET_FOLDER = Path(__file__).parent
@@ -47,10 +47,10 @@ class RunView:
     def facts_and_chunks(self) -> tuple[dict[str, Any], list[SampleChunk]]:
         """Reads the run as it stands. Returns the JSON for the page's scripts, and the chunks of samples."""
         metrics_content = b""
-        if any(store.has(METRICS) for store in self._stores):
-            metrics_content = read_from_first_store(self._stores, METRICS)
+        if any(store.has(METRICS_FILE) for store in self._stores):
+            metrics_content = read_from_first_store(self._stores, METRICS_FILE)
         series = read_curves_by_stage(metrics_content)
-        settings = yaml.safe_load(read_from_first_store(self._stores, SETTINGS))
+        settings = yaml.safe_load(read_from_first_store(self._stores, SETTINGS_FILE))
         chunks = self._samples.chunks()
         facts = {
             "name": self._name,
@@ -109,7 +109,7 @@ class PageWriter:
         self._folder = output.local_folder
         self._run_ended = threading.Event()
         self._view = self._new_view()
-        self._rollbacks_seen = output.rollbacks
+        self._rollbacks_seen = output.rollback_count
         self._shown_metrics_stamp: tuple[int, int] | None = None
         """The size and modification time that metrics.jsonl had when the page was last written."""
         self._has_warned = False
@@ -126,7 +126,7 @@ class PageWriter:
             thread.join(LAST_WRITE_TIMEOUT_S)
 
     def _new_view(self) -> RunView:
-        return RunView(name=last_name(self._output.destination), stores=self._output.stores)
+        return RunView(name=base_name(self._output.destination), stores=self._output.stores)
 
     def _write_until_run_ends(self) -> None:
         write_duration_s = 0.0
@@ -140,21 +140,21 @@ class PageWriter:
                     self._write_if_changed()
             except Exception as error:
                 if not self._has_warned:
-                    say(f"{PAGE} was not written: {first_line(error)}. `raylrl view` makes it at any time.")
+                    say(f"{REPORT_FILE} was not written: {first_line(error)}. `raylrl view` makes it at any time.")
                 self._has_warned = True
             write_duration_s = time.monotonic() - started_at
 
     def _write_if_changed(self) -> None:
-        metrics_file = self._folder / METRICS
-        if not metrics_file.exists() or not (self._folder / SETTINGS).exists():
+        metrics_file = self._folder / METRICS_FILE
+        if not metrics_file.exists() or not (self._folder / SETTINGS_FILE).exists():
             return
-        if self._rollbacks_seen != self._output.rollbacks:
+        if self._rollbacks_seen != self._output.rollback_count:
             # The run went back to a checkpoint. The view's cached samples of the repeated steps are out of date.
             self._view = self._new_view()
-            self._rollbacks_seen = self._output.rollbacks
+            self._rollbacks_seen = self._output.rollback_count
             self._shown_metrics_stamp = None
         file_status = metrics_file.stat()
         metrics_stamp = (file_status.st_size, file_status.st_mtime_ns)
         if metrics_stamp != self._shown_metrics_stamp:
-            write_whole(self._folder / PAGE, render_page([self._view]))
+            write_atomically(self._folder / REPORT_FILE, render_page([self._view]))
             self._shown_metrics_stamp = metrics_stamp

@@ -82,7 +82,7 @@ class SamplePacker:
         """Returns the sample files of each kind, in the order of their steps."""
         size_by_path: dict[str, int] = {}
         for store in reversed(self._stores):  # The first store's size stands, as its file is the one that is read.
-            size_by_path.update(store.sizes("samples"))
+            size_by_path.update(store.file_sizes("samples"))
         files_by_kind: dict[str, list[SampleFile]] = {kind: [] for kind in KINDS}
         for path, size in size_by_path.items():
             match = SAMPLE_FILE.fullmatch(path)

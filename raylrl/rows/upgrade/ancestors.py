@@ -15,13 +15,13 @@ from raylrl.config.data import OF_A_SOURCE, TRAIN, DataSettings
 from raylrl.data.identity import IdentitySet
 from raylrl.data.split_rule import Split
 from raylrl.errors import UsageError
-from raylrl.rows.division import held_out, identities_in
+from raylrl.rows.division import divide_by_rank, identities_in
 from raylrl.rows.sources import Source, read_source
-from raylrl.rows.upgrade.carry_over import maybe_trained_on
+from raylrl.rows.upgrade.carry_over import identities_maybe_trained_on
 from raylrl.rows.upgrade.earlier_run import EarlierRun
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import Checkpoint
-from raylrl.store.inputs import content_and_count
+from raylrl.store.inputs import hash_and_valid_count
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
 
@@ -46,9 +46,9 @@ def rows_trained_without_record(
     if folder and checkpoint:
         last_split = checkpoint.state.split or {}
         if "carried_over" in last_split:  # A later release has resumed the ancestor, and has recorded its rows.
-            return IdentitySet.decoded(last_split["trained"])
+            return IdentitySet.from_base64(last_split["trained"])
         if checkpoint.state.is_from_earlier_release and _had_other_valid_rows(checkpoint, sources):
-            return maybe_trained_on(job, EarlierRun(folder, checkpoint), sources)
+            return identities_maybe_trained_on(job, EarlierRun(folder, checkpoint), sources)
         sources_of_ancestor = _training_sources(job, folder, checkpoint, sources)
     if not sources_of_ancestor:
         if not rule["fraction"]:  # The ancestor held nothing out, so its rule says nothing about these rows.
@@ -56,7 +56,7 @@ def rows_trained_without_record(
         sources_of_ancestor = [SourceWithJob(job, source) for source in sources]
     trained_parts = []
     for reading_job, source in sources_of_ancestor:
-        trained_parts.extend(held_out(reading_job, [source], rule).trained)
+        trained_parts.extend(divide_by_rank(reading_job, [source], rule).trained)
     return identities_in(trained_parts)
 
 
@@ -79,12 +79,12 @@ def _training_digests(checkpoint: Checkpoint) -> dict[str, str]:
 def _had_other_valid_rows(checkpoint: Checkpoint, sources: Sequence[Source]) -> bool:
     """Returns whether `sources` are the ancestor's own files, but have another number of valid rows than they had."""
     digests_then = _training_digests(checkpoint)
-    if digests_then.keys() != {source.key for source in sources}:
+    if digests_then.keys() != {source.setting_key for source in sources}:
         return False
     has_other_count = False
     for source in sources:
-        content_then, count_then = content_and_count(digests_then[source.key])
-        content_now, count_now = content_and_count(source.digest)
+        content_then, count_then = hash_and_valid_count(digests_then[source.setting_key])
+        content_now, count_now = hash_and_valid_count(source.rows_digest)
         if content_then != content_now:
             return False
         if count_then != count_now:
@@ -96,7 +96,7 @@ def _training_sources(
     job: Job, folder: str, checkpoint: Checkpoint, sources_at_hand: Sequence[Source]
 ) -> list[SourceWithJob] | None:
     """Returns each source that the ancestor trained on, or None unless all can be found just as they were."""
-    at_hand_by_digest = {source.digest: source for source in sources_at_hand}
+    at_hand_by_digest = {source.rows_digest: source for source in sources_at_hand}
     training_sources = []
     for key, source_digest in _training_digests(checkpoint).items():
         if source_digest in at_hand_by_digest:
@@ -131,7 +131,7 @@ def _read_again(job: Job, folder: str, checkpoint: Checkpoint, key: str) -> Sour
         # A spec has a task's code and settings, and `build` makes the task from them.
         spec = replace(job.spec, settings=job.spec.settings | {"data": data_settings}, sources={})
         reading_job = Job(spec.build(), spec)
-        source = read_source(reading_job, TRAIN, measure=None)
-        if source.digest == checkpoint.inputs[key] and not source.raw_rows:
+        source = read_source(reading_job, TRAIN, length_check=None)
+        if source.rows_digest == checkpoint.inputs[key] and not source.raw_row_count:
             return SourceWithJob(reading_job, source)
     return None

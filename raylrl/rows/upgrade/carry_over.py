@@ -22,7 +22,7 @@ from raylrl.console import say
 from raylrl.data.identity import IdentitySet
 from raylrl.data.split_rule import rank_threshold
 from raylrl.errors import UsageError
-from raylrl.rows.division import Division, Part, identities_in, without_evaluated, without_held_out_questions
+from raylrl.rows.division import Division, Part, identities_in, without_eval_set_overlap, without_held_out_questions
 from raylrl.rows.sources import Source
 from raylrl.rows.spelling import prompt_digests, prompt_digests_of_skipped, ranks_by_spelling
 from raylrl.rows.upgrade.earlier_run import EarlierRun, RowName
@@ -49,7 +49,7 @@ class DoubtfulRange(NamedTuple):
     """The run held out no conversation from this position on."""
 
 
-def carried_over(
+def carry_over_division(
     job: Job, run: EarlierRun, train: Sequence[Source], eval_sets: Sequence[Source]
 ) -> tuple[Division, IdentitySet]:
     """Returns the division that the run has from now on, and the identity of every row that it may have trained on."""
@@ -62,7 +62,7 @@ def carried_over(
     for part in division.trained:
         if len(part) == 0:
             raise UsageError(
-                f"This run cannot resume: other rows of {part.source.name} are valid than when it began, and it may "
+                f"This run cannot resume: other rows of {part.source.path} are valid than when it began, and it may "
                 "have held out any of them. Finish it with the release that began it, or fork it with start_from and "
                 "name new rows in data.eval."
             )
@@ -72,7 +72,7 @@ def carried_over(
     return division, identities_in(maybe_trained)
 
 
-def maybe_trained_on(job: Job, run: EarlierRun, train: Sequence[Source]) -> IdentitySet:
+def identities_maybe_trained_on(job: Job, run: EarlierRun, train: Sequence[Source]) -> IdentitySet:
     """Returns the identity of every row of these sources that the run may have trained on."""
     if run.rule["fraction"]:
         return identities_in(_divide_by_ranks(job, run, train).maybe_trained)
@@ -85,11 +85,11 @@ def _divide_by_sets(job: Job, train: Sequence[Source], eval_sets: Sequence[Sourc
     Such a run may have trained on any row, even on one that a set has too, as it may have skipped that row of the set.
     """
     whole = Division.of_whole_sources(train, eval_sets)
-    without_overlaps = without_evaluated(whole, identities_of=lambda part: part.source_identities)
+    without_overlaps = without_eval_set_overlap(whole, identities_of=lambda part: part.source_identities)
     trained = []
     for part in without_overlaps.trained:
         # An evaluation set's row that is skipped today may have been evaluated then, so its prompt is not trained on.
-        other_sets = [eval_set for eval_set in eval_sets if eval_set.name != part.source.name]
+        other_sets = [eval_set for eval_set in eval_sets if eval_set.path != part.source.path]
         skipped_prompts = IdentitySet(prompt_digests_of_skipped(job, eval_set) for eval_set in other_sets)
         if skipped_prompts.values.size:
             part = part.without(skipped_prompts.has(prompt_digests(job, part.source)))
@@ -128,7 +128,7 @@ def _rows_to_go_on_evaluating(run: EarlierRun, part: Part, maybe_trained: Sequen
     parts_to_avoid = []
     for trained_part in maybe_trained:
         # If an evaluation set names the same file as a trained source, the user wants trained rows to be evaluated.
-        is_set_of_same_name = trained_part.source is not part.source and trained_part.source.name == part.source.name
+        is_set_of_same_name = trained_part.source is not part.source and trained_part.source.path == part.source.path
         if not is_set_of_same_name:
             parts_to_avoid.append(trained_part)
     unseen = part.without_identities(identities_in(parts_to_avoid))
@@ -144,13 +144,13 @@ def _say_what_changed(run: EarlierRun, sources: Sequence[Source], division: Divi
     for source in sources:
         valid_then = run.valid_rows(source)
         if valid_then is not None and valid_then != len(source.items):
-            changes.append(f"{source.name} had {valid_then} valid rows, and now has {len(source.items)}")
+            changes.append(f"{source.path} had {valid_then} valid rows, and now has {len(source.items)}")
     if not changes:
         changes.append("other rows are now valid")
     is_used_by_source: dict[str, np.ndarray] = {}
     for part in (*division.trained, *division.evaluated):
-        is_in_earlier_part = is_used_by_source.get(part.source.key, False)
-        is_used_by_source[part.source.key] = part.is_in | is_in_earlier_part
+        is_in_earlier_part = is_used_by_source.get(part.source.setting_key, False)
+        is_used_by_source[part.source.setting_key] = part.is_in | is_in_earlier_part
     unused_count = sum(int((~is_used).sum()) for is_used in is_used_by_source.values())
     say(
         f"An earlier release began this run: {'; '.join(changes)}. What it held out stays held out, and "
@@ -176,7 +176,7 @@ class _RankOrder:
 
         self._max_added_rows = run.skipped_rows(source)
         """The most rows that can be valid today and not then."""
-        self._max_removed_rows = source.skipped
+        self._max_removed_rows = source.skipped_count
         """The most rows that can have been valid then and not today."""
         self._positions_by_name: dict[RowName, list[int]] = defaultdict(list)
         for item, position in zip(source.items, position_of_row.tolist(), strict=True):
@@ -206,7 +206,7 @@ class _RankOrder:
             end = min(end, max(positions))
         if start > end:
             raise UsageError(
-                f"This run cannot resume, as its task now groups the rows of {self._source.name} otherwise than its "
+                f"This run cannot resume, as its task now groups the rows of {self._source.path} otherwise than its "
                 "samples show. Give the task back its conversation_id, or choose another output."
             )
         if evaluated and self._samples_name_all_held_out(still_valid_count=len(evaluated)):

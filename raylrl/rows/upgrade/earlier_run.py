@@ -12,8 +12,8 @@ from typing import cast
 from raylrl.data.split_rule import Split
 from raylrl.rows.sources import Source
 from raylrl.store.checkpoints import Checkpoint
-from raylrl.store.folder import DESCRIPTION
-from raylrl.store.inputs import content_and_count
+from raylrl.store.folder import RUN_JSON_FILE
+from raylrl.store.inputs import hash_and_valid_count
 from raylrl.store.saved_run import SavedRun
 from raylrl.store.upgrade import MASKED_BY_TYPE
 
@@ -40,7 +40,7 @@ class EarlierRun:
     @cached_property
     def counts(self) -> dict[str, int]:
         """Returns `rows_train` and `rows_skipped` as they were then, as far as run.json has them."""
-        if not self._saved_run.store.has(DESCRIPTION):
+        if not self._saved_run.store.has(RUN_JSON_FILE):
             return {}
         description = self._saved_run.description
         is_rewritten = MASKED_BY_TYPE in description  # Only later releases write this key.
@@ -56,14 +56,14 @@ class EarlierRun:
 
         Returns None for prepared rows, which have no digest, and for an evaluation set that the run did not read.
         """
-        if not source.digest or source.key not in self._inputs:
+        if not source.rows_digest or source.setting_key not in self._inputs:
             return None
-        _content_digest, valid_count = content_and_count(self._inputs[source.key])
+        _content_digest, valid_count = hash_and_valid_count(self._inputs[source.setting_key])
         return valid_count
 
     def skipped_rows(self, source: Source) -> int:
         """Returns the most rows of the source that the run can have skipped."""
-        row_count = len(source.items) + source.skipped
+        row_count = len(source.items) + source.skipped_count
         valid_then = self.valid_rows(source)
         if valid_then is None:
             return self.counts.get("rows_skipped", row_count)

@@ -17,9 +17,9 @@ from raylrl.rows.division import (
     Division,
     RunDivision,
     divide,
+    divide_by_rank,
     fraction_to_hold_out,
-    held_out,
-    without_evaluated,
+    without_eval_set_overlap,
     without_held_out_questions,
 )
 from raylrl.rows.sources import Source
@@ -36,7 +36,7 @@ def division_by_earlier_rules(
     """
     if recorded and "trained" in recorded:
         rules = [recorded]
-        trained_before = IdentitySet.decoded(recorded["trained"])
+        trained_before = IdentitySet.from_base64(recorded["trained"])
     else:
         rules = _rules_of_both_builds(job, eval_sets)
         trained_before = IdentitySet()
@@ -68,11 +68,11 @@ def _possible_divisions(
         if recorded_division is not None:
             yield recorded_division
     elif rule["fraction"]:
-        by_conversation = held_out(job, train, rule)
+        by_conversation = divide_by_rank(job, train, rule)
         yield without_held_out_questions(by_conversation)
         yield by_conversation
     else:
         yield divide(job, train, eval_sets, rule)
         with_overlaps = Division.of_whole_sources(train, eval_sets)
         yield with_overlaps
-        yield without_evaluated(with_overlaps, identities_of=lambda part: prompt_digests(job, part.source))
+        yield without_eval_set_overlap(with_overlaps, identities_of=lambda part: prompt_digests(job, part.source))

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from raylrl.data.split_rule import Split
-from raylrl.rows.division import RunDivision, train_and_eval_sets
+from raylrl.rows.division import RunDivision, train_and_eval_sources
 from raylrl.rows.sources import Source
-from raylrl.rows.spelling import respelled_hashes
-from raylrl.rows.upgrade.carry_over import carried_over
+from raylrl.rows.spelling import upgrade_row_hashes
+from raylrl.rows.upgrade.carry_over import carry_over_division
 from raylrl.rows.upgrade.earlier_run import EARLIER_PREFIX, EarlierRun
 from raylrl.rows.upgrade.rules import division_by_earlier_rules
 from raylrl.store.checkpoints import RunState
@@ -33,7 +33,7 @@ def upgraded_state(run: Run, sources: Sequence[Source]) -> UpgradedState:
     has_recorded_rows = state.split is not None and "trained" in state.split
     # `retired` has hashes of the rows that the policy has solved. Release 0.1.0 hashed a row's exact text, or spelling.
     if state.retired and not has_recorded_rows:
-        state = state.replace(retired=respelled_hashes(run.job, sources, state.retired))
+        state = state.replace(retired=upgrade_row_hashes(run.job, sources, state.retired))
     if not state.is_from_earlier_release or not run.last_checkpoint:
         return UpgradedState(state, earlier_counts={})
     earlier_run = EarlierRun(run.output.destination, run.last_checkpoint)
@@ -49,12 +49,12 @@ def _had_other_valid_rows(run: Run, earlier_run: EarlierRun, sources: Sequence[S
         valid_then = earlier_run.valid_rows(source)
         if valid_then is not None and valid_then != len(source.items):
             return True
-    has_skipped_any = any(source.skipped or earlier_run.skipped_rows(source) for source in sources)
+    has_skipped_any = any(source.skipped_count or earlier_run.skipped_rows(source) for source in sources)
     if not has_skipped_any:
         return False
     # The counts are equal, but some rows may have become valid while as many others became invalid. The only sign of
     # that is that none of the earlier release's rules gives the run's layout.
-    train, eval_sets = train_and_eval_sets(sources)
+    train, eval_sets = train_and_eval_sources(sources)
     recorded = cast(Split | None, run.state.split)
     return division_by_earlier_rules(run.job, train, eval_sets, run.state.layout, recorded) is None
 
@@ -65,14 +65,14 @@ def _with_carried_over_rows(state: RunState, run: Run, earlier_run: EarlierRun, 
     The state's count of trained rows is scaled to the number of rows that an epoch has today.
     """
     settings = run.settings
-    train, eval_sets = train_and_eval_sets(sources)
-    division, trained_before = carried_over(run.job, earlier_run, train, eval_sets)
+    train, eval_sets = train_and_eval_sources(sources)
+    division, trained_before = carry_over_division(run.job, earlier_run, train, eval_sets)
     rule = Split(
         fraction=earlier_run.rule["fraction"],
         seed=earlier_run.rule["seed"],
         by="spelling",
         sample_seed=settings.seed,
-        carried_over=division.recorded(),
+        carried_over=division.to_record(),
     )
     split = RunDivision(division, rule, trained_before).record()
 

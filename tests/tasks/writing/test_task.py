@@ -1,7 +1,7 @@
 import pytest
 
 from raylrl.data.items import Item
-from raylrl.rows.sources import check_length, read_source
+from raylrl.rows.sources import check_prompt_length, read_source
 from tests.support.local import job_of, local_worker, read_lines, real_data, write_lines
 from tests.support.runs import tiny
 
@@ -42,7 +42,7 @@ async def test_raw_abstracts_are_joined_cleaned_and_kept_by_length():
 async def test_real_posts_and_abstracts_are_read_whole_and_written_about(llama, task, file, count):
     path = real_data(f"collab_writing/{file}.jsonl")
     job = tiny_job(llama, task, "batch.group_size=4").with_settings({"data": {"train": str(path)}})
-    items = read_source(job, "data.train", measure=check_length).items
+    items = read_source(job, "data.train", length_check=check_prompt_length).items
     episode = await local_worker(job).rollout(items[0], "1-0")
     first = read_lines(path)[0]
     ending = first["info"]["post"] if "info" in first else first["source"][-1]
