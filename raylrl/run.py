@@ -26,28 +26,30 @@ from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.tasks.stages import Stage
 from raylrl.training.judge_trial import try_remote_models
-from raylrl.training.offline import train_offline
-from raylrl.training.pinning import pin_data, pin_models
+from raylrl.training.offline import train_sft_or_dpo
+from raylrl.training.pinning import pin_dataset_revisions, pin_model_revisions
 from raylrl.training.policies import Policies
-from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models
+from raylrl.training.preflight import check_custom_functions, check_models_can_train, check_rows_have_task_columns
 from raylrl.training.restarts import run_with_restarts
 from raylrl.training.reward_model import train_reward_model
 from raylrl.training.reward_trial import try_rewards
 from raylrl.training.rl_stage import RlStage
-from raylrl.training.warmup import SftBatch, sft_batches, warm_up
+from raylrl.training.warmup import WarmupBatch, build_warmup_batches, warm_up
 
 
 def main(job: Job) -> None:
     """Runs each check that needs no model weights, fits the settings to the GPUs, trains, and prints the folder."""
     task_name = job.spec.code.name
     output = Output(job.settings, task_name, may_resume=True)  # This is the run's folder, on disk or in a bucket.
-    job = pin_data(job)  # Data sets from the Hugging Face Hub are fixed at their present commits, as models are below.
+    job = pin_dataset_revisions(
+        job
+    )  # Data sets from the Hugging Face Hub are fixed at their present commits, as models are below.
     sources = read_sources(job)
     check_custom_functions(job)
-    check_run_models(job)
-    check_columns(job, *sources)
+    check_models_can_train(job)
+    check_rows_have_task_columns(job, *sources)
 
-    job = pin_models(job)
+    job = pin_model_revisions(job)
     job = fit_to_gpus(job)
     job = job.with_verdict_cache_in(output.local_folder)  # A verdict is a judge's answer.
 
@@ -69,9 +71,9 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
         return
 
     # These come before any weights load, so that a fault in the rows, the reward or a judge shows at once.
-    warmup_batches: list[SftBatch] = []
+    warmup_batches: list[WarmupBatch] = []
     if run.stage is Stage.WARMUP:
-        warmup_batches = sft_batches(run.job, data.train, run.state.earlier_seeds)
+        warmup_batches = build_warmup_batches(run.job, data.train, run.state.earlier_seeds)
     # A run records its split into train and eval rows as it first trains.
     is_new_run = not run.state.has_recorded_split
     if is_new_run and Stage.RL in run.job.roles.stages:
@@ -84,7 +86,7 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
     if run.stage is Stage.REWARD_MODEL:
         await train_reward_model(run, data.train, rollouts, policies, report)
     if run.stage in (Stage.SFT, Stage.DPO):
-        await train_offline(run, data, policies, report)
+        await train_sft_or_dpo(run, data, policies, report)
     if run.stage is Stage.RL:
         await train_rl(run, data, rollouts, policies, report)
     await policies.finish()

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.rows.sources import read_source
-from raylrl.training.warmup import sft_batches
+from raylrl.training.warmup import build_warmup_batches
 from tests.support.local import job_of, read_lines, said, write_lines
 from tests.support.runs import lines_of, samples_of, tiny
 
@@ -123,7 +123,7 @@ def test_text2chart_runs_its_three_stages_and_a_later_run_can_name_their_results
     named = f"models.coder.adapter={run}/stages/sft/coder", f"models.reward.path={run}/stages/reward"
     job = job_of(*models, *named, task="text2chart")
     items = read_source(job, "data.train", length_check=None).items
-    assert list(sft_batches(job, items)[0]) == ["describer"]
+    assert list(build_warmup_batches(job, items)[0]) == ["describer"]
     assert job.roles.untrained_reward_model is None
     job = job_of(*models, *named, f"models.describer.path={run}/stages/sft/describer", task="text2chart")
-    assert sft_batches(job, items) == []
+    assert build_warmup_batches(job, items) == []

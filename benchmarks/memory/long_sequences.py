@@ -34,7 +34,7 @@ def activations_mb(tokens, column):
 
     from raylrl.commands.selftest.tiny import tiny_model
     from raylrl.learner.logprobs import FastPaths, LogProbModel
-    from raylrl.learner.tiling import tile, tile_tokens
+    from raylrl.learner.tiling import tile_feed_forwards, tile_tokens
     from raylrl.records import Example
 
     model = tiny_model("qwen3", **MODEL_FIELDS, max_position_embeddings=tokens)
@@ -42,11 +42,11 @@ def activations_mb(tokens, column):
     if "gradient_checkpointing" in column:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if "tiled_mlp" in column:
-        tile(model, module.architecture.feed_forwards, tile_tokens(tokens))
+        tile_feed_forwards(model, module.architecture.feed_forwards, tile_tokens(tokens))
 
     def forward_and_backward(length):
         ids = np.random.default_rng(0).integers(3, 300, length)  # Ordinary tokens of the tiny vocabulary.
-        logprobs, _entropies, _values = module(module.pack([Example(ids, prompt_length=PROMPT_TOKENS)]))
+        logprobs, _entropies, _values = module(module.pack_examples([Example(ids, prompt_length=PROMPT_TOKENS)]))
         logprobs.sum().backward()
 
     forward_and_backward(2 * PROMPT_TOKENS)  # This short pass makes the gradients, and loads the kernels.

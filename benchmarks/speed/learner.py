@@ -90,9 +90,9 @@ def _measure_raylrl(steps, shape, work, micro_batch_tokens):
     masters = MasterWeights(optimizer, DTYPE)  # The model computes in DTYPE, and the optimiser updates fp32 copies.
     masters.max_norm = MAX_GRAD_NORM
     if DEVICE == "cuda":
-        module.try_kernel(torch.device(DEVICE), DTYPE)
+        module.try_fast_kernels(torch.device(DEVICE), DTYPE)
         module.try_compiled_head(torch.device(DEVICE), DTYPE)
-        module.try_compiled_layers(module, whole=True)
+        module.try_compiled_layers(module, whole_layers=True)
     assert not module.notes, module.notes  # A note would say that one of the fast paths is off.
 
     take_step = partial(_raylrl_step, module, optimizer, masters, micro_batch_tokens)
@@ -175,9 +175,9 @@ def _loss(logprobs, tokens_in_step):
 def _raylrl_step(module, optimizer, masters, micro_batch_tokens, examples):
     """Takes one step, with the examples packed as raylrl's learner packs them."""
     tokens_in_step = sum(example.trained_tokens for example in examples)
-    (micro_batches,) = module.plan(examples, ranks=1, budget=micro_batch_tokens)
+    (micro_batches,) = module.plan_micro_batches(examples, ranks=1, max_tokens=micro_batch_tokens)
     for example_indices in micro_batches:
-        pack = module.pack([examples[index] for index in example_indices]).to(torch.device(DEVICE))
+        pack = module.pack_examples([examples[index] for index in example_indices]).to(torch.device(DEVICE))
         logprobs, _entropies, _values = module(pack)
         _loss(logprobs, tokens_in_step).backward()
     optimizer.step()

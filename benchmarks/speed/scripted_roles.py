@@ -73,7 +73,7 @@ class ScriptedWorker:
         rank = 0
         answer = []  # A learner's first answer is its list of notes for the user.
         while True:
-            command, arguments = ray.get(mailbox.exchange.remote(rank, answer))
+            command, arguments = ray.get(mailbox.answer_and_wait_for_command.remote(rank, answer))
             if command == "stop":
                 return
             answer = _answer_to(command, arguments)
@@ -84,7 +84,7 @@ def _answer_to(command, arguments):
     if command == "step":
         batch = ray.get(arguments[0])
         return {"tokens_trained": sum(example.trained_tokens for example in batch.examples)}
-    if command == "layout":
+    if command == "weight_layout":
         return WeightLayout("float32", [])
     if command == "run_transport":
         return "nothing"

@@ -33,11 +33,11 @@ def group_advantages(
     return centered / (deviation.clamp(min=min_std) + eps)
 
 
-def overlong_penalty(tokens: int, budget: int, *, share: float) -> float:
-    """Returns DAPO's length penalty, which rises from 0 to 1 over the last `share` of a reply's `budget` of tokens.
+def overlong_penalty(tokens: int, max_tokens: int, *, share: float) -> float:
+    """Returns DAPO's length penalty, which rises from 0 to 1 over the last `share` of a reply's `max_tokens`.
 
-    For example, with a budget of 100 and a share of 0.2, it is 0 up to 80 tokens, 0.5 at 90 and 1 at 100.
+    For example, with a limit of 100 and a share of 0.2, it is 0 up to 80 tokens, 0.5 at 90 and 1 at 100.
     """
-    tokens_left = budget - tokens
-    penalty = 1 - tokens_left / (share * budget)
+    tokens_left = max_tokens - tokens
+    penalty = 1 - tokens_left / (share * max_tokens)
     return min(max(penalty, 0.0), 1.0)

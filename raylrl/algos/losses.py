@@ -17,13 +17,13 @@ RatioLevel = Literal["token", "sequence_mean", "sequence"]
 MAX_LOG_RATIO = 20.0  # Log-ratios are clamped to this size, so that their exponentials stay finite.
 
 
-def token_weights(
-    lengths: Tensor, aggregate: Aggregate, budgets: Tensor | None = None, groups: Tensor | None = None
+def token_loss_weights(
+    lengths: Tensor, aggregate: Aggregate, token_limits: Tensor | None = None, groups: Tensor | None = None
 ) -> Tensor:
     """Returns, for each sequence, the weight that each of its tokens has in the batch's loss.
 
-    Every tensor is [sequences]. `lengths` counts each sequence's tokens, and `budgets` has each sequence's limit of
-    tokens. `groups` numbers the prompts: the replies to one prompt have the same number.
+    Every tensor is [sequences]. `lengths` counts each sequence's tokens, and `token_limits` has each sequence's limit
+    of tokens. `groups` numbers the prompts: the replies to one prompt have the same number.
     """
     lengths = lengths.float()
     sequence_count = len(lengths)
@@ -37,13 +37,13 @@ def token_weights(
         prompt_count = len(groups.unique())
         return 1 / (tokens_by_prompt[groups] * prompt_count)
     if aggregate == "budget_mean":  # The sum over all tokens, divided by the number of tokens that were allowed.
-        assert budgets is not None
-        return torch.ones_like(lengths) / budgets.sum()
+        assert token_limits is not None
+        return torch.ones_like(lengths) / token_limits.sum()
     # What remains is "sequence_sum": the mean over sequences of each sequence's sum.
     return torch.ones_like(lengths) / sequence_count
 
 
-def ratio(logprobs: Tensor, base_logprobs: Tensor) -> Tensor:
+def probability_ratios(logprobs: Tensor, base_logprobs: Tensor) -> Tensor:
     """Returns each token's probability divided by its base probability, kept within a finite range."""
     return (logprobs - base_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
@@ -55,13 +55,13 @@ def policy_ratios(logprobs: Tensor, old_logprobs: Tensor, lengths: list[int], le
     of their ratios at "sequence_mean" (as in GSPO), or their product at "sequence" (as in RLOO).
     """
     if level == "token":
-        return ratio(logprobs, old_logprobs)
+        return probability_ratios(logprobs, old_logprobs)
     shared_by_sequence = []
     for log_ratios in (logprobs - old_logprobs).split(lengths):
         sequence_log_ratio = log_ratios.mean() if level == "sequence_mean" else log_ratios.sum()
         shared_by_sequence.append(sequence_log_ratio.expand(len(log_ratios)))
     shared_log_ratios = torch.cat(shared_by_sequence)
-    return ratio(shared_log_ratios, torch.zeros_like(shared_log_ratios))
+    return probability_ratios(shared_log_ratios, torch.zeros_like(shared_log_ratios))
 
 
 def clipped_policy_loss(
@@ -91,16 +91,16 @@ def cispo_loss(logprobs: Tensor, ratios: Tensor, advantages: Tensor, *, clip_hig
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float) -> Tensor:
     """Returns the weights that correct for a sampler that is stale or rounds differently. `cap` bounds the variance."""
-    return ratio(old_logprobs, sampler_logprobs).clamp(max=cap)
+    return probability_ratios(old_logprobs, sampler_logprobs).clamp(max=cap)
 
 
-def outside_band(old_logprobs: Tensor, sampler_logprobs: Tensor, *, low: float, high: float) -> Tensor:
+def is_weight_outside_band(old_logprobs: Tensor, sampler_logprobs: Tensor, *, low: float, high: float) -> Tensor:
     """Returns True for each token whose importance weight is below `low` or above `high`.
 
     On such a token the learner and the sampler disagree too much for a weight to correct it. That happens, for example,
     when they route the token to different experts.
     """
-    weights = ratio(old_logprobs, sampler_logprobs)
+    weights = probability_ratios(old_logprobs, sampler_logprobs)
     return (weights < low) | (weights > high)
 
 

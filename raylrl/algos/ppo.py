@@ -70,7 +70,7 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, c
     return 0.5 * torch.maximum((values - returns).square(), (clipped_values - returns).square())
 
 
-def runaway_tokens(ratios: Tensor, lengths: list[int], max_ratio: float) -> Tensor:
+def is_in_runaway_reply(ratios: Tensor, lengths: list[int], max_ratio: float) -> Tensor:
     """Returns True for every token of each reply whose mean ratio of new to old probability exceeds `max_ratio`.
 
     `ratios` and the result are [tokens], and `lengths` splits them into replies.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def penalized(logits: Tensor, seen_ids: Tensor, penalties: Tensor) -> Tensor:
+def with_repetition_penalty(logits: Tensor, seen_ids: Tensor, penalties: Tensor) -> Tensor:
     """Returns the logits with each row's repetition penalty applied to the tokens that the row has seen.
 
     `logits` is [rows, vocabulary], and `penalties` is [rows]. `seen_ids` is [rows, any length], and an id may repeat.
@@ -14,7 +14,7 @@ def penalized(logits: Tensor, seen_ids: Tensor, penalties: Tensor) -> Tensor:
     return logits.scatter(1, seen_ids, lowered)
 
 
-def truncated_logprobs(
+def logprobs_after_top_k_top_p(
     logits: Tensor, targets: Tensor, top_ks: Tensor, top_ps: Tensor, *, candidates: int
 ) -> tuple[Tensor, Tensor]:
     """Returns the log-prob of each row's target token after top-k and then top-p, and whether those cut the target off.

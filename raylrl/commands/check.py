@@ -33,10 +33,10 @@ from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import SANDBOX
-from raylrl.training.judge_trial import try_model
+from raylrl.training.judge_trial import try_frozen_model
 from raylrl.training.policy import Policy
-from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models
-from raylrl.training.warmup import sft_batches
+from raylrl.training.preflight import check_custom_functions, check_models_can_train, check_rows_have_task_columns
+from raylrl.training.warmup import build_warmup_batches
 
 
 def main(job: Job, options: CheckOptions) -> None:
@@ -114,7 +114,7 @@ class Checks:
         """Reads and validates every source, and checks that the rows have the columns that the task reads."""
         with self.findings.about("rows"):
             self.sources = read_sources(self.job)
-            check_columns(self.job, *self.sources)
+            check_rows_have_task_columns(self.job, *self.sources)
             items_by_source = {
                 source.setting_key: source.items for source in self.sources if source.setting_key.startswith(TRAIN)
             }
@@ -144,7 +144,7 @@ class Checks:
             return
         with self.findings.about("models"):
             check_custom_functions(self.job)
-            check_run_models(self.job)
+            check_models_can_train(self.job)
             self.resources = run_resources(self.job)
             self.findings.passed("each one's config and tokenizer load")
 
@@ -154,7 +154,7 @@ class Checks:
         if not self.train_items or has_raw_rows:
             return
         with self.findings.about("warm-up"):
-            batches = sft_batches(self.job, self.train_items)
+            batches = build_warmup_batches(self.job, self.train_items)
             if batches:
                 self.findings.passed(f"its demonstrations give {len(batches)} steps")
 
@@ -257,7 +257,7 @@ class Checks:
                 if all_roles_are_up and serving_model in self.job.task.policies:
                     self.findings.untried("it is the policy")
                 elif all_roles_are_up or is_remote or self._starts_at_no_cost(serving_model):
-                    finding = await try_model(self.job, name, rollouts, self.train_items)
+                    finding = await try_frozen_model(self.job, name, rollouts, self.train_items)
                     self.findings.passed(finding)
                 else:
                     self.findings.untried("it would need a GPU or a node, which `check --smoke` takes")

@@ -31,8 +31,8 @@ from raylrl.store.json_lines import json_line
 from raylrl.store.output import Output
 from raylrl.tasks.job import Job
 from raylrl.training.evaluation import evaluate
-from raylrl.training.preflight import check_models
-from raylrl.training.reward_model import say_if_untrained
+from raylrl.training.preflight import check_models_can_load
+from raylrl.training.reward_model import warn_if_reward_model_is_untrained
 
 Metrics = dict[str, float | None]
 
@@ -53,10 +53,10 @@ def main(job: Job) -> None:
     sources = [read_source(job, key, length_check=check_prompt_length) for key in source_keys(job, rows_setting)]
 
     roles = job.serving_roles()
-    check_models(job, roles)
+    check_models_can_load(job, roles)
     job = fit_to_gpus(job, roles)
     resources = job_resources(job, roles)
-    say_if_untrained(job)  # This concerns the task's reward model, which only a run trains.
+    warn_if_reward_model_is_untrained(job)  # This concerns the task's reward model, which only a run trains.
 
     with ExitStack() as stack:
         if output:

@@ -25,7 +25,7 @@ from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.output import check_output_path
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import Roles
-from raylrl.training.preflight import check_models
+from raylrl.training.preflight import check_models_can_load
 
 
 def main(job: Job) -> None:
@@ -41,7 +41,7 @@ def main(job: Job) -> None:
     # Preparation may call the models that generate and are never trained. It needs no policy and no reward model.
     model_names = [name for name in job.roles.frozen_models if name not in job.roles.scorer_models]
     roles = job.serving_roles(model_names)
-    check_models(job, roles)
+    check_models_can_load(job, roles)
     job = fit_to_gpus(job, roles)
 
     journal = open_journal(job, source)

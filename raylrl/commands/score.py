@@ -137,12 +137,12 @@ def _play_back(
         return run_with_pools(job, no_roles, lambda pools: _score_in_this_process(job, pools, make_calls))
 
     # These two modules import torch, which takes seconds.
-    from raylrl.training.preflight import check_models
-    from raylrl.training.reward_model import say_if_untrained
+    from raylrl.training.preflight import check_models_can_load
+    from raylrl.training.reward_model import warn_if_reward_model_is_untrained
 
     reward_models = [name for name in job.roles.frozen_models if name in job.roles.scorer_models]
-    check_models(job, job.serving_roles(reward_models))
-    say_if_untrained(job)  # This warns if the task's reward model has yet to be trained.
+    check_models_can_load(job, job.serving_roles(reward_models))
+    warn_if_reward_model_is_untrained(job)  # This warns if the task's reward model has yet to be trained.
     # NAME@start, the frozen copy of a policy, is called only by evaluations, so no GPU is planned for it.
     models_to_plan = [name for name in needed_models if not name.endswith(START)]
     fitted_job = fit_to_gpus(job, job.serving_roles(models_to_plan))

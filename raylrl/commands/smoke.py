@@ -24,7 +24,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.sync.layout import MAX_MEAN_GAP
 from raylrl.sync.weight_sync import PROBE_TEXT
 from raylrl.tasks.job import Job
-from raylrl.training.batches import add_token_targets
+from raylrl.training.batches import with_token_advantages
 from raylrl.training.policy import Policy
 
 TRIAL_STEPS = 2  # The optimiser's state takes up its memory only from the second step on.
@@ -69,7 +69,7 @@ async def _time_training_step(job: Job, policy: Policy, examples: list[Example])
             examples, minibatches=settings.batch.minibatches, with_reference=False
         )
         # This gives each token its advantage. The trial skips the reference model, and so any KL penalty.
-        examples = add_token_targets(examples, outputs, settings, kl_coef=0)
+        examples = with_token_advantages(examples, outputs, settings, kl_coef=0)
 
     learning_rate = settings.models[policy.name].lr
     began = time.monotonic()
@@ -138,7 +138,7 @@ async def parity(policy: Policy) -> float:
         differences: list[float] = []
         for completion in completions:
             # `probe` returns the log-prob of each token after the first.
-            sequence_logprobs = await policy.learner.call("probe", prompt_ids + completion.token_ids)
+            sequence_logprobs = await policy.learner.call("sequence_logprobs", prompt_ids + completion.token_ids)
             learner_logprobs = sequence_logprobs[len(prompt_ids) - 1 :]
             differences += np.abs(np.subtract(learner_logprobs, completion.logprobs)).tolist()
 

@@ -33,7 +33,7 @@ from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.json_lines import json_line
 from raylrl.store.samples import reply_fields
 from raylrl.tasks.job import Job
-from raylrl.training.preflight import check_models
+from raylrl.training.preflight import check_models_can_load
 
 POLL_S = 0.2
 LABEL_WIDTH = 10
@@ -47,7 +47,7 @@ def main(job: Job, options: TryOptions) -> None:
     """Picks the rows, starts the task's models, and tries the task."""
     items = _pick_rows(job, rows_per_source=options.rows)
     roles = job.serving_roles()
-    check_models(job, roles)
+    check_models_can_load(job, roles)
     job = fit_to_gpus(job, roles)
     run_with_pools(job, roles, lambda pools: _try_rows(job, items, pools, options))
 

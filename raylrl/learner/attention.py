@@ -2,7 +2,8 @@
 
 A *branch* is the run of tokens that one sequence adds to the tree. Each branch gathers a copy of the keys and values of
 its whole sequence, and attends causally to that copy, so no mask spans the whole pack. A *kernel* is one way to compute
-this. `branch_by_branch` runs anywhere, and `fused` is fast on CUDA, where `kernel_fault` checks it at start-up.
+this. `per_branch_attention` runs anywhere, and `fused_attention` is fast on CUDA, where `kernel_fault` checks it at
+start-up.
 
 In shapes, [tokens] counts the stored tokens, and [keys] counts the gathered copies. `Pack.key_index`, [keys], says
 which stored token each copy is made from.
@@ -19,8 +20,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from raylrl.errors import first_line
-from raylrl.learner.compiling import compiled
-from raylrl.learner.packing import Pack, pack
+from raylrl.learner.compiling import compile_for_any_size
+from raylrl.learner.packing import Pack, pack_examples
 from raylrl.models.architecture import AttentionLayer
 from raylrl.models.causal_attention import Scoring, as_wide_as, causal_attention, explicit_attention
 from raylrl.records import Example
@@ -77,7 +78,7 @@ def tree_attention(
     return output[None, ..., :value_dim], None
 
 
-def branch_by_branch(
+def per_branch_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -95,20 +96,22 @@ def branch_by_branch(
     return torch.cat(outputs)
 
 
-def fused(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
     """A kernel for CUDA that computes the whole pack at once: FlashAttention where it can, and else FlexAttention."""
     # FlashAttention supports sliding windows, but not a soft cap, sinks or very large heads.
     fits_flash = not scoring.softcap and scoring.sinks is None and query.shape[-1] <= MAX_FLASH_HEAD_DIM
     if fits_flash:
-        return variable_length(query, key, value, tree, scoring)
-    return flex(query, key, value, tree, scoring)
+        return flash_attention_kernel(query, key, value, tree, scoring)
+    return flex_attention_kernel(query, key, value, tree, scoring)
 
 
-def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+def flash_attention_kernel(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
     """A kernel that uses FlashAttention, which aligns its causal mask and window to the last key, as a branch needs."""
     from torch.nn.attention.varlen import varlen_attn
 
-    query_starts, key_starts = tree.starts  # Where each branch begins among the queries, and among the gathered keys.
+    query_starts, key_starts = (
+        tree.cumulative_lengths
+    )  # Where each branch begins among the queries, and among the gathered keys.
     earlier_keys_seen = scoring.window - 1 if scoring.window else -1  # To the kernel, -1 means no limit.
     # The kernel always accepts fewer key heads than query heads. torch 2.11, in some GPU images, has no flag for it.
     grouped_heads: dict[str, Any] = {"enable_gqa": True} if _has_gqa_argument(varlen_attn) else {}
@@ -133,7 +136,7 @@ def _has_gqa_argument(function: Callable[..., Any]) -> bool:
     return "enable_gqa" in signature(function).parameters
 
 
-def flex(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+def flex_attention_kernel(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
     """A kernel that uses FlexAttention. Each query sees one run of the gathered keys, so other blocks are skipped."""
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
@@ -166,7 +169,7 @@ def _block_mask(tree: Pack, window: int | None, key_count: int) -> Any:
     """Returns FlexAttention's mask for the tree. A query that is only padding sees just the first key."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    query_starts, key_starts = tree.starts
+    query_starts, key_starts = tree.cumulative_lengths
     branch_of_token = torch.repeat_interleave(query_starts.diff(), output_size=len(tree.position_ids))
     own_keys = key_starts[branch_of_token] + tree.position_ids  # Where each token is among the gathered keys.
     most_keys_seen = window or key_count
@@ -217,7 +220,7 @@ def _flex_tiles(query: Tensor) -> dict[str, Any]:
 def _compiled_on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns `function`, compiled if the device is a GPU. A CPU runs FlexAttention only to test the arithmetic."""
     if device.type == "cuda":
-        return compiled(function)
+        return compile_for_any_size(function)
     return function
 
 
@@ -244,7 +247,7 @@ def kernel_fault(kernel: Kernel, layer: AttentionLayer, device: torch.device, dt
 
     The check uses random inputs on a small tree, with the heads and the features that `layer` has.
     """
-    tree = pack(trial_examples()).to(device)
+    tree = pack_examples(trial_examples()).to(device)
     generator = torch.Generator().manual_seed(0)
 
     def random_heads(head_count: int) -> Tensor:
@@ -269,14 +272,14 @@ def kernel_fault(kernel: Kernel, layer: AttentionLayer, device: torch.device, dt
         output, _ = tree_attention(None, query, key, value, None, tree=tree, kernel=candidate, **options)
         return [output, *torch.autograd.grad(output, inputs, output_grad.transpose(1, 2))]
 
-    explicit_kernel = partial(branch_by_branch, attend=explicit_attention)
+    explicit_kernel = partial(per_branch_attention, attend=explicit_attention)
     try:
-        return mismatch(output_and_gradients(kernel), output_and_gradients(explicit_kernel))
+        return describe_mismatch(output_and_gradients(kernel), output_and_gradients(explicit_kernel))
     except Exception as error:  # A machine without a compiler fails in many ways.
         return first_line(error)
 
 
-def mismatch(fast: list[Tensor], naive: list[Tensor]) -> str | None:
+def describe_mismatch(fast: list[Tensor], naive: list[Tensor]) -> str | None:
     """Returns how far the worst of the `fast` tensors is from its `naive` twin, or None if rounding explains it."""
     relative_errors = []
     for actual, expected in zip(fast, naive, strict=True):

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from raylrl.errors import first_line
-from raylrl.learner.attention import mismatch
-from raylrl.learner.compiling import Compiler, compiled
-from raylrl.learner.head import ChunkedHead, differentiate, entropies_of, summarize
-from raylrl.learner.packing import Pack, pack
+from raylrl.learner.attention import describe_mismatch
+from raylrl.learner.compiling import Compiler, compile_for_any_size
+from raylrl.learner.head import ChunkedHead, chunk_gradient, entropies_of, summarize_chunk
+from raylrl.learner.packing import Pack, pack_examples
 from raylrl.models.logits import sampling_logits
 from raylrl.records import Example
 
@@ -31,7 +31,7 @@ def compile_head(
 ) -> str | None:
     """Compiles the passes of `head` and returns None. If they fail their check, returns why, and changes nothing."""
     if compiler is None:
-        compiler = compiled
+        compiler = compile_for_any_size
     generator = torch.Generator().manual_seed(0)
     fp32_hidden = torch.randn(TRIAL_ROWS, TRIAL_WIDTH, generator=generator).to(device)
     fp32_weight = torch.randn(TRIAL_VOCABULARY, TRIAL_WIDTH, generator=generator).to(device)
@@ -60,22 +60,22 @@ def compile_head(
 
     expected = outputs_and_gradients(*_plain_logprobs_and_entropies(trial_head, hidden, trial_pack))
     try:
-        trial_head.summarize = compiler(summarize)
-        trial_head.differentiate = compiler(differentiate)
+        trial_head.summarize_chunk = compiler(summarize_chunk)
+        trial_head.chunk_gradient = compiler(chunk_gradient)
         actual = outputs_and_gradients(*trial_head(hidden, trial_pack))
-        fault = mismatch(actual, expected)
+        fault = describe_mismatch(actual, expected)
     except Exception as error:  # A machine without a compiler fails in many ways.
         fault = first_line(error)
     if not fault:
-        head.summarize = trial_head.summarize
-        head.differentiate = trial_head.differentiate
+        head.summarize_chunk = trial_head.summarize_chunk
+        head.chunk_gradient = trial_head.chunk_gradient
     return fault
 
 
 def _trial_pack() -> Pack:
     """Returns one sequence with `TRIAL_ROWS` targets. `min_tokens` bans the stop token for the first half."""
     ids = TRIAL_STOP_ID + 9 * np.arange(TRIAL_ROWS + 1)  # Steps of 9 spread the ids over most of the vocabulary.
-    return pack([Example(ids, prompt_length=1, temperature=TRIAL_TEMPERATURE, min_tokens=TRIAL_ROWS // 2)])
+    return pack_examples([Example(ids, prompt_length=1, temperature=TRIAL_TEMPERATURE, min_tokens=TRIAL_ROWS // 2)])
 
 
 def _plain_logprobs_and_entropies(head: ChunkedHead, hidden: Tensor, trial_pack: Pack) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raylrl.errors import first_line
-from raylrl.learner.attention import mismatch
-from raylrl.learner.compiling import Compiler, compiled
+from raylrl.learner.attention import describe_mismatch
+from raylrl.learner.compiling import Compiler, compile_for_any_size
 
 
 def compile_modules(
@@ -25,7 +25,7 @@ def compile_modules(
     (uncompiled) versions are compared on its real input.
     """
     if compiler is None:
-        compiler = compiled
+        compiler = compile_for_any_size
     faults: list[str] = []
     compiled_forwards = {module: _CompiledForward(module, compiler) for module in modules}
     for module, compiled_forward in compiled_forwards.items():
@@ -71,7 +71,7 @@ class _CompiledForward:
             try:
                 actual = self._output_and_gradients(self, hidden, others, options)
                 expected = self._output_and_gradients(self.plain, hidden, others, options)
-                fault = mismatch(actual, expected)
+                fault = describe_mismatch(actual, expected)
                 del actual, expected  # They would otherwise take up memory during the plain pass below.
             except Exception as error:  # A machine without a compiler fails in many ways.
                 fault = first_line(error)

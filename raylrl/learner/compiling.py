@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental import _config as shape_config
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-"""Takes a function and returns its compiled version. `compiled` is one, and tests pass others."""
+"""Takes a function and returns its compiled version. `compile_for_any_size` is one, and tests pass others."""
 
 MAX_GRAPHS = 64
 """The most graphs that one function may be compiled to. Each kind of layer and each shape of norm needs its own.
@@ -16,7 +16,7 @@ By default torch would allow 8, and would then run the function uncompiled, with
 """
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_for_any_size(function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns `function`, compiled for inputs of varying sizes."""
     compiled_function = torch.compile(function, dynamic=True)
 

@@ -24,7 +24,7 @@ from raylrl.cluster.turn_gpus import TurnGpus
 from raylrl.cluster.waiting import PendingRequest, gather_or_cancel, race, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
 from raylrl.errors import DamagedCheckpoint, RoleException, RoleFailure, RoleTimeout, RunError
-from raylrl.learner.mailbox import RECOVERABLE, Mailbox
+from raylrl.learner.mailbox import RECOVERABLE_ERRORS, Mailbox
 from raylrl.learner.ray_train import NODE_ID_LABEL, LearnerJob, configure_ray_train
 from raylrl.liveness import STORAGE, process_activity, ticks
 from raylrl.records import Batch, Example, ForwardOutput
@@ -118,7 +118,7 @@ class LearnerGroup:
             self._shared_gpus = all_shared_gpus[: self._worker_count]
         if self._mailbox is None:
             self._launch()
-        self._workers = await self._wait(self._mailbox.registered.remote(), "start_s", "waiting for nodes")
+        self._workers = await self._wait(self._mailbox.wait_for_workers.remote(), "start_s", "waiting for nodes")
 
     @property
     def _worker_count(self) -> int:
@@ -166,7 +166,7 @@ class LearnerGroup:
         with contextlib.suppress(TimeoutError, RayError):
             async with asyncio.timeout(STOP_TIMEOUT_S):
                 if not workers:  # The group was never complete, but some of its workers may have started.
-                    workers = await self._mailbox.handles.remote()
+                    workers = await self._mailbox.registered_workers.remote()
                 if was_ready:
                     await self._mailbox.send.remote(("stop", ()))
                     await asyncio.wait([self._fit_ended()])
@@ -224,24 +224,26 @@ class LearnerGroup:
         """Returns a forward pass over `examples`, packed as a step with that many `minibatches` would pack them."""
         return list(await self.call("compute_logprobs", ray.put(examples), minibatches, with_reference))
 
-    async def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
-        """Loads the checkpoint at `place`, and with `with_reference` also the reference weights of the KL penalty."""
-        await self.call("restore", place, saved, with_reference, timeout_key="start_s")
+    async def restore(self, checkpoint_folder: str, saved: SavedModel, with_reference: bool) -> None:
+        """Loads a checkpoint, and with `with_reference` also the reference weights of the KL penalty."""
+        await self.call("restore", checkpoint_folder, saved, with_reference, timeout_key="start_s")
 
-    async def save(self, place: str, learners: int) -> None:
-        """Begins a checkpoint at `place`, and returns once each worker has copied its part. Call `saved` next.
+    async def begin_save(self, checkpoint_folder: str, learner_count: int) -> None:
+        """Begins a checkpoint, and returns once each worker has copied its part. Call `wait_until_saved` next.
 
-        `learners` is the number of learners that are saving at this moment, and so may share a node's free memory.
+        `learner_count` is how many learners are saving at this moment, and so may share a node's free memory.
         """
-        await self.call("save", place, learners)
+        await self.call("save", checkpoint_folder, learner_count)
 
-    async def saved(self) -> SavedModel:
-        """Waits until the workers have written what `save` copied, and returns a description of the files.
+    async def wait_until_saved(self) -> SavedModel:
+        """Waits until the workers have written what `begin_save` copied, and returns a description of the files.
 
-        Call this once after each `save`. The workers write in the background, so other commands may run meanwhile.
+        Call this once after each `begin_save`. The writing is in the background, so other commands may run meanwhile.
         """
         try:
-            outcomes = await self._wait(self._mailbox.outcomes.remote(), "storage_s", "writing a checkpoint")
+            outcomes = await self._wait(
+                self._mailbox.wait_for_background_outcomes.remote(), "storage_s", "writing a checkpoint"
+            )
         except RoleTimeout as error:
             # The learner now counts as hung. Otherwise its late outcomes would be taken for the next checkpoint's.
             if not self._save_timeout.done():
@@ -258,9 +260,9 @@ class LearnerGroup:
         deadline among the `timeouts` settings.
         """
         async with self.turn():
-            return await self.command(command, *arguments, timeout_key=timeout_key)
+            return await self.call_within_turn(command, *arguments, timeout_key=timeout_key)
 
-    async def command(
+    async def call_within_turn(
         self, command: str, *arguments: Any, timeout_key: str = "step_s", request: str | None = None
     ) -> Any:
         """Does what `call` does, for a caller that is already within `turn()`.
@@ -273,9 +275,9 @@ class LearnerGroup:
 
     async def _answer(self, timeout_key: str, request: str) -> Any:
         """Waits for the workers' answer to the last command, and returns it. An answer that is an error is raised."""
-        answer = await self._wait(self._mailbox.answer.remote(), timeout_key, request)
+        answer = await self._wait(self._mailbox.wait_for_answer.remote(), timeout_key, request)
         # After an error that is not recoverable, some workers may still be waiting for the worker that failed.
-        self.is_idle = isinstance(answer, RECOVERABLE) or not isinstance(answer, Exception)
+        self.is_idle = isinstance(answer, RECOVERABLE_ERRORS) or not isinstance(answer, Exception)
         self._raise_if_error(answer, request)
         return answer
 

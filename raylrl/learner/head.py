@@ -53,7 +53,7 @@ class Chunk(NamedTuple):
         return logits
 
 
-def summarize(chunk: Chunk) -> Tensor:
+def summarize_chunk(chunk: Chunk) -> Tensor:
     """Returns the four numbers for each row from which the chunks' softmaxes can be combined: [4, trained].
 
     With x as a logit minus the row's highest logit in this chunk, the numbers are: the target's logit (or 0 if it is
@@ -69,7 +69,7 @@ def summarize(chunk: Chunk) -> Tensor:
     return torch.stack([target_logits[:, 0], highest[:, 0], mass, moment])
 
 
-def differentiate(
+def chunk_gradient(
     chunk: Chunk,
     dtype: torch.dtype,
     log_totals: Tensor,
@@ -120,8 +120,8 @@ class ChunkedHead(nn.Module):
         self.scale = scale
         self.softcap = softcap
         # `compile_head` may replace these two with compiled versions.
-        self.summarize: Callable[..., Tensor] = summarize
-        self.differentiate: Callable[..., Tensor] = differentiate
+        self.summarize_chunk: Callable[..., Tensor] = summarize_chunk
+        self.chunk_gradient: Callable[..., Tensor] = chunk_gradient
 
     def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
         """Returns the log-prob of each of the pack's targets and the entropy there, each [trained].
@@ -131,12 +131,12 @@ class ChunkedHead(nn.Module):
         """
         if pack.replay:
             logits_of = partial(self._whole_logits, hidden, pack)
-            pack.replay.fill_in(logits_of, pack.targets, vocabulary=len(self.weight))
+            pack.replay.fill_in_logprobs(logits_of, pack.targets, vocabulary=len(self.weight))
         return _TargetLogProbs.apply(hidden, self.weight, self.bias, pack, self)
 
     def _whole_logits(self, hidden: Tensor, pack: Pack, rows: slice) -> Tensor:
         """Returns all the logits of a few targets: [rows, vocabulary]."""
-        chunks = _chunks(hidden[rows], self.weight, self.bias, pack.of_targets(rows), self)
+        chunks = _chunks(hidden[rows], self.weight, self.bias, pack.select_targets(rows), self)
         return torch.cat([chunk.logits() for _columns, chunk in chunks], dim=1)
 
 
@@ -204,7 +204,9 @@ class _TargetLogProbs(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.pack = pack
         ctx.head = head
-        summaries = [head.summarize(chunk) for _columns, chunk in _chunks(hidden.detach(), weight, bias, pack, head)]
+        summaries = [
+            head.summarize_chunk(chunk) for _columns, chunk in _chunks(hidden.detach(), weight, bias, pack, head)
+        ]
         target_logits, chunk_highests, chunk_masses, chunk_moments = torch.stack(summaries, dim=1)  # [chunks, trained]
 
         # Each chunk's sums are relative to its own highest logit. Here they are moved to the highest of all chunks.
@@ -228,7 +230,7 @@ class _TargetLogProbs(torch.autograd.Function):
         head = ctx.head
         if logprob_grad is None:
             logprob_grad = torch.zeros_like(entropies)
-        # `differentiate` takes these as columns: [trained, 1].
+        # `chunk_gradient` takes these as columns: [trained, 1].
         log_totals = log_totals.detach()[:, None]
         entropies = entropies.detach()[:, None]
         logprob_grad = logprob_grad.detach()[:, None]
@@ -240,7 +242,7 @@ class _TargetLogProbs(torch.autograd.Function):
         weight_grad = torch.empty_like(weight) if is_weight_trained else None
         bias_grad = torch.empty_like(bias) if is_bias_trained else None
         for columns, chunk in _chunks(hidden, weight, bias, ctx.pack, head):
-            logit_grad = head.differentiate(chunk, hidden.dtype, log_totals, entropies, logprob_grad, entropy_grad)
+            logit_grad = head.chunk_gradient(chunk, hidden.dtype, log_totals, entropies, logprob_grad, entropy_grad)
             if head.scale != 1:
                 logit_grad *= head.scale
             hidden_grad += logit_grad @ weight[columns]

@@ -23,13 +23,20 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raylrl.learner import packing
-from raylrl.learner.attention import TREE_ATTENTION, Kernel, branch_by_branch, fused, kernel_fault, trial_examples
+from raylrl.learner.attention import (
+    TREE_ATTENTION,
+    Kernel,
+    fused_attention,
+    kernel_fault,
+    per_branch_attention,
+    trial_examples,
+)
 from raylrl.learner.compiled_head import compile_head
 from raylrl.learner.compiled_layers import compile_modules
 from raylrl.learner.compiling import Compiler
 from raylrl.learner.head import ChunkedHead, ValueHead, entropies_of
 from raylrl.learner.packing import Pack
-from raylrl.learner.recurrent import Recurrence, follow_trees, recurrence_fault
+from raylrl.learner.recurrent import TreeRecurrence, add_recurrence_argument, recurrence_fault
 from raylrl.models.architecture import Architecture
 from raylrl.models.logits import plain_logprobs, sampling_logits, use_fp32_head
 from raylrl.models.miniature import miniature_fault
@@ -47,28 +54,30 @@ TRIAL_TOKENS = 256
 class FastPaths:
     """For each fast path, the reason why a model cannot take it, or None if the model can."""
 
-    no_packing: str | None = None
-    no_chunked_head: str | None = None
+    packing_obstacle: str | None = None
+    chunked_head_obstacle: str | None = None
 
     @staticmethod
     def of(model: Any, max_length: int | None = None) -> "FastPaths":
         """Finds the paths that `model` can take with sequences of up to `max_length`. The model needs no weights."""
         if not isinstance(model.get_output_embeddings(), nn.Linear):
             reason = "its output head has an adapter"
-            return FastPaths(no_packing=reason, no_chunked_head=reason)
-        no_packing = Architecture.of(model).sharing_obstacle(max_length)
-        if not no_packing:
-            no_packing = miniature_fault(model.config, _packing_error)
-        if not no_packing:  # The check of packing uses the chunked head too, so both have passed.
+            return FastPaths(packing_obstacle=reason, chunked_head_obstacle=reason)
+        packing_obstacle = Architecture.of(model).sharing_obstacle(max_length)
+        if not packing_obstacle:
+            packing_obstacle = miniature_fault(model.config, _packing_error)
+        if not packing_obstacle:  # The check of packing uses the chunked head too, so both have passed.
             return FastPaths()
-        return FastPaths(no_packing=no_packing, no_chunked_head=miniature_fault(model.config, _chunked_head_error))
+        return FastPaths(
+            packing_obstacle=packing_obstacle, chunked_head_obstacle=miniature_fault(model.config, _chunked_head_error)
+        )
 
     def __str__(self) -> str:
         """Returns the rest of a sentence that begins with "The learner"."""
-        if not self.no_packing:
+        if not self.packing_obstacle:
             return "packs sequences as a tree, and computes a shared prompt once"
-        head = "an unchunked head" if self.no_chunked_head else "a chunked head"
-        return f"falls back to one sequence at a time with {head}, which is slower: {self.no_packing}"
+        head = "an unchunked head" if self.chunked_head_obstacle else "a chunked head"
+        return f"falls back to one sequence at a time with {head}, which is slower: {self.packing_obstacle}"
 
 
 class LogProbModel(nn.Module):
@@ -88,18 +97,20 @@ class LogProbModel(nn.Module):
         self.model = model
         self.stop_ids = stop_ids
         self.architecture = Architecture.of(model)
-        self.kernel: Kernel = branch_by_branch  # This attention runs anywhere. `try_kernel` may adopt a faster one.
-        self.split: SequenceParallel | None = None  # This is set if several ranks share each pack.
-        self.is_packed = not paths.no_packing
+        self.kernel: Kernel = (
+            per_branch_attention  # This attention runs anywhere. `try_fast_kernels` may adopt a faster one.
+        )
+        self.sequence_parallel: SequenceParallel | None = None  # This is set if several ranks share each pack.
+        self.is_packed = not paths.packing_obstacle
         self.shares_prefixes = self.is_packed
         self.notes: list[str] = []
-        self._has_chunked_head = not paths.no_chunked_head
+        self._has_chunked_head = not paths.chunked_head_obstacle
         self._uses_recurrent_kernels = True
 
         if self.is_packed:
             model.set_attn_implementation(TREE_ATTENTION)
             if self.architecture.recurrent_layers:
-                follow_trees(model)
+                add_recurrence_argument(model)
         else:
             self.notes.append(f"The learner {paths}.")
 
@@ -115,12 +126,12 @@ class LogProbModel(nn.Module):
         else:
             use_fp32_head(model)
 
-    def split_over(self, split: "SequenceParallel") -> None:
-        """Turns on sequence parallelism. All processes in the group of `split` must then pass the same packs."""
-        self.split = split
-        self.model.set_attn_implementation(split.ATTENTION)
+    def use_sequence_parallel(self, sequence_parallel: "SequenceParallel") -> None:
+        """Turns on sequence parallelism. All processes in its group must then pass the same packs."""
+        self.sequence_parallel = sequence_parallel
+        self.model.set_attn_implementation(sequence_parallel.ATTENTION_NAME)
 
-    def try_kernel(self, device: torch.device, dtype: torch.dtype, kernel: Kernel = fused) -> None:
+    def try_fast_kernels(self, device: torch.device, dtype: torch.dtype, kernel: Kernel = fused_attention) -> None:
         """Adopts a fast attention kernel if it proves right on this device. Checks any recurrent kernels likewise."""
         if not self.is_packed:
             return
@@ -161,14 +172,14 @@ class LogProbModel(nn.Module):
             self.notes.append(f"The compiled head failed its check, so it runs uncompiled, which is slower: {fault}.")
 
     def try_compiled_layers(
-        self, predict: Callable[[Pack], object], *, whole: bool, compiler: Compiler | None = None
+        self, predict: Callable[[Pack], object], *, whole_layers: bool, compiler: Compiler | None = None
     ) -> None:
         """Compiles the model's layers, if the compiled code proves right. `predict` runs this module on a pack.
 
-        Only the layers' norms are compiled, unless `whole` asks for whole layers, and the model packs its sequences and
+        Only the layers' norms are compiled, unless `whole_layers` is set, and the model packs its sequences and
         has no experts, no recurrent layers and no sequence parallelism.
         """
-        modules = self._modules_to_compile(whole)
+        modules = self._modules_to_compile(whole_layers)
         if not modules:
             return
         vocabulary = self.model.config.get_text_config().vocab_size
@@ -178,32 +189,34 @@ class LogProbModel(nn.Module):
         # The head is not what is checked here, so two targets in each sequence are enough.
         examples = [Example(ids, prompt_length=len(ids) - 2) for ids in sequences]
         device = next(self.parameters()).device
-        trial_pack = self.pack(examples).to(device)
+        trial_pack = self.pack_examples(examples).to(device)
         fault = compile_modules(modules, forward_pass=partial(predict, trial_pack), compiler=compiler)
         if fault:
             self.notes.append(f"The compiled layers failed their check, so they run plain, which is slower: {fault}.")
 
-    def _modules_to_compile(self, whole: bool) -> list[nn.Module]:
+    def _modules_to_compile(self, whole_layers: bool) -> list[nn.Module]:
         all_layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         # The layers before the first trained one are left alone, so that the backward pass still ends at that layer.
         layers = list(dropwhile(_is_frozen, all_layers))
         has_special_layers = self.architecture.experts or self.architecture.recurrent_layers
-        if whole and self.is_packed and not has_special_layers and self.split is None:
+        if whole_layers and self.is_packed and not has_special_layers and self.sequence_parallel is None:
             return layers
         norms = []
         for layer in layers:
             norms += [module for module in layer.modules() if type(module).__name__.endswith("RMSNorm")]
         return norms
 
-    def plan(self, examples: Sequence[Example], *, ranks: int, budget: int) -> list[list[list[int]]]:
-        """Returns each rank's micro-batches, as lists of indices into `examples`, of up to `budget` tokens each."""
+    def plan_micro_batches(self, examples: Sequence[Example], *, ranks: int, max_tokens: int) -> list[list[list[int]]]:
+        """Returns each rank's micro-batches, as lists of indices into `examples`, of up to `max_tokens` each."""
         if not self.is_packed:
-            budget = 0  # Every sequence is then over the budget, and gets a micro-batch to itself.
-        return packing.plan(examples, ranks=ranks, budget=budget, share=self.shares_prefixes)
+            max_tokens = 0  # Every sequence is then over the limit, and gets a micro-batch to itself.
+        return packing.plan_micro_batches(
+            examples, ranks=ranks, max_tokens=max_tokens, share_prefixes=self.shares_prefixes
+        )
 
-    def pack(self, examples: Sequence[Example]) -> Pack:
+    def pack_examples(self, examples: Sequence[Example]) -> Pack:
         """Returns the examples as one pack, which shares their prefixes if this model can."""
-        return packing.pack(examples, share=self.shares_prefixes)
+        return packing.pack_examples(examples, share_prefixes=self.shares_prefixes)
 
     def forward(self, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns each target's log-prob, entropy and, with a value head, value. Each is [trained], in fp32.
@@ -223,34 +236,36 @@ class LogProbModel(nn.Module):
 
     def _gather_from_ranks(self, for_own_targets: Tensor, pack: Pack) -> Tensor:
         """Returns a value for every target of the pack. Under sequence parallelism, each rank computed only some."""
-        if self.split is None:
+        if self.sequence_parallel is None:
             return for_own_targets
-        return self.split.joined(for_own_targets, pack)
+        return self.sequence_parallel.gather_target_values(for_own_targets, pack)
 
     def _with_chunked_head(self, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns the log-probs, the entropies and the last hidden states of this rank's targets."""
-        own_part = pack if self.split is None else self.split.own_part(pack)
+        own_part = pack if self.sequence_parallel is None else self.sequence_parallel.own_part(pack)
         tree_options: dict[str, Any] = {}  # transformers passes these on to each layer, and to its attention function.
         if self.is_packed:
             tree_options = {
                 "position_ids": own_part.position_ids[None],
                 "tree": pack,
                 "kernel": self.kernel,
-                "split": self.split,
+                "sequence_parallel": self.sequence_parallel,
             }
             if self.architecture.recurrent_layers:
-                tree_options["recurrence"] = Recurrence(pack, uses_kernels=self._uses_recurrent_kernels)
+                tree_options["recurrence"] = TreeRecurrence(pack, uses_kernels=self._uses_recurrent_kernels)
         output = self.model.base_model(input_ids=own_part.input_ids[None], use_cache=False, **tree_options)
-        hidden = output.last_hidden_state[0, own_part.read_at]
+        hidden = output.last_hidden_state[0, own_part.predictor_indices]
         chunked_head = self.model.get_output_embeddings()
         logprobs, entropies = chunked_head(hidden, own_part)
 
         # A pack's `replay` gets the log-probs under the sampler's top-k, top-p and penalty. The head has stored them
         # for this rank's targets only, so they are gathered too.
-        if self.split and pack.replay and own_part.replay:
+        if self.sequence_parallel and pack.replay and own_part.replay:
             assert own_part.replay.logprobs is not None and own_part.replay.is_cut_off is not None
-            pack.replay.logprobs = self.split.joined(own_part.replay.logprobs, pack)
-            pack.replay.is_cut_off = self.split.joined(own_part.replay.is_cut_off.float(), pack).bool()
+            pack.replay.logprobs = self.sequence_parallel.gather_target_values(own_part.replay.logprobs, pack)
+            pack.replay.is_cut_off = self.sequence_parallel.gather_target_values(
+                own_part.replay.is_cut_off.float(), pack
+            ).bool()
         return logprobs, entropies, hidden
 
     def _with_plain_head(self, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -259,15 +274,15 @@ class LogProbModel(nn.Module):
         output = self.model(
             input_ids=pack.input_ids[None],
             use_cache=False,
-            logits_to_keep=pack.read_at,
+            logits_to_keep=pack.predictor_indices,
             output_hidden_states=has_values,
         )
         raw_logits = output.logits[0]
-        if len(raw_logits) != len(pack.read_at):  # Some models ignore `logits_to_keep`.
-            raw_logits = raw_logits[pack.read_at]
+        if len(raw_logits) != len(pack.predictor_indices):  # Some models ignore `logits_to_keep`.
+            raw_logits = raw_logits[pack.predictor_indices]
         logits = sampling_logits(raw_logits, pack.temperatures, pack.cannot_stop, self.stop_ids)
         if pack.replay:
-            pack.replay.fill_in(logits_of=logits.__getitem__, targets=pack.targets, vocabulary=logits.shape[1])
+            pack.replay.fill_in_logprobs(logits_of=logits.__getitem__, targets=pack.targets, vocabulary=logits.shape[1])
         all_logprobs = logits.log_softmax(-1)
         # The entropies need a temporary tensor as large as the logits. raylrl's estimate of the GPU memory that a run
         # needs assumes that the logits are freed before that.
@@ -275,7 +290,7 @@ class LogProbModel(nn.Module):
 
         logprobs = all_logprobs.gather(1, pack.targets[:, None])[:, 0]
         entropies = entropies_of(all_logprobs)
-        hidden = output.hidden_states[-1][0, pack.read_at] if has_values else None
+        hidden = output.hidden_states[-1][0, pack.predictor_indices] if has_values else None
         return logprobs, entropies, hidden
 
 
@@ -284,7 +299,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 @torch.enable_grad()
-def errors_against_plain(model: Any, paths: FastPaths) -> tuple[float, float]:
+def errors_against_transformers(model: Any, paths: FastPaths) -> tuple[float, float]:
     """Compares the fast `paths` with plain transformers on a few small examples.
 
     Returns the largest gap between their log-probs, and the error of the gradient relative to the gradient's norm.
@@ -295,7 +310,7 @@ def errors_against_plain(model: Any, paths: FastPaths) -> tuple[float, float]:
 
     fast_parts = []
     for micro_batch in micro_batches:
-        logprobs, _entropies, _values = fast_module(fast_module.pack(micro_batch))
+        logprobs, _entropies, _values = fast_module(fast_module.pack_examples(micro_batch))
         fast_parts.append(logprobs)
     fast = torch.cat(fast_parts)
 
@@ -321,11 +336,13 @@ def _flat_gradient(loss: Tensor, model: nn.Module) -> Tensor:
 
 def _packing_error(miniature: Any) -> float:
     """Returns one number for how far both fast paths together are from plain transformers."""
-    logprob_gap, gradient_error = errors_against_plain(miniature, FastPaths())
+    logprob_gap, gradient_error = errors_against_transformers(miniature, FastPaths())
     return logprob_gap + gradient_error
 
 
 def _chunked_head_error(miniature: Any) -> float:
     """Returns one number for how far the chunked head alone is from plain transformers."""
-    logprob_gap, gradient_error = errors_against_plain(miniature, FastPaths(no_packing="only the head is tried"))
+    logprob_gap, gradient_error = errors_against_transformers(
+        miniature, FastPaths(packing_obstacle="only the head is tried")
+    )
     return logprob_gap + gradient_error

@@ -14,7 +14,7 @@ from raylrl.errors import ChannelBroken, StorageError
 Command = tuple[str, tuple[Any, ...]]
 """The name of a method for each worker to call, and its arguments."""
 
-RECOVERABLE = (ChannelBroken, StorageError)
+RECOVERABLE_ERRORS = (ChannelBroken, StorageError)
 """The errors after which no worker is left waiting for another, so that the group can take further commands.
 
 `ChannelBroken` means that sending weights to an engine broke off. `StorageError` means that a read or a write failed.
@@ -41,7 +41,7 @@ class Mailbox:
         if len(self._node_by_worker) == self._worker_count:
             self._all_registered.set()
 
-    async def exchange(self, rank: int, answer: Any) -> Command:
+    async def answer_and_wait_for_command(self, rank: int, answer: Any) -> Command:
         """Takes a worker's answer to the last command, then waits for the next command and returns it."""
         self._answers.put_nowait((rank, answer))
         return await self._commands_by_rank[rank].get()
@@ -52,12 +52,12 @@ class Mailbox:
 
     # What the driver calls.
 
-    async def registered(self) -> dict[Any, str]:
+    async def wait_for_workers(self) -> dict[Any, str]:
         """Waits until every worker has registered, and returns each worker's node by its actor handle."""
         await self._all_registered.wait()
         return self._node_by_worker
 
-    async def handles(self) -> list[Any]:
+    async def registered_workers(self) -> list[Any]:
         """Returns the actors that have registered so far, so that the driver can end a group that is busy or hung."""
         return list(self._node_by_worker)
 
@@ -66,7 +66,7 @@ class Mailbox:
         for commands in self._commands_by_rank:
             commands.put_nowait(command)
 
-    async def answer(self) -> Any:
+    async def wait_for_answer(self) -> Any:
         """Returns rank 0's answer once all workers have answered. If a worker answered with an error, returns that.
 
         An error that is not recoverable is returned at once, because the other workers may be stuck waiting.
@@ -74,7 +74,7 @@ class Mailbox:
         answers_by_rank: dict[int, Any] = {}
         while len(answers_by_rank) < self._worker_count:
             rank, answer = await self._answers.get()
-            if isinstance(answer, Exception) and not isinstance(answer, RECOVERABLE):
+            if isinstance(answer, Exception) and not isinstance(answer, RECOVERABLE_ERRORS):
                 return answer
             answers_by_rank[rank] = answer
         for answer in answers_by_rank.values():
@@ -82,6 +82,6 @@ class Mailbox:
                 return answer
         return answers_by_rank[0]
 
-    async def outcomes(self) -> list[Any]:
+    async def wait_for_background_outcomes(self) -> list[Any]:
         """Waits for every worker's result of a background command, and returns them in the order that they came."""
         return [await self._background_outcomes.get() for _ in range(self._worker_count)]

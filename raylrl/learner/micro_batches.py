@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raylrl.algos.losses import Aggregate, token_weights
+from raylrl.algos.losses import Aggregate, token_loss_weights
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel
-from raylrl.learner.replay import Replay
+from raylrl.learner.replay import SamplingReplay
 from raylrl.records import Example, TokenSequence
 from raylrl.records.tokens import ADVANTAGES, SAMPLER_LOGPROBS, TEACHER_ADVANTAGES, blanks_for, join_arrays
 
@@ -36,15 +36,15 @@ class MicroBatch:
     It has every array that any example of the whole batch has. It always has the advantages, and the sampler's
     log-probs, which are NaN for an example that has none. The trainer adds what it computes before the updates.
     """
-    indices: list[int]
+    reported_indices: list[int]
     """Where the examples are in the batch. This is empty for a filler, and if another rank reports this pack."""
     lengths: list[int]
     """The number of trained tokens of each example."""
-    weights: Tensor
+    loss_weights: Tensor
     """[trained] The weight of each token's loss in the loss of the update."""
     mean_weight: float
     """One token's weight in a plain mean over all tokens of the update. It is zero for a filler."""
-    replay: Replay | None = None
+    replay: SamplingReplay | None = None
     """The sampler's top-k, top-p and repetition penalty, if the learner has yet to apply them to its own logits.
 
     Until it has, its log-probs cannot be compared with the sampler's.
@@ -56,29 +56,36 @@ class MicroBatch:
         return self.mean_weight == 0
 
 
-def share_of_rank(
-    model: PolicyModel, batch: list[Example], minibatch: range, needed: Sequence[int], aggregate: Aggregate, budget: int
+def micro_batches_of_this_rank(
+    model: PolicyModel,
+    batch: list[Example],
+    minibatch: range,
+    needed: Sequence[int],
+    aggregate: Aggregate,
+    max_tokens: int,
 ) -> list[MicroBatch]:
     """Returns this rank's micro-batches for the update on one minibatch. Every rank gets the same number of them.
 
     `minibatch` and `needed` are indices into `batch`. Only the `needed` examples are computed, and the rest of the
-    minibatch counts only in the weights. `aggregate` says how the tokens' losses are averaged. `budget` is the most
+    minibatch counts only in the weights. `aggregate` says how the tokens' losses are averaged. `max_tokens` is the most
     tokens that one rank should compute at once.
     """
     lengths = torch.tensor([batch[index].trained_tokens for index in minibatch])
     max_lengths = torch.tensor([batch[index].max_tokens for index in minibatch])
     groups = torch.tensor([batch[index].group for index in minibatch])
-    weights = token_weights(lengths, aggregate, budgets=max_lengths, groups=groups)
+    weights = token_loss_weights(lengths, aggregate, token_limits=max_lengths, groups=groups)
     weight_by_index = dict(zip(minibatch, weights.tolist(), strict=True))
     mean_weight = 1 / int(lengths.sum())
 
     # Under sequence parallelism, a team of neighbouring ranks shares each pack. Otherwise each rank is its own team.
-    sequence_parallel = model.module.split
+    sequence_parallel = model.module.sequence_parallel
     team_size = sequence_parallel.size if sequence_parallel else 1
     team_count = dist.get_world_size() // team_size
     team, rank_in_team = divmod(dist.get_rank(), team_size)
     needed_examples = [batch[index] for index in needed]
-    plans_by_team = model.module.plan(needed_examples, ranks=team_count, budget=budget * team_size)
+    plans_by_team = model.module.plan_micro_batches(
+        needed_examples, ranks=team_count, max_tokens=max_tokens * team_size
+    )
 
     blanks = _blanks_of_batch(batch)
     micro_batches = []
@@ -91,15 +98,17 @@ def share_of_rank(
             examples = [_filler_example(blanks)]
             example_weights = [0.0]
         lengths_of_examples = [example.trained_tokens for example in examples]
-        pack = model.module.pack(examples).to(model.device)
+        pack = model.module.pack_examples(examples).to(model.device)
         micro_batch = MicroBatch(
             pack=pack,
             tokens=TokenSequence(pack.targets, _arrays_on_device(examples, blanks, model.device)),
-            indices=indices if rank_in_team == 0 else [],  # A team's ranks have the same losses, so one reports them.
+            reported_indices=indices
+            if rank_in_team == 0
+            else [],  # A team's ranks have the same losses, so one reports them.
             lengths=lengths_of_examples,
-            weights=_for_each_token(example_weights, lengths_of_examples, model.device),
+            loss_weights=_for_each_token(example_weights, lengths_of_examples, model.device),
             mean_weight=mean_weight if indices else 0.0,
-            replay=Replay.of(examples, model.device),
+            replay=SamplingReplay.of(examples, model.device),
         )
         micro_batches.append(micro_batch)
     return micro_batches
@@ -166,7 +175,7 @@ def gather_by_example(
     for micro_batch, output in zip(micro_batches, outputs, strict=True):
         example_outputs = output.split(micro_batch.lengths, dim=1)
         # A micro-batch that this rank does not report has no indices, so nothing is copied from it.
-        for index, example_output in zip(micro_batch.indices, example_outputs, strict=False):
+        for index, example_output in zip(micro_batch.reported_indices, example_outputs, strict=False):
             example_views[index].copy_(example_output)
     dist.all_reduce(whole_batch)  # Each example was filled in by one rank, and is zeros on the others.
     example_ends = np.cumsum(lengths)
@@ -185,9 +194,9 @@ class MetricSums:
     def add(self, micro_batch: MicroBatch, **values_by_name: Tensor) -> None:
         """Adds up each tensor under its name. A micro-batch that this rank does not report adds zero."""
         for name, values in values_by_name.items():
-            self._sums[name] += values.detach().sum() if micro_batch.indices else 0
+            self._sums[name] += values.detach().sum() if micro_batch.reported_indices else 0
 
-    def over_ranks(self) -> dict[str, float]:
+    def totals_over_ranks(self) -> dict[str, float]:
         """Returns each name's total over all ranks. Every rank must call this."""
         names = sorted(self._sums)
         totals = torch.stack([self._sums[name] for name in names])

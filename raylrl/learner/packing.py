@@ -21,12 +21,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raylrl.learner.replay import Replay
+from raylrl.learner.replay import SamplingReplay
 from raylrl.models.prefix_sharing import shared_length
 from raylrl.records import Example
 
 MAX_KEYS_PER_TOKEN = 8
-"""Each branch gathers its own copy of its sequence's keys. This limits those copies, per token of a pack's budget."""
+"""Each branch gathers its own copy of its sequence's keys. This limits those copies, per token that a pack may hold."""
 
 BIG_ENDIAN_UINT32 = ">u4"  # In this dtype, the bytes of two sequences sort in the same order as their ids.
 
@@ -44,7 +44,7 @@ class Pack:
     """The length of each branch. These add up to [tokens]."""
     key_lengths: list[int]
     """For each branch, the length of its whole sequence. These add up to [keys]."""
-    starts: Tensor
+    cumulative_lengths: Tensor
     """[2, branches + 1] The running sums, from 0, of `branch_lengths` and of `key_lengths`, in int32."""
     key_index: Tensor
     """[keys] For one branch after another, where each token of its whole sequence is stored."""
@@ -53,7 +53,7 @@ class Pack:
 
     In the example at the top of this file, these are 0, 3 and 2.
     """
-    read_at: Tensor
+    predictor_indices: Tensor
     """[trained] The stored token whose hidden state predicts each target. The targets go example by example."""
     targets: Tensor
     """[trained] The id of each target."""
@@ -63,7 +63,7 @@ class Pack:
     """[trained] True where the sampler's `min_tokens` forbade the stop tokens."""
     block_masks: dict[int | None, Any] = field(default_factory=dict)
     """FlexAttention's masks, by the size of the sliding window. The first layer makes one, and the others reuse it."""
-    replay: Replay | None = None
+    replay: SamplingReplay | None = None
     """If this is set, the forward pass also applies the sampler's top-k, top-p and penalty, and stores the result."""
 
     def to(self, device: torch.device) -> "Pack":
@@ -74,30 +74,32 @@ class Pack:
                 moved_tensors[name] = value.to(device)
         return replace(self, **moved_tensors)
 
-    def of_targets(self, rows: Tensor | slice) -> "Pack":
+    def select_targets(self, rows: Tensor | slice) -> "Pack":
         """Returns a pack with the same tokens, and only the targets that `rows` selects."""
         return replace(
             self,
-            read_at=self.read_at[rows],
+            predictor_indices=self.predictor_indices[rows],
             targets=self.targets[rows],
             temperatures=self.temperatures[rows],
             cannot_stop=self.cannot_stop[rows],
-            replay=self.replay.of_targets(rows) if self.replay else None,
+            replay=self.replay.select_targets(rows) if self.replay else None,
         )
 
 
-def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = True) -> list[list[list[int]]]:
+def plan_micro_batches(
+    examples: Sequence[Example], *, ranks: int, max_tokens: int, share_prefixes: bool = True
+) -> list[list[list[int]]]:
     """Returns the micro-batches of each rank (a learner's process), each as a list of indices into `examples`.
 
-    A micro-batch stores at most `budget` tokens, except that a longer sequence gets a micro-batch to itself. The ranks
+    A micro-batch stores at most `max_tokens`, except that a longer sequence gets a micro-batch to itself. The ranks
     get about the same number of tokens. They get exactly the same number of micro-batches, some of which may be empty,
-    because ZeRO needs the ranks in step. With `share` off, no prefix counts as shared.
+    because ZeRO needs the ranks in step. With `share_prefixes` off, no prefix counts as shared.
     """
     order = sorted(range(len(examples)), key=lambda index: examples[index].ids.astype(BIG_ENDIAN_UINT32).tobytes())
     sequences = [examples[index].ids[:-1] for index in order]  # A last token is only a target, and is not stored.
     shared_lengths = [0]
     for previous, sequence in pairwise(sequences):
-        shared_lengths.append(shared_length(previous, sequence) if share else 0)
+        shared_lengths.append(shared_length(previous, sequence) if share_prefixes else 0)
     branch_lengths = np.array([len(sequence) for sequence in sequences]) - shared_lengths
 
     # The row of all branches is cut into an equal part for each rank. A branch goes to the part that has its midpoint.
@@ -113,8 +115,8 @@ def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = 
         if has_branch:
             token_count += branch_length
             key_count += len(sequence)
-        has_too_many_tokens = has_branch and token_count > budget
-        has_too_many_keys = key_count > budget * MAX_KEYS_PER_TOKEN
+        has_too_many_tokens = has_branch and token_count > max_tokens
+        has_too_many_keys = key_count > max_tokens * MAX_KEYS_PER_TOKEN
         if not micro_batches or has_too_many_tokens or has_too_many_keys:
             micro_batches.append([])
             token_count = len(sequence)  # The first sequence of a micro-batch has nothing to share with.
@@ -128,16 +130,16 @@ def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = 
     return plans_by_rank
 
 
-def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
-    """Returns the examples as one pack. With `share` off, no prefix counts as shared.
+def pack_examples(examples: Sequence[Example], *, share_prefixes: bool = True) -> Pack:
+    """Returns the examples as one pack. With `share_prefixes` off, no prefix counts as shared.
 
-    Any order of the examples gives the same log-probs. The order that `plan` puts them in shares the most tokens.
+    Any order of the examples gives the same log-probs. The order from `plan_micro_batches` shares the most tokens.
     """
     branches = []
     positions = []
     branch_paths = []  # A sequence's path lists where in the pack each of its tokens is stored.
     forks = []
-    read_at = []
+    predictor_indices = []
     targets = []
     temperatures = []
     cannot_stop = []
@@ -147,7 +149,7 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
     stored_count = 0
     for example in examples:
         ids = example.ids[:-1]  # The last token is only a target, and is not stored.
-        shared_count = shared_length(previous_ids, ids) if share else 0
+        shared_count = shared_length(previous_ids, ids) if share_prefixes else 0
         added_count = len(ids) - shared_count
         path = np.concatenate([path[:shared_count], np.arange(stored_count, stored_count + added_count)])
         stored_count += added_count
@@ -160,7 +162,9 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
 
         temperatures.append(np.full(example.trained_tokens, example.temperature, np.float32))
         for turn in example.turns:
-            read_at.append(path[turn.start - 1 : turn.stop - 1])  # Each target is predicted at the token before it.
+            predictor_indices.append(
+                path[turn.start - 1 : turn.stop - 1]
+            )  # Each target is predicted at the token before it.
             targets.append(example.ids[turn.start : turn.stop])
             cannot_stop.append(np.arange(len(turn)) < example.min_tokens)
 
@@ -171,10 +175,12 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
         position_ids=_joined(positions),
         branch_lengths=branch_lengths,
         key_lengths=key_lengths,
-        starts=torch.tensor([[0, *accumulate(branch_lengths)], [0, *accumulate(key_lengths)]], dtype=torch.int32),
+        cumulative_lengths=torch.tensor(
+            [[0, *accumulate(branch_lengths)], [0, *accumulate(key_lengths)]], dtype=torch.int32
+        ),
         key_index=_joined(branch_paths),
         forks=forks,
-        read_at=_joined(read_at),
+        predictor_indices=_joined(predictor_indices),
         targets=_joined(targets).long(),
         temperatures=_joined(temperatures),
         cannot_stop=_joined(cannot_stop),

@@ -3,8 +3,8 @@
 The model's input is a `Pack`, a micro-batch's sequences in one row. In shapes, [trained] counts the tokens of the pack
 that get a loss.
 
-The base class, `ZeroModel`, loads the model and sets up DeepSpeed. `self.module` is the `LogProbModel` that `_wrapped`
-builds, and `self.stage` is the ZeRO stage.
+The base class, `ZeroModel`, loads the model and sets up DeepSpeed. `self.module` is the `LogProbModel` that
+`_build_module` returns.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from raylrl.learner.compiling import Compiler
 from raylrl.learner.logprobs import FastPaths, LogProbModel
 from raylrl.learner.packing import Pack
 from raylrl.learner.sequence_parallel import SequenceParallel
-from raylrl.learner.tiling import tile, tile_tokens
+from raylrl.learner.tiling import tile_feed_forwards, tile_tokens
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.quantization import quantize_in_place
 from raylrl.models.weights import choose_trained, load_model, without_towers
@@ -53,13 +53,13 @@ class PolicyModel(ZeroModel):
         device: torch.device,
         value_lr_factor: float | None = None,
     ) -> None:
-        # The base class's constructor calls `_wrapped` and `_parameter_groups`, which need these two.
+        # The base class's constructor calls `_build_module` and `_parameter_groups`, which need these two.
         self._stop_ids = stop_ids
         self._value_lr_factor = value_lr_factor
         super().__init__(folder, settings, device)
         # The fast attention kernel is for CUDA, and FlashAttention does not take fp32.
         if device.type == "cuda" and self.dtype != torch.float32:
-            self.module.try_kernel(device, self.dtype)
+            self.module.try_fast_kernels(device, self.dtype)
             # torch.compile picks among kernels by timing them, so two runs of compiled code may round differently.
             if settings.learner.compile and not torch.are_deterministic_algorithms_enabled():
                 self.module.try_compiled_head(device, self.dtype)
@@ -74,10 +74,10 @@ class PolicyModel(ZeroModel):
             return
         # A compiled layer keeps its weights for the backward pass. But ZeRO-3 has to free the gathered weights, and a
         # 4-bit model has to free the dequantised ones. In those cases, and with tiled MLPs, only norms are compiled.
-        compiles_whole_layers = self.stage < 3 and self._settings.quantization != "int4" and not learner.tiled_mlp
-        self.module.try_compiled_layers(self.predict, whole=compiles_whole_layers, compiler=compiler)
+        compiles_whole_layers = self.zero_stage < 3 and self._settings.quantization != "int4" and not learner.tiled_mlp
+        self.module.try_compiled_layers(self.predict, whole_layers=compiles_whole_layers, compiler=compiler)
 
-    def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
+    def _load_pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
         """Returns the language model in `folder`, without any encoders that it has for pictures or sound."""
         return without_towers(load_model(folder, dtype))
 
@@ -86,7 +86,7 @@ class PolicyModel(ZeroModel):
         if self._settings.quantization == "int4":
             quantize_in_place(model, self.device)
 
-    def _wrapped(self, model: Any) -> nn.Module:
+    def _build_module(self, model: Any) -> nn.Module:
         for layer in _lora_layers(model):  # Each layer gets a dropout that is off until `adapter_dropout` turns it on.
             layer.lora_dropout[ADAPTER_NAME] = nn.Dropout(0.0)
         paths = FastPaths.of(model, self._settings.max_model_len)
@@ -94,10 +94,10 @@ class PolicyModel(ZeroModel):
 
         learner = self._settings.learner
         if learner.sequence_parallel > 1:
-            module.split_over(SequenceParallel(learner.sequence_parallel))
+            module.use_sequence_parallel(SequenceParallel(learner.sequence_parallel))
         if learner.tiled_mlp:  # Each feed-forward block then runs on one *tile*, a run of tokens, at a time.
             block_names = module.architecture.feed_forwards
-            tile(model, block_names, tile_tokens(learner.micro_batch_tokens))
+            tile_feed_forwards(model, block_names, tile_tokens(learner.micro_batch_tokens))
             for name in block_names:
                 # ZeRO-3 gathers the weights of a "leaf" module once for each call, however many tiles a rank has.
                 set_z3_leaf_module(model.get_submodule(name), True)
@@ -139,7 +139,7 @@ class PolicyModel(ZeroModel):
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Within this context, the model has the reference weights of the KL penalty, which `keep_reference` stored.
+        """Within this context, the model has the KL penalty's reference weights, from `store_reference_weights`.
 
         Swapping the weights in and out needs neither a second model nor a second DeepSpeed engine.
         """

@@ -26,8 +26,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raylrl.errors import first_line
-from raylrl.learner.attention import mismatch, trial_examples
-from raylrl.learner.packing import Pack, pack
+from raylrl.learner.attention import describe_mismatch, trial_examples
+from raylrl.learner.packing import Pack, pack_examples
 
 # These are the names of the two functions in a hybrid model's module.
 CONVOLUTION = "causal_conv1d_fn"
@@ -54,7 +54,7 @@ class Segment(NamedTuple):
         return self.end - self.start
 
 
-class Recurrence:
+class TreeRecurrence:
     """Runs the convolution and the delta rule over one tree. All layers share it, so the tree is analysed only once.
 
     With `uses_kernels`, any fast kernels that are installed do the arithmetic. Otherwise plain torch does.
@@ -205,7 +205,7 @@ def _initial_states(batch: list[Segment], states_by_end: dict[int, Tensor]) -> T
     return torch.stack([states_by_end[segment.previous_end] for segment in batch])
 
 
-def follow_trees(model: Any) -> None:
+def add_recurrence_argument(model: Any) -> None:
     """Makes each decoder layer take a `recurrence` argument, and run its recurrent operations through that.
 
     It is an argument, and not a state of the model, so that gradient checkpointing passes it again when it recomputes.
@@ -215,7 +215,7 @@ def follow_trees(model: Any) -> None:
             module.forward = partial(_forward_over_tree, module)
 
 
-def _forward_over_tree(layer: Any, *arguments: Any, recurrence: Recurrence, **options: Any) -> Any:
+def _forward_over_tree(layer: Any, *arguments: Any, recurrence: TreeRecurrence, **options: Any) -> Any:
     namespace = _globals_of_class(layer)
     with _replaced(namespace, recurrence.functions(namespace)):
         return type(layer).forward(layer, *arguments, **options)
@@ -223,7 +223,7 @@ def _forward_over_tree(layer: Any, *arguments: Any, recurrence: Recurrence, **op
 
 def recurrence_fault(model: Any, device: torch.device, dtype: torch.dtype) -> str | None:
     """Returns how any installed kernels differ from plain torch in output or gradients, or None if they agree."""
-    tree = pack(trial_examples()).to(device)
+    tree = pack_examples(trial_examples()).to(device)
     token_count = len(tree.input_ids)
     namespace = _globals_of_class(model.get_decoder())
     generator = torch.Generator().manual_seed(0)
@@ -239,7 +239,7 @@ def recurrence_fault(model: Any, device: torch.device, dtype: torch.dtype) -> st
     inputs = [hidden, convolution_weight, raw_decays, raw_rates]
 
     def output_and_gradients(uses_kernels: bool) -> list[Tensor]:
-        functions = Recurrence(tree, uses_kernels=uses_kernels).functions(namespace)
+        functions = TreeRecurrence(tree, uses_kernels=uses_kernels).functions(namespace)
         output = functions[CONVOLUTION](hidden, convolution_weight, activation="silu")
         if DELTA_RULE in functions:  # Some models have only the convolution.
             log_decays = -raw_decays.float().exp() / 20  # The decay is slow, so that a prefix's state still matters.
@@ -253,7 +253,7 @@ def recurrence_fault(model: Any, device: torch.device, dtype: torch.dtype) -> st
         return [output, *used_gradients]
 
     try:
-        return mismatch(output_and_gradients(uses_kernels=True), output_and_gradients(uses_kernels=False))
+        return describe_mismatch(output_and_gradients(uses_kernels=True), output_and_gradients(uses_kernels=False))
     except Exception as error:  # Another package's kernels fail in their own ways.
         return first_line(error)
 

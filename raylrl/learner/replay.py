@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raylrl.algos.truncation import penalized, truncated_logprobs
+from raylrl.algos.truncation import logprobs_after_top_k_top_p, with_repetition_penalty
 from raylrl.records import Example
 
 LOGITS_PER_BLOCK = {"cpu": 2**22, "cuda": 2**25}
@@ -28,7 +28,7 @@ NUCLEUS_CANDIDATES = 4096
 
 
 @dataclass
-class Replay:
+class SamplingReplay:
     """How each target of a micro-batch was sampled. The forward pass fills in `logprobs` and `is_cut_off`."""
 
     top_ks: Tensor
@@ -51,7 +51,7 @@ class Replay:
     """[trained] True where top-k or top-p leaves the target out of q(p)."""
 
     @staticmethod
-    def of(examples: Sequence[Example], device: torch.device) -> "Replay | None":
+    def of(examples: Sequence[Example], device: torch.device) -> "SamplingReplay | None":
         """Returns the replay for a micro-batch of `examples`, or None if all were sampled without such settings."""
         if not any(example.needs_replay for example in examples):
             return None
@@ -75,7 +75,7 @@ class Replay:
         def for_each_target(value_by_example: list[float], dtype: torch.dtype) -> Tensor:
             return torch.tensor(np.repeat(value_by_example, target_counts), dtype=dtype, device=device)
 
-        return Replay(
+        return SamplingReplay(
             top_ks=for_each_target([example.top_k for example in examples], torch.int64),
             top_ps=for_each_target([example.top_p for example in examples], torch.float32),
             penalties=for_each_target([example.repetition_penalty for example in examples], torch.float32),
@@ -85,7 +85,7 @@ class Replay:
             candidates=candidates,
         )
 
-    def of_targets(self, rows: Tensor | slice) -> "Replay":
+    def select_targets(self, rows: Tensor | slice) -> "SamplingReplay":
         """Returns the replay of only the targets that `rows` selects."""
         return replace(
             self,
@@ -96,7 +96,7 @@ class Replay:
         )
 
     @torch.no_grad()
-    def fill_in(self, logits_of: Callable[[slice], Tensor], targets: Tensor, vocabulary: int) -> None:
+    def fill_in_logprobs(self, logits_of: Callable[[slice], Tensor], targets: Tensor, vocabulary: int) -> None:
         """Computes `logprobs` and `is_cut_off`, for a block of targets at a time.
 
         `targets` has their ids: [trained]. `logits_of(rows)` returns the logits of a slice of them, already divided by
@@ -110,8 +110,8 @@ class Replay:
             rows = slice(start, start + rows_per_block)
             logits = logits_of(rows)
             if self.longest_penalized:
-                logits = penalized(logits, self._seen_ids(rows), self.penalties[rows])
-            logprobs, is_cut_off = truncated_logprobs(
+                logits = with_repetition_penalty(logits, self._seen_ids(rows), self.penalties[rows])
+            logprobs, is_cut_off = logprobs_after_top_k_top_p(
                 logits, targets[rows], self.top_ks[rows], self.top_ps[rows], candidates=self.candidates
             )
             self.logprobs[rows] = logprobs

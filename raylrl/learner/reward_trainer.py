@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from raylrl.algos.losses import preference_loss
 from raylrl.config.models import ModelSettings
-from raylrl.learner.snapshot import whole_weights
-from raylrl.learner.trainer import update_metrics
+from raylrl.learner.snapshot import gather_weights_on_rank_0
+from raylrl.learner.trainer import grad_norm_metrics
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.classifier import Tokens, load_classifier, scores_of
 from raylrl.models.export import written_whole
@@ -35,7 +35,7 @@ class _ScoringModule(nn.Module):
 class RewardTrainer(ZeroModel):
     """A reward model and its optimizer. Every rank (a learner's process) gets all pairs, and computes its own share.
 
-    The base class sets up DeepSpeed. It loads the model through `_pretrained`, `_choose_trained` and `_wrapped`.
+    The base class sets up DeepSpeed, and loads the model by `_load_pretrained`, `_choose_trained` and `_build_module`.
     """
 
     def __init__(self, settings: ModelSettings, device: torch.device) -> None:
@@ -43,13 +43,13 @@ class RewardTrainer(ZeroModel):
         self._text_encoder = Tokens(folder, settings.max_model_len)
         super().__init__(folder, settings, device)
 
-    def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
+    def _load_pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
         return load_classifier(folder, dtype, self._text_encoder.pad_id)
 
     def _choose_trained(self, model: Any) -> None:
         """Freezes nothing. Even a mixture's routers are trained, since no engine has to route tokens the same way."""
 
-    def _wrapped(self, model: Any) -> nn.Module:
+    def _build_module(self, model: Any) -> nn.Module:
         return _ScoringModule(model)
 
     def step(self, pairs: list[Pair], lr: float) -> dict[str, float]:
@@ -76,14 +76,14 @@ class RewardTrainer(ZeroModel):
                 pair_weight = 0.0
             chosen_scores, rejected_scores = self._scores(own_pairs)
             loss = preference_loss(chosen_scores, rejected_scores).sum() * pair_weight
-            self.accumulate(loss)
+            self.accumulate_gradient(loss)
             accuracy = (chosen_scores > rejected_scores).sum() * pair_weight
             loss_and_accuracy += torch.stack([loss.detach(), accuracy])
 
         dist.all_reduce(loss_and_accuracy)
         mean_loss, mean_accuracy = loss_and_accuracy.tolist()
-        grad_norm = self.update(lr)
-        return {"loss": mean_loss, "accuracy": mean_accuracy, **update_metrics([grad_norm])}
+        grad_norm = self.optimizer_step(lr)
+        return {"loss": mean_loss, "accuracy": mean_accuracy, **grad_norm_metrics([grad_norm])}
 
     def _pairs_per_micro_batch(self, encoded_pairs: list[list[list[int]]]) -> int:
         """Returns how many pairs fit in a micro-batch if all texts are padded to the longest. That is at least 1."""
@@ -101,7 +101,7 @@ class RewardTrainer(ZeroModel):
 
     def export(self, destination: str | Path) -> None:
         """Writes the model, in fp32, as a Hugging Face folder. Every rank must call this, and rank 0 writes."""
-        weights = whole_weights(self, torch.float32)
+        weights = gather_weights_on_rank_0(self, torch.float32)
         if dist.get_rank() != 0:
             return
         model = self.module.model

@@ -8,8 +8,8 @@ A token has up to four log-probs here:
 - the *reference's*, under the model that the KL penalty is measured from.
 
 Every tensor has the shape [trained], with a value for each token of the micro-batch that gets a loss.
-`micro_batch.weights` has each token's weight in the update's loss, and `micro_batch.lengths` has the number of those
-tokens in each reply. `sums` adds up per-token values over a step, for the metrics.
+`micro_batch.loss_weights` has each token's weight in the update's loss, and `micro_batch.lengths` has the number of
+those tokens in each reply. `sums` adds up per-token values over a step, for the metrics.
 
 To add an objective, add its branch to `RlLoss._objective` and its name to `LossSettings.objective`, and regenerate
 docs/settings.md. If the objective has a gradient where the advantage is zero, say so in `RlLoss.needs_every_example`.
@@ -67,11 +67,11 @@ class RlLoss:
         value_losses = ppo.clipped_value_loss(
             predicted.values, arrays[OLD_VALUES], arrays[RETURNS], clip=ppo_settings.value_clip
         )
-        ratios = losses.ratio(predicted.logprobs.detach(), arrays[OLD_LOGPROBS])
+        ratios = losses.probability_ratios(predicted.logprobs.detach(), arrays[OLD_LOGPROBS])
         # A reply whose mean ratio has run beyond `ppo.max_ratio` gets no loss at all, and is counted as `skipped`.
-        is_runaway = ppo.runaway_tokens(ratios, micro_batch.lengths, max_ratio=ppo_settings.max_ratio or torch.inf)
+        is_runaway = ppo.is_in_runaway_reply(ratios, micro_batch.lengths, max_ratio=ppo_settings.max_ratio or torch.inf)
         sums.add(micro_batch, value_loss=value_losses, value=arrays[OLD_VALUES], skipped=is_runaway)
-        total_losses = policy_losses + micro_batch.weights * ppo_settings.value_coef * value_losses
+        total_losses = policy_losses + micro_batch.loss_weights * ppo_settings.value_coef * value_losses
         return total_losses * ~is_runaway
 
     def _policy_losses(
@@ -106,7 +106,7 @@ class RlLoss:
         entropy_bonus: Tensor | float = 0.0
         if entropy_coef:  # The bonus is a plain mean over the tokens, whatever `loss.aggregate` is.
             entropy_bonus = entropy_coef * micro_batch.mean_weight * predicted.entropies
-        return micro_batch.weights * token_losses - entropy_bonus
+        return micro_batch.loss_weights * token_losses - entropy_bonus
 
     def _objective(
         self,
@@ -158,7 +158,7 @@ class RlLoss:
         """
         cap = self._settings.loss.importance_cap
         low, high = self._settings.loss.importance_band or (0, math.inf)
-        is_masked = losses.outside_band(old_logprobs, sampler_logprobs, low=low, high=high)
+        is_masked = losses.is_weight_outside_band(old_logprobs, sampler_logprobs, low=low, high=high)
         if cap is not None and not self._custom_loss_asks_for(SAMPLER_LOGPROBS):
             token_losses = token_losses * losses.importance_weights(old_logprobs, sampler_logprobs, cap=cap)
             # If top-k or top-p excludes a token under the learner's weights, the token's old probability is 0, and so
@@ -168,7 +168,7 @@ class RlLoss:
             if is_excluded is not None:  # Plain sampling has no such array.
                 is_masked |= is_excluded & has_sampler_logprob
 
-        is_over_cap = losses.outside_band(old_logprobs, sampler_logprobs, low=0, high=cap or math.inf)
+        is_over_cap = losses.is_weight_outside_band(old_logprobs, sampler_logprobs, low=0, high=cap or math.inf)
         sums.add(micro_batch, importance_capped=is_over_cap & ~is_masked, importance_masked=is_masked)
         return token_losses * ~is_masked
 

@@ -30,7 +30,7 @@ class SequenceParallel:
     The ranks of a group have consecutive numbers, which keeps their exchanges within one node.
     """
 
-    ATTENTION = "raylrl_split_tree"  # transformers knows `split_attention` by this name.
+    ATTENTION_NAME = "raylrl_split_tree"  # transformers knows `split_attention` by this name.
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -50,16 +50,16 @@ class SequenceParallel:
             return pad(per_token, (0, padding)).split(part_length)[self.rank]
 
         dummy_and_own_targets = pad(self._own_targets(tree), (1, 0))  # The dummy is the pack's target 0.
-        part = tree.of_targets(dummy_and_own_targets)
+        part = tree.select_targets(dummy_and_own_targets)
         return replace(
             part,
             input_ids=own_tokens(tree.input_ids),
             position_ids=own_tokens(tree.position_ids),
             # This is the index of the token that predicts each target. It now counts from the start of this part.
-            read_at=part.read_at % part_length,
+            predictor_indices=part.predictor_indices % part_length,
         )
 
-    def joined(self, part: Tensor, tree: Pack) -> Tensor:
+    def gather_target_values(self, part: Tensor, tree: Pack) -> Tensor:
         """Returns a value for each target of the whole pack, given one for each target of this rank's `own_part`.
 
         Every rank of the group must call this. Only this rank's own values carry a gradient.
@@ -76,23 +76,30 @@ class SequenceParallel:
 
     def _own_targets(self, tree: Pack) -> Tensor:
         """Returns the indices of the targets that this rank's tokens predict."""
-        predicting_ranks = tree.read_at // self._part_length(tree)
+        predicting_ranks = tree.predictor_indices // self._part_length(tree)
         (indices,) = torch.where(predicting_ranks == self.rank)
         return indices
 
 
 def split_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, split: SequenceParallel, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    sequence_parallel: SequenceParallel,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Computes attention for this rank's tokens. Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim]."""
     _, heads, tokens, head_dim = query.shape
     key_heads = key.shape[1]
     value_dim = value.shape[-1]
     if options.get("s_aux") is not None:  # These are attention sinks, one per head. A rank keeps those of its heads.
-        options["s_aux"] = options["s_aux"].chunk(split.size)[split.rank]
+        options["s_aux"] = options["s_aux"].chunk(sequence_parallel.size)[sequence_parallel.rank]
     # Ulysses gathers the position ids from all ranks. Our attention reads them from the tree, so only one id is passed.
     options["position_ids"] = options["tree"].position_ids[None, :1]
-    ulysses = _ulysses(split.group, heads, key_heads, head_dim)
+    ulysses = _ulysses(sequence_parallel.group, heads, key_heads, head_dim)
     output, _ = ulysses(module, query, key, as_wide_as(key, value), mask, **options)  # Narrow values are padded.
     return output.view(1, tokens, heads, head_dim)[..., :value_dim], None
 
@@ -125,4 +132,4 @@ def _over_all_tokens(
     return pad(output, (0, 0, 0, 0, 0, padding)), None  # `output` is [1, tokens, heads, dim], and this pads the tokens.
 
 
-AttentionInterface.register(SequenceParallel.ATTENTION, split_attention)
+AttentionInterface.register(SequenceParallel.ATTENTION_NAME, split_attention)

@@ -5,7 +5,7 @@ moments, and the reference weights of the KL penalty. Each rank saves *slices*, 
 tensors. As each slice records where it belongs, a checkpoint can be restored by any number of ranks, at any ZeRO stage.
 
 A *fragment* is the part of one tensor's master weights that this rank's optimizer holds. A *shard* is one file of a
-checkpoint, and a `SavedModel` lists its shards as `parts`. `place` is the checkpoint's folder, on disk or in a bucket.
+checkpoint, and a `SavedModel` lists its shards as `parts`. A checkpoint's folder is on disk or in a bucket.
 """
 
 import math
@@ -33,24 +33,26 @@ EncodedFile = tuple[Shard, bytes]
 """The description of one file of a checkpoint, and the file's content."""
 
 
-def snapshot(model: ZeroModel, place: str, *, free_bytes: float = math.inf) -> Callable[[], SavedModel]:
-    """Copies this rank's share of a checkpoint to host memory, and returns a function that writes it to `place`.
+def take_snapshot(
+    model: ZeroModel, checkpoint_folder: str, *, free_bytes: float = math.inf
+) -> Callable[[], SavedModel]:
+    """Copies this rank's share of a checkpoint to host memory, and returns a function that writes the copy.
 
     That function may be called in any thread, while training goes on, and returns a description of what it saved. If
     the copy would take too much of `free_bytes`, the files are written now, and the function only reports the outcome.
     """
     fragments = model.fragments()
-    updated_fragments = [fragment for fragment in fragments if model.updates_of(fragment)]
+    updated_fragments = [fragment for fragment in fragments if model.update_count_of(fragment)]
     slices_by_kind = _slices_to_save(model, fragments, updated_fragments)
     description = SavedModel(
         dtype=str(model.dtype).removeprefix("torch."),
-        shapes=model.shapes,
-        updates={fragment.name: model.updates_of(fragment) for fragment in updated_fragments},
+        shapes=model.trained_shapes,
+        updates={fragment.name: model.update_count_of(fragment) for fragment in updated_fragments},
         parts=[],
     )
 
     def write(files: Iterable[EncodedFile]) -> SavedModel:
-        store = Store(place)
+        store = Store(checkpoint_folder)
         written_parts = [shards.write(store, shard, content) for shard, content in files]
         return description.replace(parts=written_parts)
 
@@ -76,18 +78,18 @@ def _slices_to_save(
     slices_by_kind: dict[ShardKind, list[Slice]] = {"weights": [fragment.master_weights() for fragment in fragments]}
     for moment in MOMENTS:
         slices_by_kind[moment] = _moment_slices(model, updated_fragments, moment)
-    if model.stage == 0:  # Every rank has all of the optimizer's state.
+    if model.zero_stage == 0:  # Every rank has all of the optimizer's state.
         slices_by_kind = {kind: _equal_share(slices) for kind, slices in slices_by_kind.items()}
 
     slices_by_kind["reference"] = model.reference_slices()
-    if model.stage < 3:  # Every rank has the whole reference.
+    if model.zero_stage < 3:  # Every rank has the whole reference.
         slices_by_kind["reference"] = _equal_share(slices_by_kind["reference"])
     return slices_by_kind
 
 
 def _moment_slices(model: ZeroModel, fragments: list[Fragment], moment: ShardKind) -> list[Slice]:
     """Returns a view of one of Adam's moments for each fragment, which is this rank's part of one tensor."""
-    return [fragment.slice_of(model.adam_state(fragment)[moment]) for fragment in fragments]
+    return [fragment.view_in(model.adam_state(fragment)[moment]) for fragment in fragments]
 
 
 def _equal_share(whole_tensors: list[Slice]) -> list[Slice]:
@@ -115,9 +117,11 @@ def _taken_one_by_one(files: list[EncodedFile]) -> Iterator[EncodedFile]:
 
 
 @torch.no_grad()
-def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: bool = False) -> None:
-    """Loads this rank's part of the checkpoint at `place` into the model and its optimizer."""
-    store = Store(place)
+def restore_checkpoint(
+    model: ZeroModel, checkpoint_folder: str, saved: SavedModel, *, with_reference: bool = False
+) -> None:
+    """Loads this rank's part of the checkpoint at `checkpoint_folder` into the model and its optimizer."""
+    store = Store(checkpoint_folder)
     fragments = model.fragments()
     shards.load_into_slices(store, saved.parts, "weights", [fragment.master_weights() for fragment in fragments])
 
@@ -126,28 +130,30 @@ def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: 
         model.adam_state(fragment)["step"].fill_(saved.updates[fragment.name])
     for moment in MOMENTS:
         shards.load_into_slices(store, saved.parts, moment, _moment_slices(model, updated_fragments, moment))
-    model.adopt_master_weights()
+    model.copy_master_weights_to_model()
 
     if with_reference:
         # This makes the restored weights the reference. They stay so if the checkpoint has no reference, as when a run
         # with a KL penalty is started from the checkpoint of a run without one.
-        model.keep_reference()
+        model.store_reference_weights()
         if any(part.kind == "reference" for part in saved.parts):
             shards.load_into_slices(store, saved.parts, "reference", model.reference_slices())
 
 
-def export(model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **metadata: object) -> None:
+def export_model(
+    model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **metadata: object
+) -> None:
     """Writes the model as a Hugging Face folder. Every rank must call this, to gather the weights. Rank 0 writes."""
-    weights = whole_weights(model, export_dtype(settings, model.dtype))
+    weights = gather_weights_on_rank_0(model, export_dtype(settings, model.dtype))
     if dist.get_rank() == 0:
         write_model(weights, name, settings, destination, **metadata)
 
 
-def whole_weights(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:
+def gather_weights_on_rank_0(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:
     """Returns a CPU copy of each trained tensor on rank 0, and nothing on the others. Every rank must call this."""
     weights = {}
-    for name in model.shapes:
-        whole_tensor = model.master_weight(name)
+    for name in model.trained_shapes:
+        whole_tensor = model.whole_master_weight(name)
         if dist.get_rank() == 0:
             weights[name] = whole_tensor.to("cpu", dtype, copy=True)
     return weights

@@ -22,7 +22,7 @@ def tile_tokens(micro_batch_tokens: int) -> int:
     return min(MAX_TILE_TOKENS, math.ceil(micro_batch_tokens / 2))
 
 
-def tile(model: Any, blocks: tuple[str, ...], tokens: int) -> None:
+def tile_feed_forwards(model: Any, blocks: tuple[str, ...], tokens: int) -> None:
     """Makes each feed-forward block that `blocks` names run in tiles of `tokens` tokens.
 
     It also turns on gradient checkpointing for each norm that lies outside those blocks.

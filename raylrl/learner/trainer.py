@@ -24,7 +24,7 @@ from raylrl.config.settings import Settings
 from raylrl.config.stages import WarmupSettings
 from raylrl.learner.custom import CustomLoss
 from raylrl.learner.expert_load import ExpertLoad
-from raylrl.learner.micro_batches import MetricSums, MicroBatch, gather_by_example, share_of_rank
+from raylrl.learner.micro_batches import MetricSums, MicroBatch, gather_by_example, micro_batches_of_this_rank
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel, Prediction
 from raylrl.learner.rl_loss import RlLoss
@@ -55,16 +55,16 @@ class Trainer:
         """Forgets the optimizer's momentum, and makes the present weights the reference of the KL penalty."""
         self.model.reset_optimizer()
         if self.settings.kl.coef:
-            self.model.keep_reference()
+            self.model.store_reference_weights()
 
     def step(self, batch: Batch) -> dict[str, float]:
         """Trains on the batch, and returns the step's metrics."""
         steps_by_kind = {"sft": self._sft_step, "weighted_sft": self._sft_step, "rl": self._rl_step}
         return steps_by_kind[batch.kind](batch)
 
-    def probe(self, ids: list[int]) -> list[float]:
+    def sequence_logprobs(self, ids: list[int]) -> list[float]:
         """Returns the log-prob of each token of `ids` after the first."""
-        pack = self.model.module.pack([Example(np.array(ids), prompt_length=1)])
+        pack = self.model.module.pack_examples([Example(np.array(ids), prompt_length=1)])
         return self._logprobs_without_gradient(pack.to(self.model.device)).tolist()
 
     @torch.no_grad()
@@ -108,9 +108,9 @@ class Trainer:
                 if predicted.values is not None:
                     # ZeRO expects a gradient for every parameter, so the idle value head gets a gradient of zero.
                     token_losses = 0 * predicted.values + token_losses
-                self._backward(micro_batch, micro_batch.weights * token_losses, sums)
-        grad_norm = self.model.update(batch.lr, warmup.max_grad_norm)
-        return _step_metrics(sums.over_ranks(), [grad_norm], passes=1)
+                self._backward(micro_batch, micro_batch.loss_weights * token_losses, sums)
+        grad_norm = self.model.optimizer_step(batch.lr, warmup.max_grad_norm)
+        return _step_metrics(sums.totals_over_ranks(), [grad_norm], passes=1)
 
     def _rl_step(self, batch: Batch) -> dict[str, float]:
         """Makes an update for each minibatch, and repeats that as often as the setting `batch.passes` says."""
@@ -133,9 +133,9 @@ class Trainer:
             for micro_batches in micro_batches_by_update:
                 for micro_batch in micro_batches:
                     self._backward(micro_batch, self._rl_losses(micro_batch, kl_coef, sums), sums)
-                grad_norms.append(self.model.update(batch.lr))
+                grad_norms.append(self.model.optimizer_step(batch.lr))
 
-        totals = sums.over_ranks()
+        totals = sums.totals_over_ranks()
         metrics = _step_metrics(totals, grad_norms, passes)
         metrics |= self._rl_loss.metrics(totals, replies=len(examples))
         metrics |= self._expert_load.take_metrics()
@@ -209,7 +209,7 @@ class Trainer:
 
     def _backward(self, micro_batch: MicroBatch, weighted_losses: Tensor, sums: MetricSums) -> None:
         """Adds the gradient of the losses to the coming update, and counts the micro-batch's loss and tokens."""
-        self.model.accumulate(weighted_losses.sum())
+        self.model.accumulate_gradient(weighted_losses.sum())
         sums.add(
             micro_batch,
             loss=weighted_losses,
@@ -223,10 +223,12 @@ class Trainer:
         """Returns this rank's micro-batches for a minibatch. They hold the `needed` examples, or by default all."""
         if needed is None:
             needed = minibatch
-        return share_of_rank(self.model, examples, minibatch, needed, aggregate, budget=self.micro_batch_tokens)
+        return micro_batches_of_this_rank(
+            self.model, examples, minibatch, needed, aggregate, max_tokens=self.micro_batch_tokens
+        )
 
 
-def update_metrics(grad_norms: list[float]) -> dict[str, float]:
+def grad_norm_metrics(grad_norms: list[float]) -> dict[str, float]:
     """Returns the metrics of a step's updates, given the norm of each update's gradient."""
     return {
         "grad_norm": sum(grad_norms) / len(grad_norms),
@@ -238,7 +240,7 @@ def _step_metrics(totals: dict[str, float], grad_norms: list[float], passes: int
     """Returns the metrics that every kind of step has. `totals` are the sums that `Trainer._backward` counted."""
     return {
         "loss": totals["loss"] / len(grad_norms),
-        **update_metrics(grad_norms),
+        **grad_norm_metrics(grad_norms),
         "tokens_trained": totals["trained"] / passes,
         "tokens_computed": totals["computed"] / passes,
     }

@@ -4,8 +4,8 @@ A command names a method of `Learner` or `RewardLearner`. It arrives through the
 it. A worker's *rank* is its number in the group. A learner may take turns on its GPUs with other models, such as the
 engines that sample. It then *sleeps* between its turns, with its tensors moved to host memory.
 
-A *transport* is one way to send the weights to the engines, such as an NCCL broadcast. `place` is a checkpoint's
-folder, on disk or in a bucket.
+A *transport* is one way to send the weights to the engines, such as an NCCL broadcast. A checkpoint's folder is on
+disk or in a bucket.
 """
 
 import os
@@ -30,7 +30,7 @@ from raylrl.errors import RunError, StorageError
 from raylrl.learner.custom import CustomLoss
 from raylrl.learner.policy_model import PolicyModel
 from raylrl.learner.reward_trainer import RewardTrainer
-from raylrl.learner.snapshot import export, restore, snapshot
+from raylrl.learner.snapshot import export_model, restore_checkpoint, take_snapshot
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.merge import model_folder
@@ -95,25 +95,25 @@ class _CommonCommands:
         """Returns what the user should be told once the learner has started."""
         return []
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run_function(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function` in this worker, with the learner as its first argument, and returns the result."""
         return function(self, *arguments)
 
-    def save(self, place: str, learners: int) -> Callable[[], SavedModel]:
-        """Copies this rank's part of a checkpoint, and returns a function that writes it to `place`.
+    def save(self, checkpoint_folder: str, learner_count: int) -> Callable[[], SavedModel]:
+        """Copies this rank's part of a checkpoint, and returns a function that writes it to `checkpoint_folder`.
 
-        `learners` is the number of learners in the run. They all save at once, perhaps on this node, so they have to
+        `learner_count` counts the run's learners. They all save at once, perhaps on this node, so they have to
         share its free memory.
         """
         release_freed_memory()  # The copy is made in large blocks, which do not fit in the gaps that activations left.
-        ranks_on_this_node = learners * ray.train.get_context().get_local_world_size()
+        ranks_on_this_node = learner_count * ray.train.get_context().get_local_world_size()
         free_bytes = estimate_available_memory()  # Ray's estimate takes a container's limit into account.
-        return snapshot(self.model, place, free_bytes=free_bytes / ranks_on_this_node)
+        return take_snapshot(self.model, checkpoint_folder, free_bytes=free_bytes / ranks_on_this_node)
 
-    def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
-        """Loads the checkpoint at `place`, and with `with_reference` also the reference weights of the KL penalty."""
+    def restore(self, checkpoint_folder: str, saved: SavedModel, with_reference: bool) -> None:
+        """Loads a checkpoint, and with `with_reference` also the reference weights of the KL penalty."""
         try:
-            restore(self.model, place, saved, with_reference=with_reference)
+            restore_checkpoint(self.model, checkpoint_folder, saved, with_reference=with_reference)
         except StorageError as error:
             # The driver takes a StorageError to be recoverable, but here the other ranks may be waiting for this one.
             raise RunError(str(error)) from None
@@ -159,20 +159,20 @@ class Learner(_CommonCommands):
 
     def export(self, destination: str, metadata: dict[str, object]) -> None:
         """Writes the model as a Hugging Face folder."""
-        export(self.model, self.name, self.settings, destination, **metadata)
+        export_model(self.model, self.name, self.settings, destination, **metadata)
 
     # Sending weights to the engines. A *bucket* is a group of tensors that are sent together, as one flat tensor.
 
-    def layout(self) -> WeightLayout:
+    def weight_layout(self) -> WeightLayout:
         """Returns the names and shapes of the trained tensors, sorted into buckets."""
-        return WeightLayout.of(self.model.shapes, self.model.dtype, self._bucket_bytes)
+        return WeightLayout.of(self.model.trained_shapes, self.model.dtype, self._bucket_bytes)
 
     def run_transport(self, call: TransportCall) -> Any:
         """Runs a method of a weight transport's sending side in this worker, and returns its result."""
-        worker = LearnerProcess(dist.get_rank(), self.model.device, self.shared_gpu, gather_buckets=self.buckets)
+        worker = LearnerProcess(dist.get_rank(), self.model.device, self.shared_gpu, gather_buckets=self.gather_buckets)
         return self.transports.run(call, worker)
 
-    def buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]:
+    def gather_buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]:
         """Yields each bucket as one flat tensor, or yields nothing if `are_wanted` is false.
 
         Even a rank that wants no buckets must run this iterator to its end, as all ranks gather each bucket together.
@@ -184,14 +184,14 @@ class Learner(_CommonCommands):
             if flat_bucket is not None:  # It is yielded only after the gathered tensors have been freed.
                 yield flat_bucket
 
-    def probe(self, ids: list[int]) -> list[float]:
+    def sequence_logprobs(self, ids: list[int]) -> list[float]:
         """Returns the log-prob of each token of `ids` after the first."""
-        return self.trainer.probe(ids)
+        return self.trainer.sequence_logprobs(ids)
 
     def checksums(self) -> Checksums:
         """Returns a checksum of each trained tensor on rank 0. The other ranks help to gather, and return none."""
         checksums: Checksums = {}
-        for bucket in self.layout().buckets:
+        for bucket in self.weight_layout().buckets:
             names = [name for name, _shape in bucket]
             with self.model.gathered(names) as tensors:
                 if dist.get_rank() == 0:
@@ -200,7 +200,7 @@ class Learner(_CommonCommands):
 
     def weight_probe(self, ids: list[int]) -> WeightProbe:
         """Returns the log-probs and checksums by which an engine verifies that it has this learner's weights."""
-        return WeightProbe(ids, self.probe(ids), self.checksums(), self._initial_checksums)
+        return WeightProbe(ids, self.sequence_logprobs(ids), self.checksums(), self._initial_checksums)
 
 
 class RewardLearner(_CommonCommands):
@@ -256,7 +256,7 @@ def serve(
         answer = learner.notes()
 
     while True:
-        command, arguments = ray.get(mailbox.exchange.remote(dist.get_rank(), answer))
+        command, arguments = ray.get(mailbox.answer_and_wait_for_command.remote(dist.get_rank(), answer))
         if command == "stop":
             return
         answer = _result_or_error(partial(learner.perform, command, arguments))

@@ -78,7 +78,7 @@ class Fragment(NamedTuple):
     offset: int
     """Where the run starts in `holder`."""
 
-    def slice_of(self, same_layout: Tensor) -> Slice:
+    def view_in(self, same_layout: Tensor) -> Slice:
         """Returns a view of this run in `same_layout`.
 
         That tensor is laid out like the optimizer's parameter, as each of Adam's moments is.
@@ -88,7 +88,7 @@ class Fragment(NamedTuple):
 
     def master_weights(self) -> Slice:
         """Returns a view of this run of the master weights."""
-        return self.slice_of(self.holder)
+        return self.view_in(self.holder)
 
 
 class ZeroModel(ABC):
@@ -107,19 +107,21 @@ class ZeroModel(ABC):
         self.dtype = compute_dtype(settings.dtype, device.type)
         self._settings = settings
         config = deepspeed_config(settings, self.dtype, device.type)
-        self.stage = config["zero_optimization"]["stage"]
+        self.zero_stage = config["zero_optimization"]["stage"]
 
         model = self._load(folder, config)
-        self.shapes = trained_shapes(model)
+        self.trained_shapes = trained_shapes(model)
         self._tensors = trained_tensors(model)  # These are the model's trained tensors, by name.
-        self.module: Any = self._wrapped(model).train()
+        self.module: Any = self._build_module(model).train()
         self._optimizer = torch.optim.AdamW(
             self._parameter_groups(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
         self.engine, *_ = deepspeed.initialize(model=self.module, optimizer=self._optimizer, config=config)
-        self._reference: list[Tensor] = []  # `keep_reference` puts this rank's shard of each trained tensor here.
+        self._reference: list[
+            Tensor
+        ] = []  # `store_reference_weights` puts this rank's shard of each trained tensor here.
 
-        if self.stage == 0:
+        if self.zero_stage == 0:
             self._default_max_grad_norm = settings.max_grad_norm
             self._masters = MasterWeights(self._optimizer, self.dtype)
             self.engine.enable_backward_allreduce = dist.get_world_size() > 1  # A single rank has nothing to sum.
@@ -129,7 +131,7 @@ class ZeroModel(ABC):
             self._dither_master_weights(folder)
 
     @abstractmethod
-    def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
+    def _load_pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
         """Returns the transformers model that `folder` holds, in `dtype`."""
 
     @abstractmethod
@@ -137,7 +139,7 @@ class ZeroModel(ABC):
         """Freezes the tensors that are not to be trained."""
 
     @abstractmethod
-    def _wrapped(self, model: Any) -> nn.Module:
+    def _build_module(self, model: Any) -> nn.Module:
         """Returns the module that `forward` calls, built around the transformers model."""
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
@@ -153,9 +155,9 @@ class ZeroModel(ABC):
         # At stage 0, the master weights are made from the loaded tensors. So a model that is stored in fp32 is loaded
         # in fp32, and keeps its full precision there.
         uses_lora = bool(self._settings.lora.rank)  # The loaded tensors are then frozen, and need no master weights.
-        keeps_fp32 = self.stage == 0 and not uses_lora and stored_dtype(folder) == torch.float32
+        keeps_fp32 = self.zero_stage == 0 and not uses_lora and stored_dtype(folder) == torch.float32
         sharded_loading = HfDeepSpeedConfig(config)  # While this object lives, transformers loads into ZeRO-3 shards.
-        model = self._pretrained(folder, torch.float32 if keeps_fp32 else self.dtype)
+        model = self._load_pretrained(folder, torch.float32 if keeps_fp32 else self.dtype)
         unset_hf_deepspeed_config()
         del sharded_loading
 
@@ -186,7 +188,7 @@ class ZeroModel(ABC):
         """Returns the module's output for `inputs`."""
         tick("forward")  # This tells the driver's watchdog that the process is working, and does not hang.
         outputs = self.engine(inputs)
-        if self.stage == 3 and not torch.is_grad_enabled():
+        if self.zero_stage == 3 and not torch.is_grad_enabled():
             # ZeRO-3 prefetches weights by a trace that it records of one pass. A trace that lacks the backward pass
             # would be found wrong and dropped in every step, so such a trace is thrown away now.
             coordinator = self.engine.optimizer.parameter_offload.get_param_coordinator()
@@ -194,12 +196,12 @@ class ZeroModel(ABC):
                 coordinator._invalidate_trace()
         return outputs
 
-    def accumulate(self, loss: Tensor) -> None:
+    def accumulate_gradient(self, loss: Tensor) -> None:
         """Adds the gradient of `loss`, which is this rank's share of a sum over the whole batch."""
         # DeepSpeed averages over the ranks, which the factor undoes. It must not divide by the micro-batches either.
         self.engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
 
-    def update(self, lr: float, max_grad_norm: float | None = None) -> float:
+    def optimizer_step(self, lr: float, max_grad_norm: float | None = None) -> float:
         """Applies the accumulated gradient, and returns its norm before clipping.
 
         If the norm is not finite, every rank skips the update, as all of them have the same norm.
@@ -209,7 +211,7 @@ class ZeroModel(ABC):
         if max_grad_norm is None:
             max_grad_norm = self._default_max_grad_norm
 
-        if self.stage == 0:
+        if self.zero_stage == 0:
             self._masters.max_norm = max_grad_norm
             if self.engine.enable_backward_allreduce:
                 self._masters.fill_in_gradients()
@@ -235,18 +237,18 @@ class ZeroModel(ABC):
         """Yields the named tensors of the model, whole. They are valid only within the context."""
         self._release_gathered()  # A forward pass alone leaves prefetches in flight, for a backward that never comes.
         tensors = [self._tensors[name] for name in names]
-        with deepspeed.zero.GatheredParameters(tensors, enabled=self.stage == 3):
+        with deepspeed.zero.GatheredParameters(tensors, enabled=self.zero_stage == 3):
             yield [tensor.data for tensor in tensors]
 
     def _release_gathered(self) -> None:
         """Frees the whole copies of sharded tensors that ZeRO-3 may still hold."""
-        if self.stage == 3:
+        if self.zero_stage == 3:
             self.engine.optimizer.empty_partition_cache()
 
-    def master_weight(self, name: str) -> Tensor:
+    def whole_master_weight(self, name: str) -> Tensor:
         """Returns the whole named tensor in fp32, with the small updates that bf16 has rounded away."""
         tensor = self._tensors[name]
-        if self.stage == 0:
+        if self.zero_stage == 0:
             return self._masters[tensor]
         return safe_get_full_fp32_param(tensor)
 
@@ -265,9 +267,9 @@ class ZeroModel(ABC):
         """Returns this rank's part of the master weights of every optimized tensor, including any value head."""
         fragments = []
         for name, tensor in self._optimized_tensors().items():
-            if self.stage == 0:
+            if self.zero_stage == 0:
                 fragments.append(Fragment(name, start=0, length=tensor.numel(), holder=self._masters[tensor], offset=0))
-            elif self.stage == 3:
+            elif self.zero_stage == 3:
                 zero_optimizer = self.engine.optimizer
                 # `grad_position` says in which of the optimizer's flat parameters a tensor's shard lies, and where.
                 group_index, offset, _ = zero_optimizer.grad_position[zero_optimizer.get_param_id(tensor)]
@@ -284,7 +286,7 @@ class ZeroModel(ABC):
                 )
         return fragments
 
-    def updates_of(self, fragment: Fragment) -> int:
+    def update_count_of(self, fragment: Fragment) -> int:
         """Returns how many updates Adam has made to the fragment."""
         state = self._optimizer.state.get(fragment.holder, {})
         return int(state.get("step", 0))
@@ -302,11 +304,11 @@ class ZeroModel(ABC):
             state["exp_avg_sq"] = torch.zeros_like(flat_parameter)
         return dict(state)
 
-    def adopt_master_weights(self) -> None:
+    def copy_master_weights_to_model(self) -> None:
         """Copies the master weights into the model, after something other than an update has changed them."""
-        if self.stage == 0:
+        if self.zero_stage == 0:
             self._masters.copy_to_model()
-        elif self.stage == 3:
+        elif self.zero_stage == 3:
             self._release_gathered()
             tensors = self._optimized_tensors()
             for fragment in self.fragments():
@@ -317,7 +319,7 @@ class ZeroModel(ABC):
 
     # The reference of the KL penalty.
 
-    def keep_reference(self) -> None:
+    def store_reference_weights(self) -> None:
         """Keeps the present weights as the KL reference: only the trained tensors, and only this rank's shards."""
         placement: dict[str, Any] = {}
         if self._settings.learner.offload and self.device.type == "cuda":

@@ -114,8 +114,8 @@ def _read_shape(folder: Path, is_language_model: bool, is_policy: bool, settings
         # The learner's fast paths are packing sequences and chunking the logits. For each of the two, `obstacles` holds
         # the reason why this model cannot use it, or None if it can.
         obstacles = FastPaths.of(model, settings.max_model_len)
-        is_packed = not obstacles.no_packing
-        chunks_head = not obstacles.no_chunked_head
+        is_packed = not obstacles.packing_obstacle
+        chunks_head = not obstacles.chunked_head_obstacle
 
     trained_layers = config.num_hidden_layers
     if settings.lora.rank and settings.lora.layers:

@@ -35,13 +35,13 @@ class Saveable(Protocol):
     def is_ready(self) -> bool:
         """Returns whether the learner is running, and can take a command."""
 
-    async def save(self, place: str, learners: int) -> None:
+    async def begin_save(self, place: str, learners: int) -> None:
         """Copies the shards to host memory, and begins to write them to the folder `place`.
 
         `learners` is the number of learners that are saving at the same time.
         """
 
-    async def saved(self) -> SavedModel:
+    async def wait_until_saved(self) -> SavedModel:
         """Waits until the shards of the last `save` are written, and returns their record."""
 
     async def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
@@ -164,7 +164,7 @@ class Checkpointer:
         copies = []
         for model_name, learner in learners.items():
             place = self._run.checkpoints.model_folder(name, model_name)
-            copies.append(learner.save(place, len(learners)))
+            copies.append(learner.begin_save(place, len(learners)))
         await gather_or_cancel(copies)
         self._saved_period = self._period()
         self._saved_name = name
@@ -228,7 +228,9 @@ class Checkpointer:
         """Commits the checkpoint once every learner has written its shards. After a failure, it removes the shards."""
         try:
             # Every learner is waited for, or a slow one would go on writing into the folder that is cleared below.
-            outcomes = await asyncio.gather(*[learner.saved() for learner in learners.values()], return_exceptions=True)
+            outcomes = await asyncio.gather(
+                *[learner.wait_until_saved() for learner in learners.values()], return_exceptions=True
+            )
             saved_models = {}
             for model_name, outcome in zip(learners, outcomes, strict=True):
                 if isinstance(outcome, BaseException):

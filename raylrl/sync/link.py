@@ -37,7 +37,9 @@ class LearnerHandle(TurnTaker, Protocol):
     async def sleep(self, *, keeps_weights: bool = ...) -> None:
         """Moves the learner's tensors off its GPUs. With `keeps_weights`, the weights stay."""
 
-    async def command(self, command: str, *arguments: Any, timeout_key: str = ..., request: str | None = ...) -> Any:
+    async def call_within_turn(
+        self, command: str, *arguments: Any, timeout_key: str = ..., request: str | None = ...
+    ) -> Any:
         """Runs a method in every worker, and returns rank 0's answer. `request` names the work in errors."""
 
 
@@ -61,7 +63,7 @@ class SyncLink:
 
     async def command_learner(self, command: str, *arguments: Any) -> Any:
         """Runs one of the learner's own methods in every worker, and returns rank 0's answer."""
-        return await self.learner.command(command, *arguments, timeout_key="sync_s")
+        return await self.learner.call_within_turn(command, *arguments, timeout_key="sync_s")
 
     async def command_engines(self, engines: list[Replica], method: str, *arguments: Any) -> list[Any]:
         """Runs one of the engines' own methods in each of `engines`, and returns their answers in order."""
@@ -71,7 +73,7 @@ class SyncLink:
     async def ask_learner(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs a method of a transport's sending side in every worker, and returns rank 0's answer."""
         call = TransportCall.of(method, *arguments, **keywords)
-        return await self.learner.command("run_transport", call, timeout_key="sync_s", request=call.method)
+        return await self.learner.call_within_turn("run_transport", call, timeout_key="sync_s", request=call.method)
 
     async def ask_engine(self, engine: Replica, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs a method of a transport's receiving side in `engine`, and returns a list of each process's answer."""

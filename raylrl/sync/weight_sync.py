@@ -66,7 +66,7 @@ class WeightSync:
         self._engines = engines
         self._link.shared_gpus = await self._find_shared_gpus(engines)
         async with self._link.learner.turn():
-            self.layout = await self._link.command_learner("layout")
+            self.layout = await self._link.command_learner("weight_layout")
             for transport, receivers in self._engines_by_transport().items():
                 await transport.connect(self._link, receivers)
 

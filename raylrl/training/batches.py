@@ -99,8 +99,8 @@ def penalize_overlong(replies: Sequence[Reply], settings: OverlongSettings) -> N
         turn_penalties = []
         for turn in reply.turns:
             if turn.sampling:
-                budget = turn.sampling.max_tokens
-                turn_penalties.append(overlong_penalty(len(turn.token_ids), budget, share=settings.share))
+                max_tokens = turn.sampling.max_tokens
+                turn_penalties.append(overlong_penalty(len(turn.token_ids), max_tokens, share=settings.share))
         penalty = settings.penalty * max(turn_penalties)
         reply.metrics["overlong_penalty"] = penalty
         reply.credit = training_reward(reply) - penalty
@@ -212,7 +212,7 @@ async def _examples_with_token_advantages(
     outputs = await policy.learner.compute_logprobs(
         examples, minibatches=settings.batch.minibatches, with_reference=_has_kl_in_reward(settings)
     )
-    examples = add_token_targets(examples, outputs, settings, policy.kl_coef)
+    examples = with_token_advantages(examples, outputs, settings, policy.kl_coef)
 
     # Here `reply.advantage` is only for the logs. It is the mean advantage over the tokens of all the reply's chains.
     advantage_sums: dict[Reply, float] = defaultdict(float)
@@ -228,7 +228,7 @@ async def _examples_with_token_advantages(
     return examples, _kl_metrics(total_kl, tokens=token_count, replies=len(examples))
 
 
-def add_token_targets(
+def with_token_advantages(
     examples: list[Example], outputs: list[ForwardOutput], settings: Settings, kl_coef: float
 ) -> list[Example]:
     """Returns the examples with each token's advantage, old log-prob, old value and return among their arrays.

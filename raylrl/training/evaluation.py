@@ -71,7 +71,7 @@ async def evaluate(
     return {f"eval/{name}": value for name, value in metrics.items()}, episodes
 
 
-def value_to_rank_by(settings: Settings, metrics: Metrics, episodes: Sequence[Episode]) -> float | None:
+def checkpoint_ranking_value(settings: Settings, metrics: Metrics, episodes: Sequence[Episode]) -> float | None:
     """Returns the value of the metric that `checkpoint.best_by` names, negated if a lower value is better.
 
     Returns None if the evaluation has no such value, or if failures left too many rows unscored for it to be compared.

@@ -38,11 +38,11 @@ class Guards:
         self._diagnoses: Diagnoses = {}
 
     @property
-    def state(self) -> dict[str, Any]:
+    def state_to_save(self) -> dict[str, Any]:
         """The fields of `RunState` that a restart needs in order to go on counting."""
         return {"first_entropies": self.first_entropies, "streaks": self._streaks}
 
-    def update(self, metrics: Mapping[str, float | None], episodes: Sequence[Episode] = ()) -> None:
+    def record_step(self, metrics: Mapping[str, float | None], episodes: Sequence[Episode] = ()) -> None:
         """Finds the signs in one step, and counts their streaks. Call this once for each step."""
         entropies = {}
         for name in self._settings.models:
@@ -63,8 +63,8 @@ class Guards:
         # A sign that does not show in this step loses its streak.
         self._streaks = {sign: self._streaks.get(sign, 0) + 1 for sign in self._diagnoses}
 
-    def check(self) -> None:
-        """Warns or raises, if a sign that the last `update` found has lasted long enough."""
+    def warn_or_stop(self) -> None:
+        """Warns or raises, if a sign that the last `record_step` found has lasted long enough."""
         warn_steps = min(self._limits.warn_steps, self._steps)  # A short stage is warned about at its last step.
         for sign, diagnosis in self._diagnoses.items():
             streak = self._streaks[sign]

@@ -29,10 +29,10 @@ async def try_remote_models(job: Job, rollouts: Rollouts, items: Sequence[Item])
             continue
         # The task's code may fail because a stock reply lacks something, such as tokens. The model is not to blame.
         with suppress(CallFailed):
-            await try_model(job, name, rollouts, items)
+            await try_frozen_model(job, name, rollouts, items)
 
 
-async def try_model(job: Job, name: str, rollouts: Rollouts, items: Sequence[Item]) -> str:
+async def try_frozen_model(job: Job, name: str, rollouts: Rollouts, items: Sequence[Item]) -> str:
     """Tries the frozen model `name`, and raises if it does not work. Returns a finding, such as "it answers"."""
     if name == "judge":
         return await _try_judge(job, rollouts, items)

@@ -26,13 +26,13 @@ from raylrl.rows.examples import offline_examples
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.tasks.stages import Stage
-from raylrl.training.evaluation import value_to_rank_by
+from raylrl.training.evaluation import checkpoint_ranking_value
 from raylrl.training.policies import Policies
 from raylrl.training.policy import Policy
-from raylrl.training.supervised import train_supervised
+from raylrl.training.supervised import run_supervised_steps
 
 
-async def train_offline(run: Run, data: Dataset, policies: Policies, report: Report) -> None:
+async def train_sft_or_dpo(run: Run, data: Dataset, policies: Policies, report: Report) -> None:
     """Makes the SFT or DPO steps that the run has left, and measures the loss on the held-out rows when that is due."""
     settings = run.settings
     rows_of_steps = shuffled_batches(
@@ -61,11 +61,11 @@ async def train_offline(run: Run, data: Dataset, policies: Policies, report: Rep
         async with policies.checkpointer.lock:  # Whoever sends commands to the learners must hold this lock.
             metrics = await _held_out_metrics(run.job, policies, data.eval)
         report.log_eval(step, metrics, episodes=[])
-        await policies.checkpointer.save_if_best(step, value_to_rank_by(settings, metrics, episodes=[]))
+        await policies.checkpointer.save_if_best(step, checkpoint_ranking_value(settings, metrics, episodes=[]))
 
     await evaluate_if_due(run.state.step)
     report.start_clock()
-    await train_supervised(data.steps, take_step, run, policies.checkpointer, report, after_step=evaluate_if_due)
+    await run_supervised_steps(data.steps, take_step, run, policies.checkpointer, report, after_step=evaluate_if_due)
 
 
 async def _batch_of(job: Job, policy: Policy, items: Sequence[Item], step: int, steps: int) -> Batch:

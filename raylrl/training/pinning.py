@@ -11,7 +11,7 @@ from raylrl.models.files import hub_commits
 from raylrl.tasks.job import Job
 
 
-def pin_data(job: Job) -> Job:
+def pin_dataset_revisions(job: Job) -> Job:
     """Returns the job with the present commit of each of its hub data sets in `data.revisions`."""
     data_settings = job.settings.data
     commits = {}
@@ -31,7 +31,7 @@ def pin_data(job: Job) -> Job:
     return job.with_settings({"data": {"revisions": commits}})
 
 
-def pin_models(job: Job) -> Job:
+def pin_model_revisions(job: Job) -> Job:
     """Returns the job with `models.NAME.revisions` set to the present commit of each hub repository that NAME loads."""
     changes = {}
     for name_or_alias in job.roles.required_models:  # These are the models that the run uses.

@@ -101,13 +101,13 @@ class Policies:
         run = self._run
         for policy in self:
             if policy.name in run.state.staged:  # These are the policies that the warm-up exported.
-                await policy.start_rl_from(run.folder.warmup_export_folder)
+                await policy.adopt_warmup_export(run.folder.warmup_export_folder)
             if run.settings.kl.target:  # The coefficient adapts, so it goes on from the checkpoint's value.
                 policy.kl_coef = run.state.kl_coefs.get(policy.name) or policy.kl_coef
         # The name of the reward model that this run trains, if any.
         reward_model = run.job.roles.untrained_reward_model
         if reward_model and self._is_in_main_stage():
-            await self.serve_reward_model(reward_model)
+            await self.point_scorer_at_trained_weights(reward_model)
 
     async def _place_roles(self) -> None:
         """Gets each role its nodes. The learners begin to load as soon as they have theirs."""
@@ -136,7 +136,7 @@ class Policies:
         await gather_or_cancel(policy.reset_optimizer_and_reference() for policy in self)
 
     @asynccontextmanager
-    async def updating(self) -> AsyncIterator[None]:
+    async def holding_learners_for_update(self) -> AsyncIterator[None]:
         """Encloses one RL step's work on the learners, so that no checkpoint and no other sync comes in between.
 
         The autoscaler counts this time as learning. Under colocation, the GPUs go to no other role until it ends.
@@ -152,7 +152,7 @@ class Policies:
         """
         if version is not None:
             for policy in self:
-                policy.version = version
+                policy.weights_version = version
         learner_steps = [self._by_name[name].train(batch) for name, batch in batches.items()]
         return _merge_metrics(await gather_or_cancel(learner_steps))
 
@@ -166,7 +166,7 @@ class Policies:
         learner = LearnerGroup(name, self._run.settings, stop_ids=None, turn_gpus=self._rollouts.pools.turn_gpus)
         return await self._exit_stack.enter_async_context(learner)
 
-    async def serve_reward_model(self, name: str) -> None:
+    async def point_scorer_at_trained_weights(self, name: str) -> None:
         """Makes the scorer of the reward model `name` load the weights that this run has trained."""
         trained_path = join_path(self._run.folder.stages_folder, name)
         job = self._run.job.with_model_settings(name, path=trained_path)

@@ -37,7 +37,7 @@ class Policy:
         """Whether anything samples from this model. Under SFT and DPO, nothing does."""
         self.kl_coef = self.job.settings.kl.coef
         """The KL coefficient of the next step. It changes only if `kl.target` is set."""
-        self.version: int | None = None
+        self.weights_version: int | None = None
         """How many RL steps the learner's weights have had. This is None until the engines first need the weights."""
         self.learner = self._new_learner()
         self._sync: WeightSync | None = None
@@ -66,10 +66,10 @@ class Policy:
         return self._sync
 
     @property
-    def wants_sync(self) -> bool:
+    def has_engine_awaiting_sync(self) -> bool:
         """Whether an engine waits to join or to leave the pool, which it can do only during a sync."""
         pool = self._rollouts.pools.running.get(self.name)
-        if pool is None or self.version is None:
+        if pool is None or self.weights_version is None:
             return False
         return pool.wants_sync
 
@@ -119,7 +119,7 @@ class Policy:
 
         An engine that is being replaced gets the weights from a later sync, once it has loaded.
         """
-        self.version = version
+        self.weights_version = version
         if not self.has_engines:
             return {}
         while True:
@@ -146,7 +146,7 @@ class Policy:
         write_export = partial(self.learner.call, "export", destination, metadata | {"start": self._start_model})
         await retry_until_stored(write_export, self.job.settings.timeouts.storage_s)
 
-    async def start_rl_from(self, folder: str) -> bool:
+    async def adopt_warmup_export(self, folder: str) -> bool:
         """Makes the warm-up's export in `folder` the model that RL begins with, and so also the model NAME@start.
 
         Returns whether the warm-up's adapter is merged into the base model. In that case the learner and the engines
@@ -174,7 +174,7 @@ class Policy:
         return LearnerGroup(self.name, settings, stop_ids, custom_loss, self._turn_gpus)
 
 
-def remove_merged_models(run: Run) -> None:
+def delete_merged_warmup_models(run: Run) -> None:
     """Deletes the copies of the policies into which the warm-up's adapters were merged. A resume makes them again."""
     for name in run.job.roles.trained_models:
         folder = _merge_folder(run.folder.warmup_export_folder, name)

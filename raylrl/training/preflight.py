@@ -30,7 +30,7 @@ from raylrl.tasks.job import Job
 from raylrl.tasks.roles import Roles
 
 
-def check_columns(job: Job, *sources: Source) -> None:
+def check_rows_have_task_columns(job: Job, *sources: Source) -> None:
     """Raises if the task reads a column that the first training row of a source lacks.
 
     A task that implements `first_prompts`, or that first converts the rows (`is_raw`), was checked as the rows were
@@ -78,14 +78,14 @@ def check_custom_functions(job: Job) -> None:
         CustomAdvantage(advantage, job.settings).try_out()
 
 
-def check_run_models(job: Job) -> None:
+def check_models_can_train(job: Job) -> None:
     """Raises unless every model of a training run can be loaded, and trained as its settings say."""
-    check_models(job, job.roles)
+    check_models_can_load(job, job.roles)
     for name in job.roles.trained_models:
         _check_lora(job, name)
 
 
-def check_models(job: Job, roles: Roles) -> None:
+def check_models_can_load(job: Job, roles: Roles) -> None:
     """Raises unless each model that `roles` names can be loaded. This reads configs and tokenizers, but no weights."""
     settings = job.settings
     job.api_keys()  # This raises if a key is missing from the environment.
@@ -247,7 +247,7 @@ def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_reward_
     architecture = Architecture.of(empty)
     # Both settings cut a sequence into parts. That is safe only if nothing but attention and recurrent layers mixes
     # tokens, which is also the condition for packing several sequences into one.
-    packing_obstacle = FastPaths.of(empty, model.max_model_len).no_packing
+    packing_obstacle = FastPaths.of(empty, model.max_model_len).packing_obstacle
     if sequence_parallel > 1:
         obstacle = architecture.splitting_obstacle(sequence_parallel) or packing_obstacle
         if obstacle:

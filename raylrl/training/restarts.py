@@ -32,7 +32,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpoints import MAIN_STAGE
 from raylrl.store.run import Run
 from raylrl.training.policies import Policies
-from raylrl.training.policy import remove_merged_models
+from raylrl.training.policy import delete_merged_warmup_models
 from raylrl.training.supervisor import Supervisor
 
 TrainFunction = Callable[[Run, Rollouts, Policies, Report], Coroutine[Any, Any, None]]
@@ -130,7 +130,7 @@ def _stop_pools(pools: ModelPools, run: Run) -> None:
     try:
         pools.stop_all()
     finally:
-        remove_merged_models(run)  # This must wait until the engines that loaded them have stopped.
+        delete_merged_warmup_models(run)  # This must wait until the engines that loaded them have stopped.
 
 
 async def _attempt(run: Run, train: TrainFunction, pools: ModelPools, progress: Progress) -> None:

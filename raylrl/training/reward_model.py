@@ -27,12 +27,12 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.training.policies import Policies
-from raylrl.training.supervised import train_supervised
+from raylrl.training.supervised import run_supervised_steps
 
 Pair = tuple[str, str]  # The chosen text, and the rejected one.
 
 
-def say_if_untrained(job: Job) -> None:
+def warn_if_reward_model_is_untrained(job: Job) -> None:
     """Warns if the task's reward model has not been trained yet. This is for commands that do not train it."""
     name = job.roles.untrained_reward_model
     if name:
@@ -69,7 +69,7 @@ async def train_reward_model(
         metrics = await learner.call("step", batches[step - 1], lr)
         return {f"{name}/{key}": value for key, value in metrics.items()}
 
-    await train_supervised(len(batches), take_step, run, checkpointer, report)
+    await run_supervised_steps(len(batches), take_step, run, checkpointer, report)
     destination = await _export_and_end_stage(run, name, learner, policies)
     say(f"The reward model, trained on {len(pairs)} pairs, is in {destination}")
     await _start_scorer(run, name, rollouts, policies)
@@ -111,7 +111,7 @@ async def _export_and_end_stage(run: Run, name: str, learner: LearnerGroup, poli
 
 async def _start_scorer(run: Run, name: str, rollouts: Rollouts, policies: Policies) -> None:
     """Starts the trained reward model's scorer, on the resources that its learner has freed."""
-    await policies.serve_reward_model(name)
+    await policies.point_scorer_at_trained_weights(name)
     if not run.settings.takes_turns(name):  # A colocated scorer goes on GPUs that the run holds already.
         await wait_for_room([pool_resources(run.settings, name)], run.settings.timeouts.start_s)
     await rollouts.start(name)

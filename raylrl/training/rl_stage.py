@@ -18,7 +18,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.rows.dataset import Dataset
 from raylrl.store.run import Run
 from raylrl.training.batches import batches_with_advantages
-from raylrl.training.evaluation import evaluate, value_to_rank_by
+from raylrl.training.evaluation import checkpoint_ranking_value, evaluate
 from raylrl.training.guards import Guards
 from raylrl.training.policies import Policies
 
@@ -66,7 +66,7 @@ class RlStage:
 
         Once the update has changed the weights, the step is logged as done even if the sync fails.
         """
-        async with self._policies.updating():
+        async with self._policies.holding_learners_for_update():
             try:
                 yield
                 busy_spans = await self._rollouts.busy_spans()  # When each actor was working.
@@ -94,7 +94,7 @@ class RlStage:
     def check_guards(self, episodes: Sequence[Episode]) -> None:
         """Raises if the run has long been going nowhere, as with a judge that stays down or rewards that stay flat."""
         self._buffer.raise_if_stalled(episodes)
-        self._guards.check()
+        self._guards.warn_or_stop()
 
     async def evaluate_if_due(self, step: int) -> None:
         """Evaluates on the held-out rows if `step` is due, and takes a checkpoint if the result is the best so far."""
@@ -104,7 +104,7 @@ class RlStage:
             return
         metrics, episodes = await evaluate(self._run.job, self._rollouts, self._data.eval, self._report.progress)
         self._report.log_eval(step, metrics, episodes)
-        ranking_value = value_to_rank_by(self._run.settings, metrics, episodes)
+        ranking_value = checkpoint_ranking_value(self._run.settings, metrics, episodes)
         await self._policies.checkpointer.save_if_best(step, ranking_value)
 
     def finish(self) -> None:
@@ -118,8 +118,8 @@ class RlStage:
     def _record(self, step: int, episodes: Sequence[Episode]) -> None:
         """Logs the step, and advances the state from which the run would resume."""
         logged_metrics = self._report.log_step(step, self._step_metrics, episodes)
-        self._guards.update(logged_metrics, episodes)
+        self._guards.record_step(logged_metrics, episodes)
         if not self._buffer.judge_outage:
             self._run.advance_state(
-                step=step, kl_coefs=self._policies.kl_coefs, **self._buffer.state, **self._guards.state
+                step=step, kl_coefs=self._policies.kl_coefs, **self._buffer.state, **self._guards.state_to_save
             )

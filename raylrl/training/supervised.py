@@ -12,7 +12,7 @@ from raylrl.store.run import Run
 from raylrl.training.guards import Guards
 
 
-async def train_supervised(
+async def run_supervised_steps(
     steps: int,
     take_step: Callable[[int], Awaitable[dict[str, float]]],
     run: Run,
@@ -39,7 +39,7 @@ async def train_supervised(
             report.log_supervised(run.state.stage, step, metrics)
             run.advance_state(step=step)
         await checkpointer.save_if_due()
-        guards.update(metrics)
-        guards.check()
+        guards.record_step(metrics)
+        guards.warn_or_stop()
         if after_step:
             await after_step(step)

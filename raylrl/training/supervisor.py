@@ -104,13 +104,13 @@ class Supervisor:
         """Does what needs idle learners: a sync for an engine that joins or leaves, and an unscheduled checkpoint."""
         while True:
             await asyncio.sleep(SYNC_POLL_S)
-            wants_sync = any(policy.wants_sync for policy in self._policies)
+            wants_sync = any(policy.has_engine_awaiting_sync for policy in self._policies)
             if not (wants_sync or self._wants_checkpoint):
                 continue
             async with self._checkpointer.lock:
                 for policy in self._policies:
-                    if policy.wants_sync:
-                        await policy.sync_weights(version=policy.version or 0)  # The weights have not changed.
+                    if policy.has_engine_awaiting_sync:
+                        await policy.sync_weights(version=policy.weights_version or 0)  # The weights have not changed.
                 if self._wants_checkpoint:
                     self._wants_checkpoint = False
                     await self._checkpointer.begin_save()

@@ -31,14 +31,19 @@ from raylrl.tasks.stages import Stage
 from raylrl.training.evaluation import evaluate
 from raylrl.training.policies import Policies
 from raylrl.training.policy import Policy
-from raylrl.training.supervised import train_supervised
+from raylrl.training.supervised import run_supervised_steps
 
-SftBatch = dict[str, list[Example]]  # One step's examples, by the policy's name.
+WarmupBatch = dict[str, list[Example]]  # One step's examples, by the policy's name.
 Demonstrations = dict[str, list[list[Message]]]  # One row's conversations, by the policy's name.
 
 
 async def warm_up(
-    run: Run, batches: list[SftBatch], held_out: Sequence[Item], rollouts: Rollouts, policies: Policies, report: Report
+    run: Run,
+    batches: list[WarmupBatch],
+    held_out: Sequence[Item],
+    rollouts: Rollouts,
+    policies: Policies,
+    report: Report,
 ) -> None:
     """Trains on `batches`, one for each step, and leaves the policies ready for the next stage.
 
@@ -60,11 +65,11 @@ async def warm_up(
                 batch_by_policy[name] = Batch("sft", examples, lr, step=step)
         return await policies.train(batch_by_policy)
 
-    await train_supervised(len(batches), take_step, run, policies.checkpointer, report)
+    await run_supervised_steps(len(batches), take_step, run, policies.checkpointer, report)
     await _end_warmup(run, batches, policies, report)
 
 
-async def _end_warmup(run: Run, batches: list[SftBatch], policies: Policies, report: Report) -> None:
+async def _end_warmup(run: Run, batches: list[WarmupBatch], policies: Policies, report: Report) -> None:
     """Exports the warmed-up policies that a later stage loads from files, and moves the run on to its next stage."""
     policies_to_export = []
     for policy in policies:
@@ -92,12 +97,12 @@ async def _end_warmup(run: Run, batches: list[SftBatch], policies: Policies, rep
 async def _export_as_start(policy: Policy, run: Run) -> None:
     """Exports a warmed-up policy, and makes that export the model that RL starts from."""
     await policy.export(run.folder.warmup_export_folder, split=run.state.split)
-    has_new_learner = await policy.start_rl_from(run.folder.warmup_export_folder)
+    has_new_learner = await policy.adopt_warmup_export(run.folder.warmup_export_folder)
     if has_new_learner:
         await policy.start()
 
 
-def sft_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = ()) -> list[SftBatch]:
+def build_warmup_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = ()) -> list[WarmupBatch]:
     """Returns each warm-up step's examples. They are built before any weights load, so that a fault shows at once.
 
     `earlier_seeds` matters if this run started from a checkpoint of a run with another seed. It lists each such seed
@@ -131,7 +136,7 @@ def sft_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = (
 
     batches = []
     for indices in indices_of_steps:
-        batch: SftBatch = {name: [] for name in policy_names}
+        batch: WarmupBatch = {name: [] for name in policy_names}
         for name in policy_names:
             for index in indices:
                 batch[name].extend(examples_of_row[index, name])

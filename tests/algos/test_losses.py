@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from raylrl.algos.losses import clipped_policy_loss, importance_weights, kl_penalty, token_weights
+from raylrl.algos.losses import clipped_policy_loss, importance_weights, kl_penalty, token_loss_weights
 
 
 @pytest.mark.parametrize(
@@ -43,4 +43,4 @@ def test_kl_estimators_match_hand_derived_values(estimator, value):
     [("token_mean", [0.2, 0.2]), ("sequence_mean", [0.5, 0.125]), ("sequence_sum", [0.5, 0.5])],
 )
 def test_token_weights_match_hand_derived_values(aggregate, weights):
-    assert token_weights(torch.tensor([1, 4]), aggregate).tolist() == pytest.approx(weights)
+    assert token_loss_weights(torch.tensor([1, 4]), aggregate).tolist() == pytest.approx(weights)

@@ -43,7 +43,7 @@ def test_the_value_loss_takes_the_worse_of_the_plain_and_the_clipped_value():
 
 
 def test_a_reply_runs_away_by_its_mean_ratio():
-    assert ppo.runaway_tokens(T([1.0, 18, 1, 21]), [2, 2], 10).tolist() == [False, False, True, True]
+    assert ppo.is_in_runaway_reply(T([1.0, 18, 1, 21]), [2, 2], 10).tolist() == [False, False, True, True]
 
 
 @pytest.mark.parametrize(("kl", "expected"), [(6, 0.2), (6.6, 0.200016), (60, 0.200032), (0, 0.199968)])

@@ -14,7 +14,7 @@ import ray
 from raylrl.cluster.connection import count_cluster_gpus
 from raylrl.commands.rows import LengthCheck
 from raylrl.rows.sources import read_source
-from raylrl.training.preflight import check_columns
+from raylrl.training.preflight import check_rows_have_task_columns
 from tests.support.local import job_of, read_lines, said, write_lines
 from tests.support.messages import lines_naming
 
@@ -109,7 +109,7 @@ def test_a_column_that_a_users_task_reads_and_no_row_has_is_named(raylrl, llama,
 def test_the_check_of_columns_leaves_no_warning_about_a_tasks_coroutines(tmp_path, recwarn):
     file = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": "1"}])
     job = job_of(f"data.train={file}", task="examples/agent.py")
-    check_columns(job, read_source(job, "data.train", length_check=LengthCheck()))
+    check_rows_have_task_columns(job, read_source(job, "data.train", length_check=LengthCheck()))
     asyncio.run(asyncio.sleep(0))
     gc.collect()
     assert not [warning for warning in recwarn if "never awaited" in str(warning.message)]

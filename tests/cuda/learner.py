@@ -73,14 +73,16 @@ def try_learner(settings, batches, sampling=None):
         batch = random_batch(*shape, seed, sampling)
         ranks = sizes.workers // sizes.sequence_parallel
         budget = sizes.micro_batch_tokens * sizes.sequence_parallel
-        trial.micro_batches.append(len(learner.model.module.plan(batch.examples, ranks=ranks, budget=budget)[0]))
+        trial.micro_batches.append(
+            len(learner.model.module.plan_micro_batches(batch.examples, ranks=ranks, max_tokens=budget)[0])
+        )
 
         bytes_before = own_account().collective_bytes
         learner.trainer.step(batch)
         trial.collective_bytes.append(own_account().collective_bytes - bytes_before)
 
         learner.weight_probe(list(range(3, 30)))
-        deque(learner.buckets(learner.layout(), are_wanted=True), maxlen=0)
+        deque(learner.gather_buckets(learner.weight_layout(), are_wanted=True), maxlen=0)
         if settings.colocate is True:
             learner.sleep(keeps_weights=False)
             trial.asleep_gb = max(trial.asleep_gb or 0, own_account().held_bytes[0] / GB)

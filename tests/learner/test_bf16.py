@@ -9,7 +9,7 @@ from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, t
 from raylrl.learner import zero
 from raylrl.learner.logprobs import FastPaths
 from raylrl.learner.precision import dither_
-from raylrl.learner.snapshot import export
+from raylrl.learner.snapshot import export_model
 from raylrl.records import Batch, Example
 from tests.support.learner import trainer_of, weights_of
 from tests.support.models import gap
@@ -25,8 +25,8 @@ def base(tmp_path_factory):
 
 def served(trainer):
     """The weights that a sync sends."""
-    with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
-        return dict(zip(trainer.model.shapes, map(torch.clone, tensors), strict=True))
+    with trainer.model.gathered(list(trainer.model.trained_shapes)) as tensors:
+        return dict(zip(trainer.model.trained_shapes, map(torch.clone, tensors), strict=True))
 
 
 def gain_in_ten_steps(base, *words):
@@ -63,7 +63,7 @@ def test_step_0_is_the_base_and_an_export_is_what_was_served(base, tmp_path, sta
     torch.testing.assert_close(served(trainer), stored, rtol=0, atol=0)
     torch.testing.assert_close(weights_of(trainer), weights_of(trainer_of(base, BF16)), rtol=0, atol=0)
     trainer.step(Batch("rl", random_groups(), lr=PAPERS_LR))
-    export(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
+    export_model(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
     exported = load_file(tmp_path / "out/model.safetensors")
     torch.testing.assert_close(exported, served(trainer), rtol=0, atol=0)
     assert not torch.equal(exported["model.embed_tokens.weight"], stored["model.embed_tokens.weight"])
@@ -99,6 +99,6 @@ def test_large_logits_are_not_rounded(tmp_path, monkeypatch, paths):
     logits = model.model(torch.tensor(ids)[None, :-1]).last_hidden_state[0].double() @ model.lm_head.weight.double().T
     expected = logits.log_softmax(-1).gather(1, torch.tensor(ids)[1:, None])[:, 0]
     trainer = trainer_of(save(model, tmp_path), BF16)
-    assert trainer.model.module.is_packed == (not paths.no_packing)
-    assert gap(trainer.probe(ids), expected) < 1e-4
+    assert trainer.model.module.is_packed == (not paths.packing_obstacle)
+    assert gap(trainer.sequence_logprobs(ids), expected) < 1e-4
     assert gap(naive_logprobs(model, Example(ids, 1)), expected) > 0.03  # Plain transformers does round them.

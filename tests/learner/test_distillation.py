@@ -7,7 +7,7 @@ from raylrl.errors import UsageError
 from raylrl.models.logits import plain_logprobs
 from raylrl.records import Batch, Reply
 from raylrl.training.batches import examples_of, scored_groups, set_group_advantages
-from raylrl.training.preflight import check_run_models
+from raylrl.training.preflight import check_models_can_train
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
 from tests.support.local import job_of, local_worker
 from tests.support.runs import tiny
@@ -60,13 +60,13 @@ def test_a_teacher_with_another_tokenizer_or_behind_a_url_is_refused(llama, tmp_
     other = save(tiny_model(), tmp_path, corpus="quite other words give other merges")
     for word, cause in [(f"path={other}", "different tokenizers"), ("url=http://localhost:1/v1", "no url")]:
         with pytest.raises(UsageError, match=cause):
-            check_run_models(job_of("algo=distill", *tiny(llama), f"models.teacher.{word}", task="prompts"))
+            check_models_can_train(job_of("algo=distill", *tiny(llama), f"models.teacher.{word}", task="prompts"))
     with pytest.raises(UsageError, match=r"models\.teacher\.path"):
-        check_run_models(job_of("algo=distill", *tiny(llama), task="prompts"))
+        check_models_can_train(job_of("algo=distill", *tiny(llama), task="prompts"))
 
 
 def test_scalerl_divides_by_the_steps_spread_and_weights_each_prompt_alike():
-    from raylrl.algos.losses import token_weights
+    from raylrl.algos.losses import token_loss_weights
 
     groups = []
     for rewards in ([0, 1], [0, 3]):
@@ -75,7 +75,7 @@ def test_scalerl_divides_by_the_steps_spread_and_weights_each_prompt_alike():
     # Less their groups' means, the rewards are -0.5, 0.5, -1.5 and 1.5, whose sample deviation is 1.290994.
     advantages = [reply.advantage for reply in groups[0] + groups[1]]
     assert advantages == pytest.approx([-0.387298, 0.387298, -1.161895, 1.161895], abs=1e-6)
-    weights = token_weights(torch.tensor([1, 3, 10]), "prompt_mean", groups=torch.tensor([4, 4, 7]))
+    weights = token_loss_weights(torch.tensor([1, 3, 10]), "prompt_mean", groups=torch.tensor([4, 4, 7]))
     assert weights.tolist() == pytest.approx([1 / 8, 1 / 8, 1 / 20])
 
 

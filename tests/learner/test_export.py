@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from raylrl.commands.selftest.tiny import TEMPLATE, naive_logprobs, random_groups, save, tiny_model
 from raylrl.config.trained_model import Lora
 from raylrl.errors import UsageError
-from raylrl.learner.snapshot import export
+from raylrl.learner.snapshot import export_model
 from raylrl.models.weights import add_lora
 from raylrl.records import Batch, Example
 from tests.support.learner import trainer_of
@@ -19,11 +19,11 @@ PROBE = Example(np.arange(3, 20), 1)
 
 def train_and_export(folder, destination, *words):
     trainer = trainer_of(folder, *words)
-    start = trainer.probe(PROBE.ids)
+    start = trainer.sequence_logprobs(PROBE.ids)
     trainer.step(Batch("rl", random_groups(), lr=3e-2))
-    export(trainer.model, "policy", trainer.settings.models["policy"], destination)
-    assert gap(trainer.probe(PROBE.ids), start) > 0.1
-    return trainer.probe(PROBE.ids)
+    export_model(trainer.model, "policy", trainer.settings.models["policy"], destination)
+    assert gap(trainer.sequence_logprobs(PROBE.ids), start) > 0.1
+    return trainer.sequence_logprobs(PROBE.ids)
 
 
 @pytest.mark.parametrize(("zero", "tied"), [(0, True), (2, False), (3, True)])
@@ -48,7 +48,7 @@ def test_an_adapter_trained_over_an_adapter_starts_from_it_and_is_exported_merge
     for number, words in enumerate(
         [[f"models.policy.adapter={tmp_path / 'first'}"], [f"models.policy.path={tmp_path / 'first'}"]]
     ):
-        assert gap(trainer_of(llama, *words).probe(PROBE.ids), first) < 1e-4
+        assert gap(trainer_of(llama, *words).sequence_logprobs(PROBE.ids), first) < 1e-4
         out = tmp_path / str(number)
         expected = train_and_export(llama, out, "models.policy.lora.rank=8", *words)
         assert not (out / "adapter_config.json").exists()
@@ -59,11 +59,11 @@ def test_a_small_update_over_a_merged_bf16_base_survives_the_export(tmp_path):
     base = save(tiny_model().bfloat16(), tmp_path / "base")
     train_and_export(base, tmp_path / "first", "models.policy.lora.rank=4")
     trainer = trainer_of(tmp_path / "first", "models.policy.lora.rank=4")
-    start = trainer.probe(PROBE.ids)
+    start = trainer.sequence_logprobs(PROBE.ids)
     trainer.step(Batch("rl", random_groups(), lr=1e-4))
-    export(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
+    export_model(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
     exported = naive_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), PROBE)
-    assert gap(exported, trainer.probe(PROBE.ids)) < 0.01 * gap(start, trainer.probe(PROBE.ids))
+    assert gap(exported, trainer.sequence_logprobs(PROBE.ids)) < 0.01 * gap(start, trainer.sequence_logprobs(PROBE.ids))
 
 
 def test_a_text_model_is_exported_inside_its_vision_model_with_the_tower_and_the_processor_as_they_were(tmp_path):

@@ -11,7 +11,7 @@ import torch
 
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs, random_groups, tiny_model
 from raylrl.learner import attention, head
-from raylrl.learner.logprobs import FastPaths, LogProbModel, errors_against_plain
+from raylrl.learner.logprobs import FastPaths, LogProbModel, errors_against_transformers
 from raylrl.records import Example
 from tests.support.learner import relative_error
 from tests.support.messages import lines_naming
@@ -31,11 +31,11 @@ def awkward_examples(**fields):
 def assert_equals_naive(model, examples, budget, prepare=lambda module: None):
     module = LogProbModel(copy.deepcopy(model), [EOS])
     prepare(module)
-    for indices in module.plan(examples, ranks=1, budget=budget)[0]:
+    for indices in module.plan_micro_batches(examples, ranks=1, max_tokens=budget)[0]:
         chosen = [examples[index] for index in indices]
         lengths = [example.trained_tokens for example in chosen]
         weights = torch.tensor(np.repeat([example.advantage for example in chosen], lengths))
-        actual = module(module.pack(chosen))[0]
+        actual = module(module.pack_examples(chosen))[0]
         expected = torch.cat([naive_logprobs(model, example) for example in chosen])
         assert gap(actual, expected) < 2e-5
         ((actual + expected) * weights).sum().backward()
@@ -79,7 +79,7 @@ def test_windows_soft_caps_sinks_experts_recurrence_and_scaled_heads_are_packed_
 
 def test_a_model_that_leaks_between_branches_is_caught_and_trains_right_with_a_chunked_head(monkeypatch):
     model = leaky_model(monkeypatch)
-    assert errors_against_plain(model, FastPaths())[0] > 0.1
+    assert errors_against_transformers(model, FastPaths())[0] > 0.1
     module = assert_equals_naive(model, awkward_examples(temperature=0.6, min_tokens=2), 1000)
     assert lines_naming(module.notes[0], "one sequence at a time", "a chunked head", "off by")
 
@@ -103,7 +103,7 @@ def test_prompts_are_shared_only_below_the_length_at_which_rotary_embeddings_cha
     factors = {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 128, **factors}
     model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=128, hidden_size=128)
-    assert (FastPaths.of(model, max_length).no_packing is None) == is_packed
+    assert (FastPaths.of(model, max_length).packing_obstacle is None) == is_packed
 
 
 @torch.no_grad()  # On a CPU, FlexAttention has no backward pass.
@@ -112,18 +112,18 @@ def test_prompts_are_shared_only_below_the_length_at_which_rotary_embeddings_cha
 def test_flex_attention_gives_the_plain_logprobs(family):
     model, examples = miniature_of(family), awkward_examples()
     module = LogProbModel(copy.deepcopy(model), [EOS])
-    module.kernel = attention.fused
+    module.kernel = attention.fused_attention
     expected = torch.cat([naive_logprobs(model, example) for example in examples])
-    assert gap(module(module.pack(examples))[0], expected) < 2e-5
+    assert gap(module(module.pack_examples(examples))[0], expected) < 2e-5
 
 
 @pytest.mark.parametrize(("family", "forgotten"), [("Mistral", "window"), ("Gemma 2", "softcap"), ("gpt-oss", "sinks")])
 def test_a_kernel_that_forgets_an_argument_is_refused(family, forgotten):
     def kernel(query, key, value, tree, scoring):
-        return attention.branch_by_branch(query, key, value, tree, scoring._replace(**{forgotten: None}))
+        return attention.per_branch_attention(query, key, value, tree, scoring._replace(**{forgotten: None}))
 
     module = LogProbModel(miniature_of(family), [EOS])
-    module.try_kernel(CPU, torch.float32, kernel)
+    module.try_fast_kernels(CPU, torch.float32, kernel)
     assert not module.shares_prefixes and "failed its check" in module.notes[0]
 
 
@@ -134,20 +134,20 @@ def test_a_wrong_recurrent_kernel_is_refused_and_plain_torch_takes_its_place(mon
     right = inspect.unwrap(source.torch_chunk_gated_delta_rule)
     forgetful = wraps(right)(lambda *tensors, **options: right(*tensors, **options | {"initial_state": None}))
     monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", forgetful)
-    module.try_kernel(CPU, torch.float32, attention.branch_by_branch)
+    module.try_fast_kernels(CPU, torch.float32, attention.per_branch_attention)
     examples = awkward_examples()
     assert lines_naming(module.notes[0], "recurrent", "kernels", "failed")
     assert module.shares_prefixes
     expected = torch.cat([naive_logprobs(model, example) for example in examples])
-    assert gap(module(module.pack(examples))[0], expected) < 2e-5
+    assert gap(module(module.pack_examples(examples))[0], expected) < 2e-5
 
 
 def test_changing_a_neighbour_changes_no_logprob():
     module, examples = LogProbModel(tiny_model(), [EOS]), random_groups()
     changed = examples[0].ids.copy()
     changed[-3:-1] += 1
-    before = module(module.pack(examples))[0]
-    after = module(module.pack([replace(examples[0], ids=changed), *examples[1:]]))[0]
+    before = module(module.pack_examples(examples))[0]
+    after = module(module.pack_examples([replace(examples[0], ids=changed), *examples[1:]]))[0]
     first_length = examples[0].trained_tokens
     assert gap(before[first_length:], after[first_length:]) < 1e-6
     assert gap(before[:first_length], after[:first_length]) > 0.01
@@ -156,31 +156,31 @@ def test_changing_a_neighbour_changes_no_logprob():
 def test_the_final_eos_gets_gradient_when_it_is_also_the_pad_token():
     model = tiny_model(pad_token_id=EOS, tie_word_embeddings=False)
     module = LogProbModel(model, [EOS])
-    module(module.pack([Example(np.array([5, 6, EOS]), 2)]))[0].sum().backward()
+    module(module.pack_examples([Example(np.array([5, 6, EOS]), 2)]))[0].sum().backward()
     assert model.lm_head.weight.grad.norm(dim=1).argmax() == EOS
 
 
 def test_a_right_kernel_is_adopted():
     def kernel(*arguments):
-        return attention.branch_by_branch(*arguments)
+        return attention.per_branch_attention(*arguments)
 
     module = LogProbModel(tiny_model(), [EOS])
-    module.try_kernel(CPU, torch.bfloat16, kernel)
+    module.try_fast_kernels(CPU, torch.bfloat16, kernel)
     assert module.kernel is kernel and module.shares_prefixes and not module.notes
 
 
 def wrong_gradient(query, key, value, tree, scoring):
-    return attention.branch_by_branch(query, key.detach() + 0 * key, value, tree, scoring)
+    return attention.per_branch_attention(query, key.detach() + 0 * key, value, tree, scoring)
 
 
 def wrong_keys(query, key, value, tree, scoring):
-    return attention.branch_by_branch(query, key.roll(1, 0), value, tree, scoring)
+    return attention.per_branch_attention(query, key.roll(1, 0), value, tree, scoring)
 
 
-@pytest.mark.parametrize("kernel", [wrong_gradient, wrong_keys, attention.variable_length])
+@pytest.mark.parametrize("kernel", [wrong_gradient, wrong_keys, attention.flash_attention_kernel])
 def test_a_wrong_or_unavailable_kernel_is_refused_and_training_stays_right(kernel):
     module = assert_equals_naive(
-        tiny_model(), awkward_examples(), 1000, lambda module: module.try_kernel(CPU, torch.float32, kernel)
+        tiny_model(), awkward_examples(), 1000, lambda module: module.try_fast_kernels(CPU, torch.float32, kernel)
     )
     assert not module.shares_prefixes and "failed its check" in module.notes[0]
 
@@ -192,7 +192,7 @@ def test_a_traced_head_is_adopted_and_stays_right(monkeypatch):
     module = assert_equals_naive(
         tiny_model(), examples, 1000, lambda module: module.try_compiled_head(CPU, torch.float32, compiler)
     )
-    assert module.model.lm_head.summarize is not head.summarize and not module.notes
+    assert module.model.lm_head.summarize_chunk is not head.summarize_chunk and not module.notes
 
 
 @pytest.mark.parametrize("change", [{"banned": None}, {"temperatures": 1.0}, {"products": None}])
@@ -202,7 +202,7 @@ def test_a_wrong_or_failing_compiled_head_is_refused(change):
 
     module = LogProbModel(tiny_model(), [EOS])
     module.try_compiled_head(CPU, torch.bfloat16, compiler)
-    assert module.model.lm_head.differentiate is head.differentiate
+    assert module.model.lm_head.chunk_gradient is head.chunk_gradient
     assert "failed its check" in module.notes[0]
 
 
@@ -212,13 +212,13 @@ sys.modules.update(dict.fromkeys(["ray", "deepspeed", "pydantic", "omegaconf", "
 import numpy as np, torch
 import raylrl.algos.advantages, raylrl.algos.losses
 from raylrl.learner.head import ChunkedHead
-from raylrl.learner.packing import pack
+from raylrl.learner.packing import pack_examples
 from raylrl.records import Example
 head, hidden = ChunkedHead(torch.nn.Parameter(torch.randn(150_000, 4)), [1]), torch.randn(2000, 4, requires_grad=True)
 # Not ru_maxrss, which starts at the peak of the process that started this one.
 peak_mb = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
 before = peak_mb()
-head(hidden, pack([Example(np.arange(2001), 1)]))[0].sum().backward()
+head(hidden, pack_examples([Example(np.arange(2001), 1)]))[0].sum().backward()
 print(peak_mb() - before)
 """
 

@@ -11,10 +11,10 @@ import torch
 
 from raylrl.commands.selftest.tiny import random_groups, save, tiny_model
 from raylrl.errors import UsageError
-from raylrl.learner.snapshot import restore, snapshot
+from raylrl.learner.snapshot import restore_checkpoint, take_snapshot
 from raylrl.records import Batch, Example
 from raylrl.store.checkpoints import SavedModel
-from raylrl.training.preflight import check_run_models
+from raylrl.training.preflight import check_models_can_train
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of, weights_of, with_targets
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.messages import lines_naming
@@ -85,12 +85,12 @@ def run_cases(folder, results):
     if size == 2:
         next_update(trainer)
         saved_by_rank = [None] * size
-        torch.distributed.all_gather_object(saved_by_rank, snapshot(trainer.model, str(results / "saved"))())
+        torch.distributed.all_gather_object(saved_by_rank, take_snapshot(trainer.model, str(results / "saved"))())
         saved = SavedModel.merge_ranks(saved_by_rank)
         (results / f"saved-{torch.distributed.get_rank()}.json").write_text(saved.model_dump_json())
     else:
         saved = SavedModel.model_validate_json((results / "saved-0.json").read_text())
-        restore(trainer.model, str(results / "saved"), saved, with_reference=True)
+        restore_checkpoint(trainer.model, str(results / "saved"), saved, with_reference=True)
     return found | {"resumed": next_update(trainer)}
 
 
@@ -145,7 +145,7 @@ def test_tiling_keeps_the_gradient_and_saves_less(tmp_path, process_group, famil
 def refusal(folder, *words):
     learner_words = [f"{LEARNER}.{word}" for word in words]
     with pytest.raises(UsageError) as caught:
-        check_run_models(job_of(f"models.policy.path={folder}", *learner_words, task=PLAIN_TASK))
+        check_models_can_train(job_of(f"models.policy.path={folder}", *learner_words, task=PLAIN_TASK))
     return str(caught.value)
 
 

@@ -81,14 +81,14 @@ def test_the_value_head_learns_the_return_and_is_not_sent_to_engines(llama, word
         trainer.step(Batch("rl", with_targets(trainer, EXAMPLES), lr=3e-3))["value_loss"] for _ in range(12)
     )
     assert last < 0.8 * first
-    assert not any("value" in name for name in trainer.model.shapes)
+    assert not any("value" in name for name in trainer.model.trained_shapes)
 
 
 def test_adapters_in_the_last_layers_have_dropout_in_the_warm_up_only(llama):
     trainer = trainer_of(llama, "models.policy.lora.rank=4", "models.policy.lora.layers=1", "warmup.lora_dropout=0.5")
-    assert len(trainer.model.shapes) == 14
-    assert all(".layers.1." in name for name in trainer.model.shapes)
+    assert len(trainer.model.trained_shapes) == 14
+    assert all(".layers.1." in name for name in trainer.model.trained_shapes)
     trainer.step(Batch("sft", EXAMPLES, lr=0.1))
     first, second, again = (trainer.step(Batch("sft", EXAMPLES, lr=0, step=step))["loss"] for step in (1, 2, 1))
     assert first == again != second
-    assert trainer.probe([3, 4, 5]) == trainer.probe([3, 4, 5])
+    assert trainer.sequence_logprobs([3, 4, 5]) == trainer.sequence_logprobs([3, 4, 5])

@@ -60,7 +60,7 @@ def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
 
     def take_old_logprobs(everything, *_):
         for micro in everything:
-            micro.tokens.arrays["old_logprobs"] = torch.cat([case["old"][place] for place in micro.indices])
+            micro.tokens.arrays["old_logprobs"] = torch.cat([case["old"][place] for place in micro.reported_indices])
 
     trainer._before_updates = take_old_logprobs
     metrics = trainer.step(Batch("rl", list(examples.values()), lr=0))

@@ -29,13 +29,13 @@ def test_a_learner_gives_up_its_memory_and_goes_on_as_if_it_had_not(llama, proce
             learner.trainer.step(Batch("rl", random_groups(seed=step), lr=1e-2))
             if does_sleep:
                 awake = held_bytes(learner)
-                sent = list(learner.buckets(learner.layout(), are_wanted=True))
+                sent = list(learner.gather_buckets(learner.weight_layout(), are_wanted=True))
                 learner.perform("sleep", (True,))
                 assert held_bytes(learner) < awake / 2
-                assert all(map(torch.equal, learner.buckets(learner.layout(), are_wanted=True), sent))
+                assert all(map(torch.equal, learner.gather_buckets(learner.weight_layout(), are_wanted=True), sent))
                 learner.perform("sleep", (False,))
                 assert held_bytes(learner) < awake / 50
-                for command in ("probe", "run_transport"):
+                for command in ("sequence_logprobs", "run_transport"):
                     with pytest.raises(RunError, match=f"asleep.*{command}"):
                         learner.perform(command, ())
                 learner.perform("wake", ())

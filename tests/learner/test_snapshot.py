@@ -9,7 +9,7 @@ import torch
 
 from raylrl.commands.selftest.tiny import random_groups
 from raylrl.errors import DamagedCheckpoint
-from raylrl.learner.snapshot import restore, snapshot
+from raylrl.learner.snapshot import restore_checkpoint, take_snapshot
 from raylrl.records import Batch
 from raylrl.store import shards
 from raylrl.store.checkpoints import SavedModel
@@ -35,7 +35,7 @@ def everything_of(trainer):
     with_head = trainer.model._tensors | dict(head.named_parameters("value_head"))
     without_head = trainer.model._tensors
     trainer.model._tensors = with_head
-    weights = {name: trainer.model.master_weight(name).clone() for name in with_head}
+    weights = {name: trainer.model.whole_master_weight(name).clone() for name in with_head}
     trainer.model._tensors = without_head
     return weights
 
@@ -48,13 +48,13 @@ def next_update(trainer):
 
 def saved_by_all(trainer, place):
     saved_by_rank = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(saved_by_rank, snapshot(trainer.model, str(place))())
+    torch.distributed.all_gather_object(saved_by_rank, take_snapshot(trainer.model, str(place))())
     return SavedModel.merge_ranks(saved_by_rank)
 
 
 def resumed(folder, words, place, saved):
     trainer = trainer_of(folder, *words)
-    restore(trainer.model, str(place), saved, with_reference=True)
+    restore_checkpoint(trainer.model, str(place), saved, with_reference=True)
     return trainer
 
 
@@ -132,21 +132,21 @@ def test_a_snapshot_is_of_its_moment_and_keeps_what_bf16_rounds_away(llama, tmp_
     words = "models.policy.dtype=bfloat16", f"{LEARNER}.zero=2"
     trainer, other = trainer_of(llama, *words), trainer_of(llama, *words)
     trainer.step(Batch("rl", random_groups(), lr=5e-7))
-    write = snapshot(trainer.model, str(tmp_path), free_bytes=free_bytes)
+    write = take_snapshot(trainer.model, str(tmp_path), free_bytes=free_bytes)
     weights = weights_of(trainer)
     assert any(tmp_path.iterdir()) == (free_bytes < 1e9)
     assert relative_error(weights_of(other), weights) > 0
     trainer.step(Batch("rl", random_groups(), lr=1e-2))
     saved = write()
-    restore(other.model, str(tmp_path), saved)
+    restore_checkpoint(other.model, str(tmp_path), saved)
     assert relative_error(weights_of(other), weights) == 0
 
     with pytest.raises(DamagedCheckpoint, match=r"lacks.*weights.*model\.embed_tokens"):
-        restore(other.model, str(tmp_path), saved.replace(parts=saved.parts[1:]))
+        restore_checkpoint(other.model, str(tmp_path), saved.replace(parts=saved.parts[1:]))
     file = tmp_path / saved.parts[-1].file
     file.write_bytes(file.read_bytes()[:-4] + b"flip")
     with pytest.raises(DamagedCheckpoint, match=f"{file.name} does not match"):
-        restore(other.model, str(tmp_path), saved)
+        restore_checkpoint(other.model, str(tmp_path), saved)
 
 
 if __name__ == "__main__":

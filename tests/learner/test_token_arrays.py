@@ -11,7 +11,7 @@ from raylrl.actors.stop_strings import StopStrings
 from raylrl.commands.selftest.tiny import naive_logprobs, tiny_model
 from raylrl.config.models import Sampling
 from raylrl.learner.custom import CustomLoss
-from raylrl.learner.micro_batches import share_of_rank
+from raylrl.learner.micro_batches import micro_batches_of_this_rank
 from raylrl.records import SAMPLER_LOGPROBS, Batch, Completion, Episode, Example, Reply, TokenSequence
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
@@ -121,9 +121,9 @@ def test_an_array_of_the_wrong_length_is_refused_by_name():
 
 def test_a_rank_with_no_work_gets_zeros_for_every_array(process_group, llama, monkeypatch):
     model = trainer_of(llama).model
-    monkeypatch.setattr(model.module, "plan", lambda *arguments, **options: [[[0], []]])
+    monkeypatch.setattr(model.module, "plan_micro_batches", lambda *arguments, **options: [[[0], []]])
     example = Example(np.array([4, 5, 6]), 1, arrays={"top_logprobs": np.ones((2, 3), np.float32)})
-    _, filler = share_of_rank(model, [example], range(1), [0], "token_mean", budget=100)
+    _, filler = micro_batches_of_this_rank(model, [example], range(1), [0], "token_mean", max_tokens=100)
     assert filler.is_filler
     assert filler.tokens.arrays["top_logprobs"].tolist() == [[0, 0, 0]]
 

@@ -101,14 +101,14 @@ def test_dropout_in_the_config_is_off(tmp_path):
 @pytest.mark.parametrize("zero", [0, 2, 3])
 def test_kl_is_anchored_to_the_policy_after_its_warm_up(llama, rank, zero):
     trainer = trainer_of(llama, "kl.coef=0.5", f"models.policy.lora.rank={rank}", f"models.policy.learner.zero={zero}")
-    examples, original = random_groups(), trainer.probe(PROBE)
+    examples, original = random_groups(), trainer.sequence_logprobs(PROBE)
     trainer.step(Batch("sft", examples, lr=1e-2))
     trainer.reset_optimizer_and_reference()
-    start = trainer.probe(PROBE)
+    start = trainer.sequence_logprobs(PROBE)
     first, second = (trainer.step(Batch("rl", examples, lr=1e-2))["kl"] for _ in range(2))
     assert first == 0 and second > 1e-3 and gap(original, start) > 0.01
     with trainer.model.as_reference():
-        assert trainer.probe(PROBE) == start
+        assert trainer.sequence_logprobs(PROBE) == start
 
 
 def test_kl_gradient_equals_the_plain_one(llama):
@@ -139,11 +139,11 @@ def test_rl_forgets_the_warm_ups_momentum(llama, zero):
 def test_a_thousand_tiny_updates_add_up_in_bf16(tmp_path, zero):
     folder = save(tiny_model(num_hidden_layers=0), tmp_path)
     trainer = trainer_of(folder, "models.policy.dtype=bfloat16", f"models.policy.learner.zero={zero}")
-    tree = trainer.model.module.pack([Example(np.array([5, 6]), 1)])
+    tree = trainer.model.module.pack_examples([Example(np.array([5, 6]), 1)])
     before = weights_of(trainer)["model.norm.weight"]
     for _ in range(1000):
-        trainer.model.accumulate(trainer.model.predict(tree)[0].sum())
-        trainer.model.update(5e-7)
+        trainer.model.accumulate_gradient(trainer.model.predict(tree)[0].sum())
+        trainer.model.optimizer_step(5e-7)
     # These weights start at 1, where bf16's spacing is 4e-3. Adam moves each by the rate at every step.
     assert (weights_of(trainer)["model.norm.weight"] - before).abs().median() == pytest.approx(5e-4, rel=0.1)
 
@@ -158,12 +158,12 @@ def test_bf16_gradients_accumulate_in_fp32(tmp_path, zero, offload):
         f"models.policy.learner.offload={offload}",
     )
     trainer = trainer_of(save(tiny_model(num_hidden_layers=0), tmp_path), *SHOW_GRADIENTS, *words)
-    tree = trainer.model.module.pack([Example(np.array([5, 6]), 1)])
+    tree = trainer.model.module.pack_examples([Example(np.array([5, 6]), 1)])
     seen = []
     for scales in ([1], [1] + [2**-10] * 32):  # In bf16, adding 2^-10 of a number to it changes nothing.
         for scale in scales:
-            trainer.model.accumulate(scale * trainer.model.predict(tree)[0].sum())
-        trainer.model.update(0)
+            trainer.model.accumulate_gradient(scale * trainer.model.predict(tree)[0].sum())
+        trainer.model.optimizer_step(0)
         seen.append(gradients_seen(trainer))
     assert relative_error(seen[1], {name: gradient * (1 + 2**-5) for name, gradient in seen[0].items()}) < 1e-5
 
@@ -171,16 +171,16 @@ def test_bf16_gradients_accumulate_in_fp32(tmp_path, zero, offload):
 def test_lora_training_and_syncs_leave_the_bf16_base_bit_identical(llama):
     trainer = trainer_of(llama, "models.policy.dtype=bfloat16", "models.policy.lora.rank=4", "kl.coef=0.1")
     frozen = {name: tensor for name, tensor in trainer.model.module.named_parameters() if not tensor.requires_grad}
-    before, start = copy.deepcopy(frozen), trainer.probe(PROBE)
+    before, start = copy.deepcopy(frozen), trainer.sequence_logprobs(PROBE)
     trainer.reset_optimizer_and_reference()
     for sync in range(100):
         if sync % 25 == 0:
             trainer.step(Batch("rl", random_groups(sizes=[2]), lr=1e-2))
-        with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
+        with trainer.model.gathered(list(trainer.model.trained_shapes)) as tensors:
             assert all(map(torch.equal, tensors, (tensor.bfloat16() for tensor in weights_of(trainer).values())))
     assert {tensor.dtype for tensor in weights_of(trainer).values()} == {torch.float32}
     assert all(tensor.dtype == torch.bfloat16 and torch.equal(tensor, before[name]) for name, tensor in frozen.items())
-    assert gap(trainer.probe(PROBE), start) > 0.1
+    assert gap(trainer.sequence_logprobs(PROBE), start) > 0.1
 
 
 def test_zero3_keeps_its_prefetch_trace_through_reference_passes_and_probes(llama):
@@ -189,7 +189,7 @@ def test_zero3_keeps_its_prefetch_trace_through_reference_passes_and_probes(llam
     kept = []
     trainer.reset_optimizer_and_reference()
     for _ in range(5):
-        trainer.probe(PROBE)
+        trainer.sequence_logprobs(PROBE)
         trainer.step(Batch("rl", random_groups(sizes=[2]), lr=1e-3))
         kept.append(coordinator.is_complete_trace())
     assert kept[1:] == [True] * 4

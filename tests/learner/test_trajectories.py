@@ -25,7 +25,7 @@ TURNS = [Example(IDS[:end], start, advantage=0.7, min_tokens=2) for start, end i
 def test_a_trajectory_is_computed_once_and_gives_its_turns_log_probs(kind):
     model = tiny_model(**kind)
     module = LogProbModel(model, [EOS])
-    tree = module.pack([WHOLE])
+    tree = module.pack_examples([WHOLE])
     expected = []
     for turn in TURNS:
         expected += naive_logprobs(tiny_model(**kind), turn).tolist()

@@ -9,7 +9,7 @@ from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, Top
 
 from raylrl.actors.transformers.engine import TransformersEngine
 from raylrl.actors.vllm_engine import VllmEngine
-from raylrl.algos.truncation import truncated_logprobs
+from raylrl.algos.truncation import logprobs_after_top_k_top_p
 from raylrl.commands.selftest.tiny import EOS, save, tiny_model
 from raylrl.config.models import Sampling
 from raylrl.learner import replay
@@ -91,7 +91,7 @@ def test_a_pack_of_trajectories_is_replayed_block_by_block(monkeypatch, paths):
     model = tiny_model()
     examples = []
     expected = []
-    for number, sampling in enumerate(SAMPLINGS if not paths.no_packing else SAMPLINGS[4:5]):
+    for number, sampling in enumerate(SAMPLINGS if not paths.packing_obstacle else SAMPLINGS[4:5]):
         ids = PROMPT[: 30 + number]
         for _ in range(2):
             ids = [*ids, 5, 6]  # What the model is told before each of its turns.
@@ -103,8 +103,8 @@ def test_a_pack_of_trajectories_is_replayed_block_by_block(monkeypatch, paths):
         observations = ((len(ids) - 5, len(ids) - 3),)
         examples.append(replace(example, observations=observations, arrays={"sampler_logprobs": np.zeros(6)}))
     module = LogProbModel(tiny_model(), [EOS], paths)
-    replayed = replay.Replay.of(examples, torch.device("cpu"))
-    module(replace(module.pack(examples), replay=replayed))
+    replayed = replay.SamplingReplay.of(examples, torch.device("cpu"))
+    module(replace(module.pack_examples(examples), replay=replayed))
     assert gap(replayed.logprobs, torch.stack(expected)) < 1e-4
     assert not replayed.is_cut_off.any()
 
@@ -113,7 +113,7 @@ def test_a_nucleus_wider_than_the_sorted_candidates_is_within_its_bound():
     logits = torch.randn(1, 2000, generator=torch.Generator().manual_seed(0))
     expected = TopPLogitsWarper(0.9)(None, logits).log_softmax(-1)[0]
     per_token = {"targets": torch.arange(2000), "top_ks": torch.zeros(2000).long(), "top_ps": torch.full([2000], 0.9)}
-    logprobs, is_cut_off = truncated_logprobs(logits.expand(2000, -1), **per_token, candidates=100)
+    logprobs, is_cut_off = logprobs_after_top_k_top_p(logits.expand(2000, -1), **per_token, candidates=100)
     assert is_cut_off.tolist() == expected.isinf().tolist()
     assert gap(logprobs[~is_cut_off], expected[~is_cut_off]) < 1 / 100
     assert logprobs.isfinite().all()

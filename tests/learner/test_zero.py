@@ -58,9 +58,9 @@ def run_cases(folder, results):
             metrics = trainer.step(Batch("rl", examples, lr=0))
             found[case, name] = gradients_seen(trainer), metrics
         trainer.step(Batch("rl", BATCHES["nine"], lr=1e-2))
-        trainer.probe([3, 4, 5])
-        with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
-            found[case, "gathered"] = dict(zip(trainer.model.shapes, map(torch.clone, tensors), strict=True))
+        trainer.sequence_logprobs([3, 4, 5])
+        with trainer.model.gathered(list(trainer.model.trained_shapes)) as tensors:
+            found[case, "gathered"] = dict(zip(trainer.model.trained_shapes, map(torch.clone, tensors), strict=True))
         trainer.step(Batch("rl", BATCHES["five"], lr=0))
         found[case, "moved"] = gradients_seen(trainer), weights_of(trainer)
         found[case, "reference size"] = sum(tensor.numel() for tensor in trainer.model._reference)

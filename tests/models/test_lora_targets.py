@@ -5,7 +5,7 @@ import pytest
 from raylrl.commands.selftest.tiny import save
 from raylrl.errors import UsageError
 from raylrl.store.folder import RunFolder
-from raylrl.training.preflight import check_run_models
+from raylrl.training.preflight import check_models_can_train
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.models import miniature_of
 
@@ -22,16 +22,18 @@ def job_with(folder, word, *others):
 def test_what_the_model_lacks_is_refused_unless_the_run_has_begun_with_it(llama, tmp_path, word, cause):
     job = job_with(llama, word, f"output={tmp_path}")
     with pytest.raises(UsageError, match=cause):
-        check_run_models(job)
+        check_models_can_train(job)
     RunFolder(tmp_path).write_settings(job.settings, {})
-    check_run_models(job)
+    check_models_can_train(job)
 
 
 def test_the_names_of_a_mixtures_fused_experts_pass(tmp_path):
     folder = save(miniature_of("Qwen3-MoE"), tmp_path)
-    check_run_models(job_with(folder, "lora.targets=[self_attn.q_proj,gate_proj,up_proj,down_proj]"))
+    check_models_can_train(job_with(folder, "lora.targets=[self_attn.q_proj,gate_proj,up_proj,down_proj]"))
 
 
 def test_a_tasks_default_targets_may_suit_other_models(llama):
     job = job_with(llama, "lora.alpha=8")
-    check_run_models(job.with_model_settings("policy", lora={"targets": ["q_proj", "query_key_value"], "layers": 8}))
+    check_models_can_train(
+        job.with_model_settings("policy", lora={"targets": ["q_proj", "query_key_value"], "layers": 8})
+    )

@@ -16,7 +16,7 @@ from raylrl.errors import UsageError
 from raylrl.models.files import base_and_adapter
 from raylrl.rows.sources import read_sources
 from raylrl.store.folder import RunFolder
-from raylrl.training.pinning import pin_data, pin_models
+from raylrl.training.pinning import pin_dataset_revisions, pin_model_revisions
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 
 
@@ -47,7 +47,7 @@ def test_a_resumed_run_keeps_the_hub_commits_that_it_began_with(tmp_path, monkey
 
     def loaded(output):
         words = "models.policy.path=someone/thing", "data.train=hf://datasets/someone/thing/rows.jsonl"
-        job = pin_models(pin_data(job_of(*words, f"output={output}", task=PLAIN_TASK)))
+        job = pin_model_revisions(pin_dataset_revisions(job_of(*words, f"output={output}", task=PLAIN_TASK)))
         RunFolder(output).write_settings(job.settings, {})
         (item,) = read_sources(job)[0].items
         return base_and_adapter(job.settings.models["policy"])[0].name, item.row["messages"][0]["content"]

@@ -11,12 +11,12 @@ from raylrl.actors.transformers.engine import TransformersEngine
 from raylrl.actors.vllm_engine import VllmEngine
 from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.errors import UsageError
-from raylrl.learner.snapshot import export
+from raylrl.learner.snapshot import export_model
 from raylrl.models.merge import model_folder
 from raylrl.models.quantization import Dequantize, quantizable, quantize
 from raylrl.models.weights import load_model
 from raylrl.records import Batch, Example
-from raylrl.training.preflight import check_run_models
+from raylrl.training.preflight import check_models_can_train
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.models import gap, miniature_of
@@ -63,14 +63,19 @@ async def test_lora_over_4_bits_is_lora_over_the_rounded_model_in_the_learner_an
     plain = trainer_of(save(model, tmp_path / "rounded"), *words)
     engine = TransformersEngine("policy", job_for(whole, LORA, INT4).settings, True)
     await engine.start()
-    assert gap(await engine.logprobs(PROBE.ids.tolist()), ours.probe(PROBE.ids)) < 1e-4
-    assert gap(unrounded, ours.probe(PROBE.ids)) > 0.01
+    assert gap(await engine.logprobs(PROBE.ids.tolist()), ours.sequence_logprobs(PROBE.ids)) < 1e-4
+    assert gap(unrounded, ours.sequence_logprobs(PROBE.ids)) > 0.01
     assert any("experts" in name for name in names) == ("MoE" in family)
     for trainer in (ours, plain, ours, plain):
         trainer.step(Batch("rl", random_groups(), lr=1e-2))
     assert relative_error(gradients_seen(ours), gradients_seen(plain)) < 1e-4
-    export(ours.model, "policy", ours.settings.models["policy"], tmp_path / "out")
-    assert gap(naive_logprobs(PeftModel.from_pretrained(model, tmp_path / "out"), PROBE), ours.probe(PROBE.ids)) < 1e-4
+    export_model(ours.model, "policy", ours.settings.models["policy"], tmp_path / "out")
+    assert (
+        gap(
+            naive_logprobs(PeftModel.from_pretrained(model, tmp_path / "out"), PROBE), ours.sequence_logprobs(PROBE.ids)
+        )
+        < 1e-4
+    )
 
 
 @pytest.mark.vllm
@@ -86,7 +91,7 @@ async def test_vllm_holds_the_same_4_bits_as_the_learner(tmp_path):
         served = torch.tensor(await engine.logprobs(ids))
     finally:
         engine.stop()
-    learned = torch.tensor(trainer_of(whole, INT4, LORA).probe(ids))
+    learned = torch.tensor(trainer_of(whole, INT4, LORA).sequence_logprobs(ids))
     assert (served - learned).abs().mean() < (served - naive_logprobs(model, PROBE)).abs().mean() / 3
 
 
@@ -120,25 +125,25 @@ def test_an_mxfp4_checkpoint_trains_as_a_bf16_copy(tmp_path):
 
 def assert_trains_from(folder, expected, destination):
     with pytest.raises(UsageError, match=r"models\.policy\.quantization=none.*bf16"):
-        check_run_models(job_for(folder))
+        check_models_can_train(job_for(folder))
     job = job_for(folder, "models.policy.quantization=none")
-    check_run_models(job)
+    check_models_can_train(job)
     copy = load_model(model_folder(job.settings.models["policy"]), torch.float32)
     assert expected
     assert all(torch.equal(copy.get_parameter(name), tensor) for name, tensor in expected.items())
     trainer = trainer_of(folder, "models.policy.quantization=none")
     trainer.step(Batch("rl", random_groups(), lr=1e-3))
-    export(trainer.model, "policy", trainer.settings.models["policy"], destination)
-    assert gap(naive_logprobs(load_model(destination, "auto"), PROBE), trainer.probe(PROBE.ids)) < 1e-4
+    export_model(trainer.model, "policy", trainer.settings.models["policy"], destination)
+    assert gap(naive_logprobs(load_model(destination, "auto"), PROBE), trainer.sequence_logprobs(PROBE.ids)) < 1e-4
 
 
 @pytest.mark.parametrize("words", [[INT4], [INT4, LORA, "models.policy.learner.zero=3"]])
 def test_4_bits_are_refused_without_lora_or_with_sharding(llama, words):
     with pytest.raises(UsageError, match=r"frozen.*not sharded"):
-        check_run_models(job_for(llama, *words))
+        check_models_can_train(job_for(llama, *words))
 
 
 def test_a_method_that_cannot_be_undone_is_refused_with_the_way_out(tmp_path):
     folder = stored_as(save(tiny_model(), tmp_path), {}, quant_method="awq", bits=4)
     with pytest.raises(UsageError, match=r"awq.*made from"):
-        check_run_models(job_for(folder, LORA))
+        check_models_can_train(job_for(folder, LORA))

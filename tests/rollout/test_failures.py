@@ -11,7 +11,7 @@ from raylrl.records import Episode, Reply, training_reward
 from raylrl.report.progress import Progress
 from raylrl.rollout.failures import rank_failed_replies_last, score_cut_short_groups
 from raylrl.rollout.outage import OutageWatch
-from raylrl.training.evaluation import evaluate, value_to_rank_by
+from raylrl.training.evaluation import checkpoint_ranking_value, evaluate
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import PLAIN_TASK, context_of, job_of, local_worker, replies_of, said, write_lines
 from tests.support.runs import lines_of, tiny
@@ -125,7 +125,7 @@ async def test_failures_count_against_an_evaluation(scored, expected):
     outcomes = scored + ["refused"] * (48 - len(scored))
     metrics, episodes = await evaluated([episode_of(str(number), outcome) for number, outcome in enumerate(outcomes)])
     assert metrics["eval/rows"] == 48
-    assert value_to_rank_by(Settings(), metrics, episodes) == pytest.approx(expected)
+    assert checkpoint_ranking_value(Settings(), metrics, episodes) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("lost", "expected"), [(1, 1.0), (5, None)])
@@ -138,7 +138,7 @@ async def test_an_evaluation_that_an_outage_thinned_cannot_be_the_best(lost, exp
         episode.replies[0].verdict = "ok"
     metrics, _ = await evaluated(episodes)
     assert metrics["eval/reward"] == 1
-    assert value_to_rank_by(Settings(), metrics, episodes) == expected
+    assert checkpoint_ranking_value(Settings(), metrics, episodes) == expected
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ async def test_turns_keep_parity_under_a_history_rewriting_template_and_spare_vo
     assert job_of(*words).chat("policy").encode_reply(first.text, finished=False) != first.token_ids
     module = LogProbModel(model, [EOS])
     examples = list(map(example_of, episode.replies))
-    tree = module.pack(examples)
+    tree = module.pack_examples(examples)
     assert gap(module(tree)[0], np.concatenate([first.logprobs, second.logprobs])) < 1e-4
     assert len(tree.input_ids) == len(second.prompt_ids + second.token_ids) - 1
 

@@ -91,7 +91,7 @@ def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            outputs = module(module.pack([Example(np.arange(3, 104), prompt_length=1)]))
+            outputs = module(module.pack_examples([Example(np.arange(3, 104), prompt_length=1)]))
         assert outputs[0].requires_grad
         weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
         return sum(size for address, size in sizes.items() if address not in weights), role

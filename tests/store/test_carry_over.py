@@ -10,7 +10,7 @@ from raylrl.errors import UsageError
 from raylrl.records import derive_seed, digest
 from raylrl.rollout.retirement import RetiredRows
 from raylrl.store.samples import row_hash
-from raylrl.training.warmup import sft_batches
+from raylrl.training.warmup import build_warmup_batches
 from tests.store.test_lineage import REWARD, begun, numbers, saved
 from tests.support.local import said, write_lines
 from tests.support.runs import tiny
@@ -189,7 +189,7 @@ def test_a_fork_with_another_seed_shuffles_only_the_rest_of_the_warm_up(words, t
     fork, _ = begun(f"start_from={tmp_path}/run", f"output={tmp_path}/fork", "seed=1")
 
     def shown(run):
-        batches = sft_batches(run.job, data.train, run.state.earlier_seeds)
+        batches = build_warmup_batches(run.job, data.train, run.state.earlier_seeds)
         return [example.ids.tobytes() for batch in batches for example in batch["policy"]]
 
     before, after = shown(parent), shown(fork)

@@ -213,7 +213,7 @@ async def test_training_goes_on_while_a_slow_store_takes_a_checkpoint(trainers, 
         assert await asyncio.to_thread(is_open.wait, 20)
         return await asyncio.to_thread(learner._write)
 
-    monkeypatch.setattr(LocalLearner, "saved", saved_once_open)
+    monkeypatch.setattr(LocalLearner, "wait_until_saved", saved_once_open)
     first, *_ = [await training.step(settle=False) for _ in range(3)]
     assert training.run.checkpoints.names() == []
     is_open.set()

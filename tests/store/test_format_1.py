@@ -96,7 +96,7 @@ async def test_it_resumes_with_its_state_its_logs_its_weights_and_its_moments():
     assert relative_error(stored("reference"), load_file("model/model.safetensors")) == 0
     for kind in ("exp_avg", "exp_avg_sq"):
         moments = {
-            fragment.name: fragment.slice_of(trainer.model.adam_state(fragment)[kind]).values
+            fragment.name: fragment.view_in(trainer.model.adam_state(fragment)[kind]).values
             for fragment in trainer.model.fragments()
         }
         assert all(torch.equal(moments[name], tensor.flatten()) for name, tensor in stored(kind).items())

@@ -1,6 +1,6 @@
 """The real checkpointer over real learners, all in the test's own process."""
 
-from raylrl.learner.snapshot import restore, snapshot
+from raylrl.learner.snapshot import restore_checkpoint, take_snapshot
 from raylrl.store.checkpointer import Checkpointer
 from raylrl.store.output import Output
 from raylrl.store.run import Run
@@ -14,14 +14,14 @@ class LocalLearner:
     def __init__(self, trainer):
         self.trainer = trainer
 
-    async def save(self, place, learners):
-        self._write = snapshot(self.trainer.model, place)
+    async def begin_save(self, place, learners):
+        self._write = take_snapshot(self.trainer.model, place)
 
-    async def saved(self):
+    async def wait_until_saved(self):
         return self._write()
 
     async def restore(self, place, saved, with_reference):
-        restore(self.trainer.model, place, saved, with_reference=with_reference)
+        restore_checkpoint(self.trainer.model, place, saved, with_reference=with_reference)
 
 
 def run_of(job, sources=()):

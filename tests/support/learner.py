@@ -5,7 +5,7 @@ from deepspeed.utils import safe_get_full_optimizer_state
 
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs
 from raylrl.learner.worker import Learner
-from raylrl.training.batches import add_token_targets, token_kl
+from raylrl.training.batches import token_kl, with_token_advantages
 from tests.support.local import PLAIN_TASK, job_of
 
 # With no momentum and no clipping, Adam's first moment is the very gradient that it was given.
@@ -24,7 +24,7 @@ def with_targets(trainer, examples, kl_coef=None):
     """The examples as the driver hands them over under PPO and REINFORCE++."""
     settings = trainer.settings
     scores = trainer.compute_logprobs(examples, settings.batch.minibatches, with_reference=bool(settings.kl.coef))
-    return add_token_targets(examples, scores, settings, settings.kl.coef if kl_coef is None else kl_coef)
+    return with_token_advantages(examples, scores, settings, settings.kl.coef if kl_coef is None else kl_coef)
 
 
 def reply_kls(trainer, examples):
@@ -41,17 +41,19 @@ def gradients_seen(trainer):
 
 def gradients_of(model, further=None):
     tensors = model._tensors | (further or {})
-    if model.stage == 0:
+    if model.zero_stage == 0:
         return {
             name: model._optimizer.state[model._masters[tensor]]["exp_avg"].clone() for name, tensor in tensors.items()
         }
-    if model.stage < 3 and further:  # DeepSpeed links its getters after the first group's step, too soon for a second.
+    if (
+        model.zero_stage < 3 and further
+    ):  # DeepSpeed links its getters after the first group's step, too soon for a second.
         model.engine.optimizer._relink_hp_params_optimizer_state()
     return {name: safe_get_full_optimizer_state(tensor, "exp_avg").clone() for name, tensor in tensors.items()}
 
 
 def weights_of(trainer):
-    return {name: trainer.model.master_weight(name).clone() for name in trainer.model.shapes}
+    return {name: trainer.model.whole_master_weight(name).clone() for name in trainer.model.trained_shapes}
 
 
 def naive_gradients(model, examples, *, aggregate="token_mean", reference=None, kl_coef=0.0, cap=2.0):

@@ -47,7 +47,10 @@ class EmptyJob(LearnerJob):
         def loop():
             context = ray.get_runtime_context()
             ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
-            while ray.get(mailbox.exchange.remote(ray.train.get_context().get_world_rank(), []))[0] != "stop":
+            while (
+                ray.get(mailbox.answer_and_wait_for_command.remote(ray.train.get_context().get_world_rank(), []))[0]
+                != "stop"
+            ):
                 pass
 
         scaling_config = self._scaling_config()
@@ -59,5 +62,5 @@ class EmptyLearner(LearnerGroup):
         return EmptyJob(**vars(super()._job()))
 
     async def where(self):
-        workers = await self._mailbox.handles.remote()
+        workers = await self._mailbox.registered_workers.remote()
         return [await worker.__ray_call__.remote(lambda _: where()) for worker in workers]

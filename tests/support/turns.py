@@ -48,7 +48,7 @@ def logprob_gap(folder, replies):
     assert sum(example.trained_tokens for example in examples) == sum(reply.sampled_tokens for reply in replies)
     module = LogProbModel(AutoModelForCausalLM.from_pretrained(folder), [EOS])
     sampler_logprobs = np.concatenate([example.arrays[SAMPLER_LOGPROBS] for example in examples])
-    return gap(module(module.pack(examples))[0], sampler_logprobs)
+    return gap(module(module.pack_examples(examples))[0], sampler_logprobs)
 
 
 def stop_string_in(ids, decode):

@@ -46,7 +46,7 @@ async def gaps_to_learner(policy, engine, version):
     gaps = []
     for completion in completions:
         assert completion.tokens.versions == [version]
-        learned = await policy.learner.call("probe", PROMPT + completion.token_ids)
+        learned = await policy.learner.call("sequence_logprobs", PROMPT + completion.token_ids)
         gaps += np.abs(np.subtract(learned[len(PROMPT) - 1 :], completion.logprobs)).tolist()
     return np.array(gaps)
 
@@ -119,7 +119,7 @@ async def assert_a_second_turn_is_cached_and_ends_at_a_stop_string(policy, engin
     (stopped,) = await engine.call.remote("_generate", replace(asked, stop=[stop]))  # Nothing cuts this afterwards.
     assert (stopped.finish_reason, stopped.token_ids) == ("stop", whole.token_ids[:count])
     assert stopped.tokens.versions == whole.tokens.versions
-    learned = await policy.learner.call("probe", asked.prompt_ids + stopped.token_ids)
+    learned = await policy.learner.call("sequence_logprobs", asked.prompt_ids + stopped.token_ids)
     assert stopped.logprobs == pytest.approx(learned[-count:], abs=1e-4)
 
 
@@ -146,18 +146,18 @@ async def assert_one_missed_update_is_refused(policy, engine):
 
 
 async def assert_its_death_is_named(learner):
-    ray.kill((await learner._mailbox.handles.remote())[0])
+    ray.kill((await learner._mailbox.registered_workers.remote())[0])
     with pytest.raises(RunError, match=naming("learner of policy", "died")):
         await learner.call("reset_optimizer_and_reference")
 
 
 async def assert_an_overdue_write_counts_as_a_hang(learner):
     learner._settings = learner._settings.model_copy(update={"timeouts": Timeouts(storage_s=2)})
-    writing = asyncio.ensure_future(learner.saved())
+    writing = asyncio.ensure_future(learner.wait_until_saved())
     with pytest.raises(RoleFailure, match="writing a checkpoint"):
         async with asyncio.timeout(60):
             while True:  # Training goes on beside the write, and must not pass for its progress.
-                await learner.call("probe", PROMPT)
+                await learner.call("sequence_logprobs", PROMPT)
     with pytest.raises(RoleFailure, match="writing a checkpoint"):
         await writing
 

@@ -12,7 +12,7 @@ from raylrl import Episode, Reply, Settings
 from raylrl.errors import UsageError
 from raylrl.report.progress import Progress
 from raylrl.store.json_lines import json_line
-from raylrl.training.evaluation import evaluate, value_to_rank_by
+from raylrl.training.evaluation import checkpoint_ranking_value, evaluate
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.messages import naming
 
@@ -59,9 +59,9 @@ async def test_each_set_has_its_own_metrics_and_any_of_them_can_choose_the_best(
     episodes = [episode([1, 0], "data.eval.a"), episode([0, 0], "data.eval.b"), episode([1, 0], "data.eval.b")]
     metrics = await metrics_of(episodes, "eval.samples=2")
     assert [metrics[f"eval/{name}"] for name in ("a/reward", "b/reward", "b/rows", "b/pass@2")] == [0.5, 0.25, 2, 0.5]
-    assert value_to_rank_by(Settings(checkpoint={"best_by": "-eval/b/reward"}), metrics, episodes) == -0.25
+    assert checkpoint_ranking_value(Settings(checkpoint={"best_by": "-eval/b/reward"}), metrics, episodes) == -0.25
     with pytest.raises(UsageError, match="Did you mean eval/b/reward"):
-        value_to_rank_by(Settings(checkpoint={"best_by": "eval/b/rewards"}), metrics, episodes)
+        checkpoint_ranking_value(Settings(checkpoint={"best_by": "eval/b/rewards"}), metrics, episodes)
 
 
 async def test_each_of_several_policies_has_its_own_mean_and_standard_error():

@@ -23,9 +23,9 @@ def guards_of(*words, streaks=(), checkpoints=None):
 
 
 def step(guards, metrics, episodes):
-    guards.update(metrics, episodes)
-    guards.check()
-    return guards.state["streaks"]
+    guards.record_step(metrics, episodes)
+    guards.warn_or_stop()
+    return guards.state_to_save["streaks"]
 
 
 WELL = {"policy/logprob_gap": 0.19, "policy/entropy_sampled": 0.05}, episodes([0, 1], [1, 1])

@@ -25,7 +25,7 @@ async def attempts_until_the_end(monkeypatch, script, stage=MAIN_STAGE, retries=
         return node == "spot"
 
     monkeypatch.setattr(restarts, "_attempt", attempt)
-    monkeypatch.setattr(restarts, "remove_merged_models", lambda run: None)
+    monkeypatch.setattr(restarts, "delete_merged_warmup_models", lambda run: None)
     monkeypatch.setattr(restarts, "is_node_lost", is_node_lost)
     monkeypatch.setattr("raylrl.cluster.waiting.node_name", str)
     job = job_of(f"recovery={{retries: {retries}, node_retries: 3}}")

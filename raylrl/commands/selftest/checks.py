@@ -63,7 +63,7 @@ async def check_learner(testbed: Testbed, results: Results) -> None:
         async def check(learner: LearnerGroup) -> Outcome:
             function = _function_in_learner(function_name)
             # Every worker runs `function(its_learner, settings, *arguments)`. The first worker's result comes back.
-            status, detail = await learner.call("run", function, job.settings.shared(), *arguments)
+            status, detail = await learner.call("run_function", function, job.settings.shared(), *arguments)
             if len(learner.nodes) > 1:
                 detail += ", across two nodes"
             return status, detail
@@ -186,11 +186,11 @@ class _PolicyChecks:
         """Checks that the learner survives an engine's death in a broadcast, and that a new engine gets the weights."""
         self.policy.sync.candidates = TRANSPORTS
         (engine,) = self.policy.engines.serving()
-        await self.policy.learner.call("run", _function_in_learner("kill_in_next_broadcast"), engine.actor)
+        await self.policy.learner.call("run_function", _function_in_learner("kill_in_next_broadcast"), engine.actor)
         if await self._train_and_sync():
             raise RunError("the sync passed, though its engine was killed")
         async with asyncio.timeout(REPLACEMENT_TIMEOUT_S):
-            while not self.policy.wants_sync:  # The policy wants a sync once the new engine is up.
+            while not self.policy.has_engine_awaiting_sync:  # The policy wants a sync once the new engine is up.
                 await asyncio.sleep(POLL_S)
         if not await self.policy.sync_weights(self.version):
             raise RunError("the replacement did not get its weights")

@@ -22,10 +22,10 @@ from raylrl.commands.selftest.results import Outcome, outcome
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs, random_groups
 from raylrl.config.overrides import merge
 from raylrl.config.settings import Settings
-from raylrl.learner.attention import branch_by_branch, fused, kernel_fault
+from raylrl.learner.attention import fused_attention, kernel_fault, per_branch_attention
 from raylrl.learner.compiled_head import compile_head
 from raylrl.learner.head import ChunkedHead
-from raylrl.learner.snapshot import restore, snapshot
+from raylrl.learner.snapshot import restore_checkpoint, take_snapshot
 from raylrl.learner.worker import Learner
 from raylrl.records import Batch, Example
 from raylrl.store.checkpoints import SavedModel
@@ -47,7 +47,7 @@ def check_attention(learner: Learner, settings: Settings) -> Outcome:
         return NO_BF16
     device = learner.model.device
     # The learner has two attention kernels for its packed sequences: one for GPUs, and one in plain torch for CPUs.
-    kernel = fused if device.type == "cuda" else branch_by_branch
+    kernel = fused_attention if device.type == "cuda" else per_branch_attention
     # This dataclass describes the model's first attention layer. The copies of it add a sliding window, a soft cap on
     # the attention scores, or attention sinks. A 1 only switches its feature on: the comparison chooses the real size.
     plain_layer = learner.model.module.architecture.attention[0]
@@ -162,13 +162,13 @@ def check_save_and_resume(learner: Learner, settings: Settings, checkpoint_folde
     _take_rl_step(original, random_groups(), lr=RESUME_LR)
 
     # This copies the rank's state. It returns a function that writes the copy, and returns a record of the files.
-    write_snapshot = snapshot(original.model, checkpoint_folder)
+    write_snapshot = take_snapshot(original.model, checkpoint_folder)
     saved_by_rank: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(saved_by_rank, write_snapshot())
     del write_snapshot  # It holds a copy of the learner's state.
     saved_by_all_ranks = SavedModel.merge_ranks(saved_by_rank)
     # The checkpoint also has the KL penalty's reference model, which the next update depends on.
-    restore(resumed.model, checkpoint_folder, saved_by_all_ranks, with_reference=True)
+    restore_checkpoint(resumed.model, checkpoint_folder, saved_by_all_ranks, with_reference=True)
 
     weights_at_checkpoint = _master_weights(original)
     _take_rl_step(original, random_groups(seed=1), lr=RESUME_LR)
@@ -248,9 +248,9 @@ def _relative_gradient_error(learner: Learner, expected_gradients: dict[str, Ten
     actual_pieces = []
     expected_pieces = []
     for fragment in learner.model.fragments():
-        # DeepSpeed stores many fragments in one flat buffer, and `slice_of` cuts this fragment's part out of it.
+        # DeepSpeed stores many fragments in one flat buffer, and `view_in` cuts this fragment's part out of it.
         first_moments = learner.model.adam_state(fragment)["exp_avg"]
-        gradient = fragment.slice_of(first_moments)
+        gradient = fragment.view_in(first_moments)
         actual_pieces.append(gradient.values.cpu())
         end = gradient.start + len(gradient.values)
         expected_pieces.append(expected_gradients[gradient.name][gradient.start : end])

@@ -34,7 +34,7 @@ from raylrl.commands.selftest.testbed import why_no_vllm
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, SyncError
-from raylrl.learner.logprobs import FastPaths, errors_against_plain
+from raylrl.learner.logprobs import FastPaths, errors_against_transformers
 from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
 from raylrl.models.files import base_and_adapter, copy_side_files
@@ -102,7 +102,7 @@ def _write_miniature(model_folder: Path, tokenizer: Any, destination: Path) -> O
 def _check_learner(paths: FastPaths, folder: Path) -> Outcome:
     """Compares the learner's log-probs and gradient, computed by `paths`, with plain transformers'."""
     miniature = load_model(folder, torch.float32, attn_implementation="eager")
-    logprob_gap, gradient_error = errors_against_plain(miniature, paths)
+    logprob_gap, gradient_error = errors_against_transformers(miniature, paths)
     # As text, `paths` is a clause that says how the learner computes.
     detail = (
         f"it {paths}. Its log-probs are off plain transformers' by {logprob_gap:.1g}, "
@@ -135,8 +135,8 @@ def _check_training_and_export(folder: Path, lora_rank: int, compiles: bool) -> 
     with tempfile.TemporaryDirectory() as temporary_folder:
         export = Path(temporary_folder, "export")
         learner.export(str(export), metadata={})
-        learner_logprobs = learner.probe(PROMPT_IDS)
-        export_fault = _export_fault(folder, export, lora_rank, learner_logprobs, learner.layout().dtype)
+        learner_logprobs = learner.sequence_logprobs(PROMPT_IDS)
+        export_fault = _export_fault(folder, export, lora_rank, learner_logprobs, learner.weight_layout().dtype)
     if export_fault:
         return "failed", f"{training_detail}; its export {export_fault}"
     return training_status, f"{training_detail}; its export loads whole, and agrees too"
@@ -259,8 +259,8 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
     """
     device = torch.device("cuda:0" if settings.models["policy"].gpus else "cpu")
     learner = _start_learner(settings, engine.chat.stop_ids, device)
-    layout = learner.layout()  # This says which tensors a sync sends, and in which dtype.
-    logprobs_before = learner.probe(PROMPT_IDS)
+    layout = learner.weight_layout()  # This says which tensors a sync sends, and in which dtype.
+    logprobs_before = learner.sequence_logprobs(PROMPT_IDS)
     logprob_gaps = []
     for version in range(STEPS + 1):  # The version of the weights is the number of steps that they have had.
         await _sync_weights(learner, engine, layout, version)
@@ -268,7 +268,7 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
         lr = LR if version < STEPS else 0.0  # The last round only measures the gap after the final sync.
         metrics = learner.trainer.step(Batch("rl", examples, lr))
         logprob_gaps.append(metrics["logprob_gap"])
-    logprobs_after = learner.probe(PROMPT_IDS)
+    logprobs_after = learner.sequence_logprobs(PROMPT_IDS)
     mean_change = fmean(abs(before - after) for before, after in zip(logprobs_before, logprobs_after, strict=True))
 
     # A learner has a note for each optimised path that it does not use. A note is a fault only if the path failed the
@@ -305,7 +305,7 @@ async def _sync_weights(learner: Any, engine: TransformersEngine | VllmEngine, l
     # makes an awaitable of the bucket's bytes. `are_wanted` is false only on ranks that just help to gather a bucket.
     awaitable_buckets = [
         asyncio.sleep(0, result=bucket.cpu().view(torch.uint8).numpy())
-        for bucket in learner.buckets(layout, are_wanted=True)
+        for bucket in learner.gather_buckets(layout, are_wanted=True)
     ]
     # A delivery's `ticket` is what the engine needs to fetch the weights, which here is the buckets themselves.
     await engine.receive(version, Delivery(ObjectStoreTransport.name, layout, ticket=awaitable_buckets))

@@ -122,7 +122,7 @@ def make_checksums_equal(tensors):
 def count_one_token(micro_batches):
     """A step's metrics are divided by its count of tokens, which is summed on the card."""
 
-    @after(micro_batches.MetricSums, "over_ranks")
+    @after(micro_batches.MetricSums, "totals_over_ranks")
     def with_one_token(sums, self):
         assert "trained" in sums
         return sums | {"trained": 1.0, "sampled": 1.0}
@@ -146,7 +146,9 @@ def find_own_targets_on_cpu(sequence_parallel):
     original = sequence_parallel.SequenceParallel._own_targets
 
     def own_targets(self, tree):
-        return original(self, replace(tree, read_at=tree.read_at.cpu())).to(tree.read_at.device)
+        return original(self, replace(tree, predictor_indices=tree.predictor_indices.cpu())).to(
+            tree.predictor_indices.device
+        )
 
     sequence_parallel.SequenceParallel._own_targets = own_targets
 
@@ -161,7 +163,7 @@ def refuse_slow_paths(logprobs):
             raise AssertionError(f"The learner fell back from a fast path: {model.notes}")
         return result
 
-    for check in ("try_kernel", "try_compiled_head", "try_compiled_layers"):
+    for check in ("try_fast_kernels", "try_compiled_head", "try_compiled_layers"):
         after(logprobs.LogProbModel, check)(raise_on_notes)
 
 
