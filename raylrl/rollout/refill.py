@@ -92,7 +92,8 @@ class SlotFiller:
         raise RunError(
             f"For {self._empty_steps_in_a_row} steps, no group had different rewards, though each slot in the batch "
             f"tried {batch.refills + 1} rows ({causes_text}). The rows are too easy or too hard for the policy, "
-            "or the reward cannot tell its replies apart. To go on regardless, raise batch.max_empty_steps."
+            "the reward cannot tell its replies apart, or the sampling gives the same reply every time. To go on "
+            "regardless, raise batch.max_empty_steps."
         )
 
     async def _run_episode(self, item: Item, episode_id: str, step: int) -> Episode:

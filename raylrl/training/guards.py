@@ -57,8 +57,9 @@ class Guards:
         # Distillation learns from the teacher, so it needs no signal from the rewards.
         if episodes and not self._settings.distill.coef and not self._rewards_have_signal(episodes):
             self._diagnoses["rewards have had no signal"] = (
-                "Replies that are compared got equal rewards, or none. The rows are too easy or too hard, or the "
-                "reward cannot tell replies apart. A group needs at least two scored replies."
+                "Replies that are compared got equal rewards, or none. The reward may not tell replies apart, the rows "
+                "may be too easy or too hard, or the sampling may give the same reply every time. A group also needs "
+                "at least two scored replies. `raylrl try` shows replies beside their rewards."
             )
         # A sign that does not show in this step loses its streak.
         self._streaks = {sign: self._streaks.get(sign, 0) + 1 for sign in self._diagnoses}

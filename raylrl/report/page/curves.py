@@ -43,7 +43,8 @@ POLICY_LIMITS = {
     "truncated": MetricLimit(0.25, "{value:.0%} of the replies of {name} are cut off. Raise its sampling.max_tokens."),
     "flat_groups": MetricLimit(
         0.75,
-        "{value:.0%} of the groups of {name} have equal rewards, and teach nothing. The rows are too easy or too hard.",
+        "{value:.0%} of the groups of {name} have equal rewards, and teach nothing. Read some replies to see whether "
+        "the reward is wrong, the rows are too easy or too hard, or the replies are identical.",
     ),
     "logprob_gap": MetricLimit(
         0.1,
