@@ -160,9 +160,10 @@ def measure_gb(case_name):
 
 
 def estimate_gb(case):
-    from raylrl.sizing.memory import estimate  # Only the parent process imports this, so it adds to no measurement.
+    # Only the parent process imports this, so it adds to no measurement.
+    from raylrl.sizing.memory import peak_memory_of_each_role
 
-    gb_by_role = {need.role: need.gb for need in estimate(job_of(case))}
+    gb_by_role = {need.role_name: need.total_gb for need in peak_memory_of_each_role(job_of(case))}
     return gb_by_role[f"policy {case.role}"]
 
 

@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks import ROOT
 from raylrl.commands.arguments import load_job
-from raylrl.sizing.memory import peak_on_cpus_gb
+from raylrl.sizing.memory import peak_gb_of_cpu_roles
 
 TOLERANCE = 0.15
 POLL_S = 0.05
@@ -79,7 +79,7 @@ def measure_and_predict_gb(settings):
         rows_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = [*settings, f"data.train={rows_file}", f"output={folder}/run"]
         measured_gb = measure_peak_gb(settings)
-        predicted_gb = peak_on_cpus_gb(load_job(settings, count_gpus=lambda: 0))
+        predicted_gb = peak_gb_of_cpu_roles(load_job(settings, count_gpus=lambda: 0))
     return measured_gb, predicted_gb
 
 

@@ -17,8 +17,8 @@ from tempfile import TemporaryDirectory
 
 from raylrl.console import print_results
 from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.step_time import StepTime, rounded, step_time
-from raylrl.sizing.work import Lengths
+from raylrl.sizing.step_time import StepTime, estimate_step_time, format_two_digits
+from raylrl.sizing.work import AssumedLengths
 from tests.sizing.shapes import one_policy, write_folders
 
 # In this file, a setting that begins with a slash is the whole job's. Any other is under `models.policy`.
@@ -44,7 +44,7 @@ class Published:
     """The name of the model's config in tests/sizing/shapes.py."""
     words: tuple[str, ...]
     """The settings that describe the job to raylrl."""
-    lengths: Lengths
+    lengths: AssumedLengths
 
 
 def nemo_rl(
@@ -71,7 +71,7 @@ def nemo_rl(
         f"replicas={gpus_per_side // width}",
     )
     title = f"{_short_name(model)}, {gpus} GPUs, {'on policy' if is_on_policy else 'one step off'}"
-    lengths = Lengths(prompt=PROMPT_TOKENS, reply_share=reply / max_reply_tokens)
+    lengths = AssumedLengths(prompt_tokens=PROMPT_TOKENS, mean_reply_share=reply / max_reply_tokens)
     return Published("NeMo RL", title, seconds, model, words, lengths)
 
 
@@ -90,7 +90,9 @@ def prime_rl(model: str, seconds: float, *, loss: str, rank: int) -> Published:
         f"learner.micro_batch_tokens={PRIME_SEQUENCE_TOKENS}",
     )
     title = f"{_short_name(model)}, 8 GPUs, {loss} trainer, {'LoRA' if rank else 'all weights'}"
-    return Published("prime-rl", title, seconds, model, words, Lengths(prompt=0, answer=PRIME_SEQUENCE_TOKENS))
+    return Published(
+        "prime-rl", title, seconds, model, words, AssumedLengths(prompt_tokens=0, answer_tokens=PRIME_SEQUENCE_TOKENS)
+    )
 
 
 def _short_name(model: str) -> str:
@@ -122,8 +124,8 @@ def estimate(published: Published, folders: Mapping[str, Path]) -> StepTime:
     job = one_policy(folders[published.model], *DGX_H100_NODES, *published.words)
     plan = plan_for(job)
     assert plan is not None
-    work = replace(plan.work, lengths=published.lengths)
-    return step_time(plan.roles, plan.capacities, work, in_turns=plan.colocate)
+    work = replace(plan.workload, lengths=published.lengths)
+    return estimate_step_time(plan.roles, plan.capacities, work, in_turns=plan.colocate)
 
 
 def table(folders: Mapping[str, Path]) -> list[str]:
@@ -131,9 +133,16 @@ def table(folders: Mapping[str, Path]) -> list[str]:
     lines = ["| Source | Job | Published, s | Estimate, s | Range, s | Ratio |", "|---|---|---|---|---|---|"]
     for published in PUBLISHED:
         step = estimate(published, folders)
-        time_range = f"{rounded(step.least_s)} to {rounded(step.most_s)}"
-        ratio = f"{step.seconds / published.seconds:.1f}"
-        cells = [published.source, published.title, f"{published.seconds:g}", rounded(step.seconds), time_range, ratio]
+        time_range = f"{format_two_digits(step.least_s)} to {format_two_digits(step.most_s)}"
+        ratio = f"{step.likely_s / published.seconds:.1f}"
+        cells = [
+            published.source,
+            published.title,
+            f"{published.seconds:g}",
+            format_two_digits(step.likely_s),
+            time_range,
+            ratio,
+        ]
         lines.append(f"| {' | '.join(cells)} |")
     return lines
 

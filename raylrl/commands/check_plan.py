@@ -16,8 +16,8 @@ from raylrl.config.overrides import Tree, merge
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.memory import estimate, peak_on_cpus_gb
-from raylrl.sizing.step_time import StepTime, rounded
+from raylrl.sizing.memory import peak_gb_of_cpu_roles, peak_memory_of_each_role
+from raylrl.sizing.step_time import StepTime, format_two_digits
 from raylrl.store.folder import mask_job_secrets
 from raylrl.tasks.job import Job
 
@@ -34,34 +34,34 @@ def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: C
     if not plan:
         show("no role is on a GPU")
         return job
-    show("\n".join(plan.table()))
+    show("\n".join(plan.table_lines()))
     steps = _expected_steps(job.settings, row_count)
-    step_time = plan.step  # This is the estimated range of a step's seconds, if there is an estimate.
+    step_time = plan.step_time  # This is the estimated range of a step's seconds, if there is an estimate.
     if step_time and steps:
         show(_describe_duration(steps, step_time, gpus=plan.gpus_used))
 
     cluster = job.settings.cluster
     if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
         # The plan relied on the GPU memory that the user stated, so the real GPUs must have that much.
-        plan.check_against_found_gpus()
+        plan.check_against_real_hardware()
     if cluster.gpus or options.plan:
         default_name = f"{job.spec.code.name}-{cluster.gpus}gpu.yaml"
         file = Path(options.plan or default_name).expanduser()
         # `job.user_settings` has the settings that the user gave, and `plan.changes` has those that the plan chose.
-        asked_and_planned = merge(job.user_settings, {"profile": job.settings.profile}, plan.changes)
+        asked_and_planned = merge(job.user_settings, {"profile": job.settings.profile}, plan.planned_settings)
         without_secrets = mask_job_secrets(job, asked_and_planned)
-        _write_config(file, without_secrets, plan.gpus)
+        _write_config(file, without_secrets, plan.gpus_available)
         show(f"to keep these sizes, run `raylrl run config={file}`")
-    return job.with_settings(plan.changes)
+    return job.with_settings(plan.planned_settings)
 
 
 def show_memory(job: Job, show: Callable[[str], None]) -> None:
     """Shows the estimated memory of each role, with its parts, and then that of all the roles on CPUs together."""
-    for role_memory in estimate(job):
-        parts = [f"{name} {gb:.1f}" for name, gb in role_memory.parts.items() if gb >= SMALLEST_SHOWN_GB]
-        where = "on each GPU" if role_memory.gpus else "in each process"
-        show(f"{role_memory.role}, about {role_memory.gb:.1f} GB {where} ({', '.join(parts)})")
-    cpu_roles_gb = peak_on_cpus_gb(job)
+    for role_memory in peak_memory_of_each_role(job):
+        parts = [f"{name} {gb:.1f}" for name, gb in role_memory.gb_by_part.items() if gb >= SMALLEST_SHOWN_GB]
+        where = "on each GPU" if role_memory.gpus_per_rank else "in each process"
+        show(f"{role_memory.role_name}, about {role_memory.total_gb:.1f} GB {where} ({', '.join(parts)})")
+    cpu_roles_gb = peak_gb_of_cpu_roles(job)
     if cpu_roles_gb:
         show(f"the roles on CPUs, about {cpu_roles_gb:.1f} GB together")
 
@@ -82,8 +82,8 @@ def _describe_duration(steps: int, step_time: StepTime, gpus: int) -> str:
     least_hours = steps * step_time.least_s / SECONDS_PER_HOUR
     most_hours = steps * step_time.most_s / SECONDS_PER_HOUR
     return (
-        f"about {steps} steps would take {rounded(least_hours)} to {rounded(most_hours)} hours, "
-        f"or {rounded(least_hours * gpus)} to {rounded(most_hours * gpus)} GPU-hours"
+        f"about {steps} steps would take {format_two_digits(least_hours)} to {format_two_digits(most_hours)} hours, "
+        f"or {format_two_digits(least_hours * gpus)} to {format_two_digits(most_hours * gpus)} GPU-hours"
     )
 
 

@@ -13,40 +13,42 @@ from dataclasses import replace
 
 from raylrl.cluster.gpu_memory import GB
 from raylrl.errors import UsageError
-from raylrl.sizing.capacity import Capacity, has_pinned_memory
-from raylrl.sizing.learner_memory import offloaded_bytes
-from raylrl.sizing.memory import estimate_of, sleeping_bytes
+from raylrl.sizing.capacity import Capacity, has_fixed_cache_or_pinned_utilization
+from raylrl.sizing.learner_memory import offloaded_bytes_per_worker
+from raylrl.sizing.memory import bytes_moved_on_sleep, peak_memory_per_rank
 from raylrl.sizing.proposal import Planner
-from raylrl.sizing.refusal import refusal
+from raylrl.sizing.refusal import describe_why_nothing_fits
 from raylrl.sizing.roles import SizedRole, place_of
-from raylrl.sizing.runtime import runtime_gb
-from raylrl.sizing.sharing import must_share
+from raylrl.sizing.runtime import runtime_overhead_gb
+from raylrl.sizing.sharing import has_gpu_fraction
 
 
-def sized_for_turns(planner: Planner) -> list[SizedRole]:
+def size_roles_for_turns(planner: Planner) -> list[SizedRole]:
     """Returns the planner's roles with all their sizes. Raises a `UsageError` if they cannot take turns."""
     for role in planner.roles:
-        if must_share(role):
-            raise UsageError(f"Roles that take turns have whole GPUs. Unset {role.key}.gpus, or set colocate=false.")
+        if has_gpu_fraction(role):
+            raise UsageError(
+                f"Roles that take turns have whole GPUs. Unset {role.settings_key}.gpus, or set colocate=false."
+            )
 
     gpus = planner.hardware.gpus
     while True:
         sized_roles = _each_sized_alone(planner, gpus)
         # GPUs are reserved in blocks, whose size every role's tensor parallelism must divide. If some GPUs would be
         # left over, the roles are sized again without those GPUs.
-        gpus_per_block = math.lcm(*[role.width for role in sized_roles])
+        gpus_per_block = math.lcm(*[role.tensor_parallel for role in sized_roles])
         leftover_gpus = gpus % gpus_per_block
         if not leftover_gpus or gpus < gpus_per_block:
             break
         gpus -= leftover_gpus
 
-    fault = host_fault_in_turns(sized_roles, planner.capacities)
+    fault = describe_host_shortfall_in_turns(sized_roles, planner.capacities)
     if fault:
         raise UsageError(fault)
     return sized_roles
 
 
-def kept_by_others_gb(role: SizedRole, all_roles: Sequence[SizedRole]) -> float:
+def gpu_gb_kept_by_sleeping_roles(role: SizedRole, all_roles: Sequence[SizedRole]) -> float:
     """Returns what the sleeping roles keep on a GPU during the turn of `role`.
 
     Roles that never exist at the same time, such as a reward model's learner and the scorer that later serves it, have
@@ -55,26 +57,26 @@ def kept_by_others_gb(role: SizedRole, all_roles: Sequence[SizedRole]) -> float:
     runtime_gb_by_place = {}
     for other_role in all_roles:
         if place_of(other_role) != place_of(role):
-            runtime_gb_by_place[place_of(other_role)] = runtime_gb(other_role)
+            runtime_gb_by_place[place_of(other_role)] = runtime_overhead_gb(other_role)
     return sum(runtime_gb_by_place.values())
 
 
-def sleeping_gb(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> float:
+def sleeping_host_gb_per_node(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> float:
     """Returns the host memory that `roles` take on the fullest node. A role keeps this memory even while awake."""
     total_bytes = 0.0
     for role in roles:
-        process_bytes = sleeping_bytes(role)
+        process_bytes = bytes_moved_on_sleep(role)
         if role.kind == "learner":
-            process_bytes += offloaded_bytes(role)
-        processes_on_node = min(role.processes * role.width, capacities[str(role)].gpus_per_node)
+            process_bytes += offloaded_bytes_per_worker(role)
+        processes_on_node = min(role.workers_or_replicas * role.tensor_parallel, capacities[str(role)].gpus_per_node)
         total_bytes += process_bytes * processes_on_node
     return total_bytes / GB
 
 
-def host_fault_in_turns(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> str | None:
+def describe_host_shortfall_in_turns(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> str | None:
     """Returns an error message if a node's host memory is too small for `roles` to sleep in, and otherwise None."""
-    needed_gb = sleeping_gb(roles, capacities)
-    allowed_gb = min(capacities[str(role)].whole_host_gb for role in roles)
+    needed_gb = sleeping_host_gb_per_node(roles, capacities)
+    allowed_gb = min(capacities[str(role)].host_gb_for_all_roles for role in roles)
     if needed_gb <= allowed_gb:
         return None
     return (
@@ -88,35 +90,35 @@ def _each_sized_alone(planner: Planner, gpus: int) -> list[SizedRole]:
     sized_roles = []
     learners_by_model: dict[str, SizedRole] = {}
     for role in planner.roles:  # A model's learner comes before its engines.
-        sized_role = _sized_alone(planner, role, gpus, learner=learners_by_model.get(role.name))
+        sized_role = _sized_alone(planner, role, gpus, learner=learners_by_model.get(role.model_name))
         sized_roles.append(sized_role)
         if role.kind == "learner":
-            learners_by_model[role.name] = sized_role
+            learners_by_model[role.model_name] = sized_role
     return sized_roles
 
 
 def _sized_alone(planner: Planner, role: SizedRole, gpus: int, learner: SizedRole | None) -> SizedRole:
     """Returns `role` with its sizes for up to `gpus`. `learner` is the same model's sized learner, if any."""
-    held_gb = kept_by_others_gb(role, planner.roles)
+    held_gb = gpu_gb_kept_by_sleeping_roles(role, planner.roles)
     held_during_sync_gb = held_gb
     if learner and role.is_policy:
-        if "replicas" not in role.pinned:  # A policy's engines use the same GPUs as its learner.
-            gpus = learner.processes
-        if not role.shape.is_adapted and not has_pinned_memory(role):
+        if "replicas" not in role.pinned_settings:  # A policy's engines use the same GPUs as its learner.
+            gpus = learner.workers_or_replicas
+        if not role.shape.uses_lora and not has_fixed_cache_or_pinned_utilization(role):
             # While the learner sends its new weights to the engines, a GPU holds the weights of both.
-            held_during_sync_gb += estimate_of(learner).parts["weights"]
+            held_during_sync_gb += peak_memory_per_rank(learner).gb_by_part["weights"]
 
     # The role must fit while the learner sends weights. But its KV cache is sized for its own turn, when there is
     # more room.
     sync_planner = _planner_for_one(planner, role, gpus, held_during_sync_gb)
-    smallest_role = sync_planner.smallest_lone_role()
+    smallest_role = sync_planner.only_role_on_fewest_gpus()
     if not smallest_role:
-        raise UsageError(refusal(sync_planner))
-    return _planner_for_one(planner, role, gpus, held_gb).with_all_gpus(smallest_role)
+        raise UsageError(describe_why_nothing_fits(sync_planner))
+    return _planner_for_one(planner, role, gpus, held_gb).with_spare_gpus(smallest_role)
 
 
 def _planner_for_one(planner: Planner, role: SizedRole, gpus: int, held_gb: float) -> Planner:
     """Returns a planner for `role` alone on `gpus`, on each of which other roles hold `held_gb`."""
-    capacity = replace(planner.capacities[str(role)], held_gb=held_gb)
+    capacity = replace(planner.capacities[str(role)], gpu_gb_held_by_others=held_gb)
     hardware = replace(planner.hardware, gpus=gpus)
     return replace(planner, roles=[role], hardware=hardware, capacities_override={str(role): capacity})

@@ -5,18 +5,24 @@ in the batch, and for that it reads the weights and those sequences' KV cache. O
 reply goes on alone, which is the *tail*. A scorer, which runs an encoder or a reward model, only prefills.
 
 A *row* is one example of the dataset, and a *group* is the sequences that the model gets for one row. A `role`
-holds the model's settings, `role.model`, and its dimensions, `role.shape`.
+holds the model's settings, `role.model_settings`, and its dimensions, `role.shape`.
 """
 
 from dataclasses import dataclass
 
 from raylrl.cluster.gpu_memory import GB
 from raylrl.sizing.engine_memory import sequence_cache_bytes
-from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.memory import peak_memory_per_rank
 from raylrl.sizing.precision import bytes_per_element
 from raylrl.sizing.roles import SizedRole
-from raylrl.sizing.speeds import ALL_REDUCE_LAPS, Speeds
-from raylrl.sizing.work import Group, attention_flops, expert_parameters, idle_expert_share, weight_flops
+from raylrl.sizing.speeds import RING_PASSES_PER_ALL_REDUCE, Speeds
+from raylrl.sizing.work import (
+    SequenceGroup,
+    attention_flops_per_token,
+    expert_parameters,
+    idle_expert_share,
+    weight_flops_per_token,
+)
 
 # One layer's small kernels take this long in a round, however few sequences there are.
 GRAPH_LAYER_S = 50e-6  # If they are replayed as a CUDA graph.
@@ -35,30 +41,30 @@ class ReplicaTimer:
     cache_bytes: float
     """The size of vLLM's KV cache on each of the replica's GPUs."""
 
-    def busy_s(self, group: Group, rows: float, rows_at_once: float) -> float:
+    def prefill_and_decode_s(self, group: SequenceGroup, rows: float, rows_at_once: float) -> float:
         """Returns the time to prefill and decode `rows` rows, if `rows_at_once` rows are always ready to be batched."""
-        mean_prefill_keys = group.given_length / 2  # On average, a token has half of its sequence before it.
-        prefill_s = self._forward_s(tokens=rows * group.given_tokens, keys=mean_prefill_keys)
-        if not group.written_tokens:
+        mean_prefill_keys = group.input_length / 2  # On average, a token has half of its sequence before it.
+        prefill_s = self._forward_s(tokens=rows * group.total_input_tokens, keys=mean_prefill_keys)
+        if not group.mean_sampled_tokens:
             return prefill_s
         batch_size = self._batch_size(group, rows_at_once)
-        rounds = rows * group.size * group.written_tokens / batch_size
-        mean_length = group.given_length + group.written_tokens / 2
+        rounds = rows * group.size * group.mean_sampled_tokens / batch_size
+        mean_length = group.input_length + group.mean_sampled_tokens / 2
         return prefill_s + rounds * self._round_s(batch_size, mean_length)
 
-    def tail_s(self, group: Group) -> float:
+    def longest_reply_tail_s(self, group: SequenceGroup) -> float:
         """Returns the time for which the longest reply goes on after the replies of mean length have ended."""
-        rounds = group.most_written_tokens - group.written_tokens
+        rounds = group.max_sampled_tokens - group.mean_sampled_tokens
         if not rounds:
             return 0
-        mean_length = group.given_length + group.written_tokens + rounds / 2
+        mean_length = group.input_length + group.mean_sampled_tokens + rounds / 2
         return rounds * self._round_s(batch_size=1, length=mean_length)
 
-    def _batch_size(self, group: Group, rows_at_once: float) -> float:
+    def _batch_size(self, group: SequenceGroup, rows_at_once: float) -> float:
         """Returns the sequences in a round, as limited by the rows that are ready, `max_num_seqs`, and the KV cache."""
-        batch_size = min(rows_at_once * group.size, self.role.model.sequences_at_once)
+        batch_size = min(rows_at_once * group.size, self.role.model_settings.sequences_at_once)
         if self.role.is_vllm:  # The transformers engine always has room for its whole batch at full length.
-            tokens_per_sequence = group.given_tokens / group.size + group.written_tokens
+            tokens_per_sequence = group.total_input_tokens / group.size + group.mean_sampled_tokens
             bytes_per_sequence = max(sequence_cache_bytes(self.role, tokens_per_sequence), 1)
             batch_size = min(batch_size, self.cache_bytes / bytes_per_sequence)
         return max(batch_size, 1)
@@ -68,14 +74,14 @@ class ReplicaTimer:
         role = self.role
         speeds = self.speeds
         # The products with the weights are bound by memory in a small batch, and by arithmetic in a large one.
-        reading_weights_s = speeds.memory_s(self._weight_bytes_read(batch_size))
+        reading_weights_s = speeds.memory_access_s(self._weight_bytes_read(batch_size))
         multiplying_weights_s = self._forward_s(tokens=batch_size, keys=0)  # With no keys, attention is left out.
         weights_s = max(reading_weights_s, multiplying_weights_s)
-        reading_cache_s = speeds.memory_s(batch_size * sequence_cache_bytes(role, length))
+        reading_cache_s = speeds.memory_access_s(batch_size * sequence_cache_bytes(role, length))
 
-        has_cuda_graphs = role.is_vllm and not role.model.engine_kwargs.get("enforce_eager")
+        has_cuda_graphs = role.is_vllm and not role.model_settings.engine_kwargs.get("enforce_eager")
         layer_latency_s = GRAPH_LAYER_S if has_cuda_graphs else EAGER_LAYER_S
-        if role.width > 1:
+        if role.tensor_parallel > 1:
             layer_latency_s += ALL_REDUCES_PER_LAYER * ALL_REDUCE_LATENCY_S
         overhead_s = speeds.delay_s(role.shape.layers * layer_latency_s + batch_size * SEQUENCE_OVERHEAD_S)
         return weights_s + reading_cache_s + overhead_s
@@ -85,7 +91,7 @@ class ReplicaTimer:
 
         An expert is left unread only if no token of the batch chooses it, so a large batch reads nearly all experts.
         """
-        weight_bytes = estimate_of(self.role).parts["weights"] * GB
+        weight_bytes = peak_memory_per_rank(self.role).gb_by_part["weights"] * GB
         parameters_in_experts = expert_parameters(self.role)
         if not parameters_in_experts:
             return weight_bytes
@@ -97,7 +103,9 @@ class ReplicaTimer:
         """Returns the time to compute `tokens` that attend to `keys` each, with tensor parallelism's all-reduces."""
         role = self.role
         shape = role.shape
-        flops_per_gpu = tokens * (weight_flops(role) + attention_flops(role, keys)) / role.width
-        reduced_bytes = ALL_REDUCES_PER_LAYER * shape.layers * tokens * shape.hidden * bytes_per_element(role)
-        all_reduce_s = self.speeds.ring_s(ALL_REDUCE_LAPS * reduced_bytes, gpus=role.width)
+        flops_per_gpu = (
+            tokens * (weight_flops_per_token(role) + attention_flops_per_token(role, keys)) / role.tensor_parallel
+        )
+        reduced_bytes = ALL_REDUCES_PER_LAYER * shape.layers * tokens * shape.hidden_size * bytes_per_element(role)
+        all_reduce_s = self.speeds.ring_pass_s(RING_PASSES_PER_ALL_REDUCE * reduced_bytes, gpus=role.tensor_parallel)
         return self.speeds.arithmetic_s(flops_per_gpu) + all_reduce_s

@@ -22,11 +22,11 @@ def fit_to_gpus(job: Job, roles: Roles | None = None) -> Job:
     plan = plan_for(job, roles)
     if not plan:
         return job
-    say("\n".join(plan.table()))
+    say("\n".join(plan.table_lines()))
     if job.settings.cluster.gpu_memory_gb:  # The plan rests on a size that the user stated, and not on a measured one.
-        plan.check_against_found_gpus()
-    planned_job = job.with_settings(plan.changes)
-    estimated_step_s = plan.step.seconds if plan.step else None
+        plan.check_against_real_hardware()
+    planned_job = job.with_settings(plan.planned_settings)
+    estimated_step_s = plan.step_time.likely_s if plan.step_time else None
     return replace(planned_job, estimated_step_s=estimated_step_s)
 
 

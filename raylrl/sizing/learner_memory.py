@@ -4,13 +4,18 @@ A learner trains a model on several workers with DeepSpeed. Its ZeRO stage, `lea
 only a *shard* of: nothing at stage 0, the optimiser's state at 1, also the gradients at 2, and also the weights at 3.
 The *reference* is the copy of a policy's trained weights against which the KL penalty is measured.
 
-`role` is always a learner: `role.model` holds its model's settings, and `role.shape` the model's dimensions.
+`role` is always a learner: `role.model_settings` holds its model's settings, and `role.shape` the model's dimensions.
 """
 
-from raylrl.sizing.activations import activation_bytes, checkpointed_input_bytes, head_bytes, offloads_activations
-from raylrl.sizing.precision import FP32_BYTES, bytes_per_element, stored_bytes
+from raylrl.sizing.activations import (
+    activation_bytes,
+    checkpointed_input_bytes,
+    offloads_activations,
+    output_head_bytes,
+)
+from raylrl.sizing.precision import FP32_BYTES, bytes_per_element, stored_weight_bytes
 from raylrl.sizing.roles import SizedRole
-from raylrl.sizing.runtime import runtime_bytes
+from raylrl.sizing.runtime import runtime_overhead_bytes
 
 # Gradients are summed between workers a bucket at a time. This constant is copied from learner/zero.py, because that
 # file takes seconds to import.
@@ -28,7 +33,7 @@ OFFLOADED_BYTES_PER_PARAMETER = 5 * FP32_BYTES
 PINNED_MEMORY_FACTOR = 2  # torch rounds pinned memory up to a power of two, which at worst doubles it.
 
 
-def learner_bytes(role: SizedRole) -> dict[str, float]:
+def learner_bytes_by_part(role: SizedRole) -> dict[str, float]:
     """Returns the parts of a worker's memory on its device, at the higher of its two peaks.
 
     One peak is a backward pass that adds to the gradients of earlier micro-batches. The other is the update.
@@ -41,96 +46,98 @@ def learner_bytes(role: SizedRole) -> dict[str, float]:
     }
     backward_parts = {
         "activations": activation_bytes(role),
-        "head": head_bytes(role),
+        "head": output_head_bytes(role),
         "buffers": _backward_buffer_bytes(role),
     }
     update_parts = {"buffers": _update_buffer_bytes(role)}
     peak_parts = max(backward_parts, update_parts, key=lambda parts: sum(parts.values()))
-    return resident_parts | peak_parts | {"runtime": runtime_bytes(role)}
+    return resident_parts | peak_parts | {"runtime": runtime_overhead_bytes(role)}
 
 
-def offloaded_bytes(role: SizedRole) -> float:
+def offloaded_bytes_per_worker(role: SizedRole) -> float:
     """Returns the host memory that one worker takes for what it offloads from its GPU."""
     offloaded_activation_bytes = 0
     if offloads_activations(role):
         offloaded_activation_bytes = PINNED_MEMORY_FACTOR * checkpointed_input_bytes(role)
     if not _offloads_optimiser(role):
         return offloaded_activation_bytes
-    optimiser_bytes = OFFLOADED_BYTES_PER_PARAMETER * role.shape.trained / role.model.learner.workers
+    optimiser_bytes = (
+        OFFLOADED_BYTES_PER_PARAMETER * role.shape.trained_parameters / role.model_settings.learner.workers
+    )
     return optimiser_bytes + _reference_bytes(role) + offloaded_activation_bytes
 
 
-def sleeping_learner_bytes(role: SizedRole) -> float:
+def learner_bytes_moved_on_sleep(role: SizedRole) -> float:
     """Returns what a worker moves to the host under `colocate`, while engines or other learners use its GPU."""
-    zero_stage = role.model.learner.zero
+    zero_stage = role.model_settings.learner.zero
     # Stages 1 and 3 keep their gradients' buffers from step to step, and stage 3 also keeps its bucket.
     gradient_buffer_bytes: float = 0
     if zero_stage == 1:
-        gradient_buffer_bytes = FP32_BYTES * role.shape.trained
+        gradient_buffer_bytes = FP32_BYTES * role.shape.trained_parameters
     elif zero_stage == 3:
         bucket_bytes = bytes_per_element(role) * _zero_option(role, "reduce_bucket_size", GPU_BUCKET_ELEMENTS)
         gradient_buffer_bytes = _gradient_bytes(role) + bucket_bytes
     return _weight_bytes(role) + _optimiser_bytes(role) + _reference_bytes_on_device(role) + gradient_buffer_bytes
 
 
-def trained_weight_bytes(role: SizedRole) -> float:
+def trained_weight_bytes_per_worker(role: SizedRole) -> float:
     """Returns the size of the trained weights that one worker holds."""
-    return bytes_per_element(role) * role.shape.trained / _weight_shards(role)
+    return bytes_per_element(role) * role.shape.trained_parameters / _weight_shards(role)
 
 
-def updated_parameters(role: SizedRole) -> float:
+def updated_parameters_per_worker(role: SizedRole) -> float:
     """Returns the number of parameters that one worker updates, whether on its device or on the host."""
-    learner = role.model.learner
+    learner = role.model_settings.learner
     optimiser_shards = learner.workers if learner.zero else 1
-    return role.shape.trained / optimiser_shards
+    return role.shape.trained_parameters / optimiser_shards
 
 
 def _updated_parameters_on_device(role: SizedRole) -> float:
-    return 0 if _offloads_optimiser(role) else updated_parameters(role)
+    return 0 if _offloads_optimiser(role) else updated_parameters_per_worker(role)
 
 
 def _offloads_optimiser(role: SizedRole) -> bool:
     """Returns whether the optimiser's state leaves the device. On a CPU, it is in host memory already."""
-    return role.model.learner.offload and role.gpus > 0
+    return role.model_settings.learner.offload and role.gpus_per_rank > 0
 
 
 def _weight_shards(role: SizedRole) -> int:
     """Returns the number of workers among which one copy of the weights is divided."""
-    learner = role.model.learner
+    learner = role.model_settings.learner
     return learner.workers if learner.zero == 3 else 1
 
 
 def _weight_bytes(role: SizedRole) -> float:
-    frozen_bytes = stored_bytes(role, role.shape.frozen) / _weight_shards(role)
-    return frozen_bytes + trained_weight_bytes(role)
+    frozen_bytes = stored_weight_bytes(role, role.shape.frozen_parameters) / _weight_shards(role)
+    return frozen_bytes + trained_weight_bytes_per_worker(role)
 
 
 def _gradient_bytes(role: SizedRole) -> float:
-    learner = role.model.learner
+    learner = role.model_settings.learner
     element_bytes = bytes_per_element(role)
     is_mixed_precision = element_bytes < FP32_BYTES
     if learner.zero == 1:  # The gradients are not sharded.
         bytes_per_parameter = FP32_BYTES
         if is_mixed_precision:  # Autograd's own gradients stay allocated beside their fp32 sum.
             bytes_per_parameter += element_bytes
-        return role.shape.trained * bytes_per_parameter
+        return role.shape.trained_parameters * bytes_per_parameter
     if learner.zero == 2 and is_mixed_precision:  # Even with offload, DeepSpeed sums the gradients on the GPU.
-        return FP32_BYTES * role.shape.trained / learner.workers
+        return FP32_BYTES * role.shape.trained_parameters / learner.workers
     return FP32_BYTES * _updated_parameters_on_device(role)
 
 
 def _optimiser_bytes(role: SizedRole) -> float:
     """Returns the size of Adam's moments and of the fp32 master weights, unless those are the model's own weights."""
     numbers_per_parameter = ADAM_MOMENTS
-    has_master_weights = role.model.learner.zero > 0 or bytes_per_element(role) < FP32_BYTES
+    has_master_weights = role.model_settings.learner.zero > 0 or bytes_per_element(role) < FP32_BYTES
     if has_master_weights:
         numbers_per_parameter += 1
     return FP32_BYTES * _updated_parameters_on_device(role) * numbers_per_parameter
 
 
 def _reference_bytes(role: SizedRole) -> float:
-    has_reference = role.is_policy and role.settings.kl.coef
-    return trained_weight_bytes(role) if has_reference else 0
+    has_reference = role.is_policy and role.job_settings.kl.coef
+    return trained_weight_bytes_per_worker(role) if has_reference else 0
 
 
 def _reference_bytes_on_device(role: SizedRole) -> float:
@@ -140,20 +147,20 @@ def _reference_bytes_on_device(role: SizedRole) -> float:
 def _backward_buffer_bytes(role: SizedRole) -> float:
     """Returns the size of the buffers that unpack weights, gather weights or reduce gradients in a backward pass."""
     shape = role.shape
-    learner = role.model.learner
+    learner = role.model_settings.learner
     element_bytes = bytes_per_element(role)
-    if shape.quantized:  # One layer is dequantised at a time, and temporaries double that.
-        return 2 * element_bytes * shape.quantized / shape.layers
+    if shape.quantized_parameters:  # One layer is dequantised at a time, and temporaries double that.
+        return 2 * element_bytes * shape.quantized_parameters / shape.layers
     if learner.zero < 2:  # The gradients are reduced only after the last micro-batch.
         return 0
 
-    default_bucket_elements = GPU_BUCKET_ELEMENTS if role.gpus else CPU_BUCKET_ELEMENTS
+    default_bucket_elements = GPU_BUCKET_ELEMENTS if role.gpus_per_rank else CPU_BUCKET_ELEMENTS
     bucket_elements = _zero_option(role, "reduce_bucket_size", default_bucket_elements)
     # A tensor that overfills the bucket is reduced whole.
-    elements_reduced_at_once = min(max(bucket_elements, shape.largest_trained_tensor), shape.trained)
+    elements_reduced_at_once = min(max(bucket_elements, shape.largest_trained_numel), shape.trained_parameters)
 
     if learner.zero == 2:
-        bucket_count = 2 if role.gpus else 1  # On a GPU, one bucket is filled while the other is reduced.
+        bucket_count = 2 if role.gpus_per_rank else 1  # On a GPU, one bucket is filled while the other is reduced.
         reducing_bytes = element_bytes * (bucket_count * bucket_elements + elements_reduced_at_once)
         if element_bytes == FP32_BYTES:  # The worker's shard of the gradients is complete before it joins the sum.
             return reducing_bytes + FP32_BYTES * _updated_parameters_on_device(role)
@@ -168,11 +175,11 @@ def _backward_buffer_bytes(role: SizedRole) -> float:
 
 def _update_buffer_bytes(role: SizedRole) -> float:
     """Returns the size of the flattened copy of the gradients that an update makes."""
-    learner = role.model.learner
+    learner = role.model_settings.learner
     if learner.zero == 0:
         if learner.workers == 1:  # There is no all-reduce to flatten them for.
             return 0
-        return FP32_BYTES * min(role.shape.trained, GPU_BUCKET_ELEMENTS)
+        return FP32_BYTES * min(role.shape.trained_parameters, GPU_BUCKET_ELEMENTS)
     if learner.zero == 3:  # DeepSpeed updates one sub-group of the parameters at a time.
         sub_group_elements = _zero_option(role, "sub_group_size", SUB_GROUP_ELEMENTS)
         return FP32_BYTES * min(_updated_parameters_on_device(role), sub_group_elements)
@@ -183,5 +190,5 @@ def _update_buffer_bytes(role: SizedRole) -> float:
 
 def _zero_option(role: SizedRole, key: str, default: int) -> float:
     """Returns the number that the user gave for `key` in DeepSpeed's `zero_optimization`, or else `default`."""
-    value = role.model.learner.deepspeed.get("zero_optimization", {}).get(key)
+    value = role.model_settings.learner.deepspeed.get("zero_optimization", {}).get(key)
     return value if isinstance(value, int | float) else default

@@ -17,11 +17,11 @@ SEQUENCE_PARALLEL_SIZES = (2, 4, 8)  # Any larger size would exchange tokens bet
 MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)  # A larger micro-batch is faster, and takes more memory.
 
 
-def worker_counts(role: SizedRole, gpus: int) -> Sequence[int]:
+def possible_worker_counts(role: SizedRole, gpus: int) -> Sequence[int]:
     """Returns the numbers of workers that a learner could have on `gpus`, fewest first. The result is never empty."""
-    if "workers" in role.pinned:
-        return [role.processes]
-    group_size = role.model.learner.sequence_parallel  # The workers must form whole sequence-parallel groups.
+    if "workers" in role.pinned_settings:
+        return [role.workers_or_replicas]
+    group_size = role.model_settings.learner.sequence_parallel  # The workers must form whole sequence-parallel groups.
     most_workers = max(gpus, group_size)
     return range(group_size, most_workers + 1, group_size)
 
@@ -34,23 +34,23 @@ def lean_learner_options(role: SizedRole) -> Iterator[SizedRole]:
 
 def learner_options_by_savings(role: SizedRole, *, only_lean: bool = False) -> Iterator[Iterator[SizedRole]]:
     """Yields the options for each set of savings in turn, and then the same again with the optimiser offloaded."""
-    all_savings = activation_savings(role)
+    all_savings = savings_from_none_to_all(role)
     for offload in (False, True):
         for savings in all_savings:
             yield _options_with(role, savings, offload=offload, only_lean=only_lean)
 
 
-def activation_savings(role: SizedRole) -> list[dict[str, Any]]:
+def savings_from_none_to_all(role: SizedRole) -> list[dict[str, Any]]:
     """Returns the sets of savings that the learner can use, from none to all. Each set adds to the one before."""
     shape = role.shape
     savings: dict[str, Any] = {"tiled_mlp": False, "sequence_parallel": 1, "offload_activations": False}
     all_savings = [savings]
-    if shape.is_packed:  # `tiled_mlp` and sequence parallelism work only on packed micro-batches.
+    if shape.packs_sequences:  # `tiled_mlp` and sequence parallelism work only on packed micro-batches.
         if shape.architecture.feed_forwards:
             savings = savings | {"tiled_mlp": True}
             all_savings.append(savings)
         for group_size in SEQUENCE_PARALLEL_SIZES:
-            divides_workers = role.processes % group_size == 0
+            divides_workers = role.workers_or_replicas % group_size == 0
             if divides_workers and not shape.architecture.splitting_obstacle(group_size):
                 savings = savings | {"sequence_parallel": group_size}
                 all_savings.append(savings)
@@ -60,7 +60,7 @@ def activation_savings(role: SizedRole) -> list[dict[str, Any]]:
 
 def _options_with(role: SizedRole, savings: dict[str, Any], *, offload: bool, only_lean: bool) -> Iterator[SizedRole]:
     """Yields the options with `savings` and `offload`, with the lowest ZeRO stage and largest micro-batch first."""
-    is_int4 = role.model.quantization == "int4"
+    is_int4 = role.model_settings.quantization == "int4"
     needs_checkpointing = only_lean or is_int4 or savings["tiled_mlp"] or savings["offload_activations"]
     checkpointing_choices = [True] if needs_checkpointing else [False, True]
     token_choices = [min(MICRO_BATCH_TOKENS)] if only_lean else MICRO_BATCH_TOKENS
@@ -69,25 +69,25 @@ def _options_with(role: SizedRole, savings: dict[str, Any], *, offload: bool, on
         if is_int4 and zero_stage == 3:  # Stage 3 cannot shard 4-bit weights.
             continue
         for checkpointing in checkpointing_choices:
-            option = role.sized(zero=zero_stage, offload=offload, gradient_checkpointing=checkpointing, **savings)
+            option = role.with_sizes(zero=zero_stage, offload=offload, gradient_checkpointing=checkpointing, **savings)
             if not _is_valid(option):
                 continue
             for tokens in token_choices:
-                yield option.sized(micro_batch_tokens=tokens)
+                yield option.with_sizes(micro_batch_tokens=tokens)
 
 
 def _zero_stages(role: SizedRole, *, offload: bool) -> list[int]:
     """Returns the ZeRO stages that are worth trying."""
     if offload:  # Only at stage 3 do the gradients leave the GPU.
         return [3]
-    if role.processes == 1:  # A lone worker has nobody to divide its state with.
+    if role.workers_or_replicas == 1:  # A lone worker has nobody to divide its state with.
         return [0]
     return [0, 1, 2, 3]
 
 
 def _is_valid(option: SizedRole) -> bool:
     """Returns whether the chosen sizes go together with the pinned ones."""
-    learner = option.model.learner
+    learner = option.model_settings.learner
     if learner.offload and learner.zero == 0:  # ZeRO stage 0 cannot offload.
         return False
     return learner.workers % learner.sequence_parallel == 0

@@ -3,19 +3,26 @@
 A step has one or more *updates* of the weights. In an update, each worker passes its share of the rows forward and
 backward in *micro-batches*. Passes are counted in units of one forward pass over all layers.
 
-`role` is always a learner, which is the group of workers that trains one model. `role.model` holds that model's
-settings, and `role.shape` its dimensions. A *row* is one example of the dataset, and its *group* is the sequences
+`role` is always a learner, which is the group of workers that trains one model. `role.shape` holds that model's
+dimensions. A *row* is one example of the dataset, and its *group* is the sequences
 that are trained on for that row. *Traffic* is what the workers send to each other.
 """
 
 import math
 
-from raylrl.sizing.learner_memory import trained_weight_bytes, updated_parameters
+from raylrl.sizing.learner_memory import trained_weight_bytes_per_worker, updated_parameters_per_worker
 from raylrl.sizing.precision import FP32_BYTES, bytes_per_element
 from raylrl.sizing.roles import SizedRole
-from raylrl.sizing.speeds import ALL_REDUCE_LAPS, Speeds
+from raylrl.sizing.speeds import RING_PASSES_PER_ALL_REDUCE, Speeds
 from raylrl.sizing.traffic import learner_traffic_bytes
-from raylrl.sizing.work import Work, attention_flops, minibatches, no_grad_passes, training_passes, weight_flops
+from raylrl.sizing.work import (
+    Workload,
+    attention_flops_per_token,
+    no_grad_passes_per_step,
+    training_passes_per_step,
+    updates_per_pass,
+    weight_flops_per_token,
+)
 from raylrl.tasks.stages import Stage
 
 # Python takes this long to launch one layer's forward kernels, which bounds the time of a small micro-batch.
@@ -30,44 +37,44 @@ NODE_HOST_UPDATES_PER_S = 2e9
 REFERENCE_SWAP_COPIES = 4  # The policy's weights and the reference's are swapped, and then swapped back.
 
 
-def learning_s(role: SizedRole, work: Work, speeds: Speeds) -> float:
+def learner_step_s(role: SizedRole, workload: Workload, speeds: Speeds) -> float:
     """Returns the time that the learner `role` takes for one step."""
-    learner = role.model.learner
-    group = work.group_learned(role)
+    learner = role.model_settings.learner
+    group = workload.group_learned_per_row(role)
 
     # These three are counted for one worker, in one update.
-    rows = role.settings.batch.prompts / minibatches(role) / learner.workers
-    if role.shape.is_packed:  # A micro-batch holds many sequences, with each row's prompt only once.
-        tokens = rows * group.given_tokens
-        tokens_per_micro_batch = max(learner.micro_batch_tokens, group.given_length / learner.sequence_parallel)
+    rows = role.job_settings.batch.prompts / updates_per_pass(role) / learner.workers
+    if role.shape.packs_sequences:  # A micro-batch holds many sequences, with each row's prompt only once.
+        tokens = rows * group.total_input_tokens
+        tokens_per_micro_batch = max(learner.micro_batch_tokens, group.input_length / learner.sequence_parallel)
         micro_batches = math.ceil(tokens / tokens_per_micro_batch)
     else:  # Each sequence is a micro-batch of its own.
-        tokens = rows * group.size * group.given_length
+        tokens = rows * group.size * group.input_length
         micro_batches = math.ceil(rows * group.size)
 
-    passes_s = micro_batches * _micro_batch_s(role, tokens / micro_batches, group.given_length, speeds)
+    passes_s = micro_batches * _micro_batch_s(role, tokens / micro_batches, group.input_length, speeds)
     traffic_s = _traffic_s(role, micro_batches, speeds)
     overlapped_s = 0.0
     if learner.zero >= 2:  # Only these stages communicate while the passes run.
-        overlapping_share = speeds.pace.overlap
+        overlapping_share = speeds.pace.traffic_overlap
         overlapped_s = overlapping_share * min(passes_s, traffic_s)
     update_s = passes_s + traffic_s - overlapped_s + _optimiser_s(role, micro_batches, speeds)
 
-    updates = minibatches(role) * training_passes(role)
+    updates = updates_per_pass(role) * training_passes_per_step(role)
     return updates * update_s + _reference_swap_s(role, speeds)
 
 
 def _micro_batch_s(role: SizedRole, tokens: float, sequence_length: float, speeds: Speeds) -> float:
     """Returns the time of all passes over a micro-batch of `tokens`, with its share of the passes without gradients."""
     shape = role.shape
-    learner = role.model.learner
+    learner = role.model_settings.learner
     element_bytes = bytes_per_element(role)
 
     backward_share = shape.trained_layers / shape.layers  # The backward pass ends at the lowest trained layer.
-    forward_passes = 1 + no_grad_passes(role) / training_passes(role)
+    forward_passes = 1 + no_grad_passes_per_step(role) / training_passes_per_step(role)
     if learner.recomputes_layers:
         forward_passes += backward_share
-    weight_backward_cost = FROZEN_BACKWARD_COST if shape.is_adapted else BACKWARD_COST
+    weight_backward_cost = FROZEN_BACKWARD_COST if shape.uses_lora else BACKWARD_COST
     weight_passes = forward_passes + backward_share * weight_backward_cost
     if learner.tiled_mlp:  # The feed-forward blocks are computed once more.
         weight_passes += backward_share * FEED_FORWARD_SHARE
@@ -76,42 +83,44 @@ def _micro_batch_s(role: SizedRole, tokens: float, sequence_length: float, speed
 
     # The slowest of three things sets the time: the arithmetic, reading the weights, and launching the kernels.
     mean_keys = sequence_length / 2  # On average, a token has half of its sequence before it.
-    flops_per_token = weight_passes * weight_flops(role) + attention_passes * attention_flops(role, mean_keys)
+    flops_per_token = weight_passes * weight_flops_per_token(role) + attention_passes * attention_flops_per_token(
+        role, mean_keys
+    )
     arithmetic_s = speeds.arithmetic_s(tokens * flops_per_token)
-    reading_s = speeds.memory_s(weight_passes * element_bytes * shape.parameters)
+    reading_s = speeds.memory_access_s(weight_passes * element_bytes * shape.parameters)
     launching_s = speeds.delay_s(attention_passes * shape.layers * LAYER_LAUNCH_S)
     seconds = max(arithmetic_s, reading_s, launching_s)
 
     bytes_per_unit_width = tokens * shape.layers * element_bytes  # This is one element for each token and layer.
     if learner.sequence_parallel > 1:
         # In each pass, the workers exchange queries and outputs for every head, and keys and values for every key head.
-        attention = shape.widest_attention
+        attention = shape.widest_attention_layer
         exchanged_width = 2 * (attention.heads + attention.key_heads) * attention.head_dim
         exchanged_bytes = (forward_passes + backward_share) * bytes_per_unit_width * exchanged_width
-        seconds += speeds.ring_s(exchanged_bytes, gpus=learner.sequence_parallel)
+        seconds += speeds.ring_pass_s(exchanged_bytes, gpus=learner.sequence_parallel)
     if learner.offload_activations:  # Each layer's input goes to the host, and comes back.
-        seconds += speeds.host_link_s(2 * bytes_per_unit_width * shape.hidden)
+        seconds += speeds.host_copy_s(2 * bytes_per_unit_width * shape.hidden_size)
     return seconds
 
 
 def _traffic_s(role: SizedRole, micro_batches: int, speeds: Speeds) -> float:
     """Returns the time that one update's traffic takes. Below ZeRO stage 3, most of that traffic is all-reduces."""
-    ring_passes = 1 if role.model.learner.zero == 3 else ALL_REDUCE_LAPS
-    return speeds.ring_s(ring_passes * learner_traffic_bytes(role, micro_batches), gpus=role.processes)
+    ring_passes = 1 if role.model_settings.learner.zero == 3 else RING_PASSES_PER_ALL_REDUCE
+    return speeds.ring_pass_s(ring_passes * learner_traffic_bytes(role, micro_batches), gpus=role.workers_or_replicas)
 
 
 def _optimiser_s(role: SizedRole, micro_batches: int, speeds: Speeds) -> float:
     """Returns the time of Adam in one update. With offload, this includes the copies to and from the host."""
-    learner = role.model.learner
-    parameters = updated_parameters(role)
+    learner = role.model_settings.learner
+    parameters = updated_parameters_per_worker(role)
     if not learner.offload:
-        return speeds.memory_s(ADAM_BYTES_PER_PARAMETER * parameters)
+        return speeds.memory_access_s(ADAM_BYTES_PER_PARAMETER * parameters)
 
     # The gradients' sum goes to the host after each micro-batch, and comes back before each but the first.
     gradient_copies = 2 * micro_batches - 1
     gradient_bytes = gradient_copies * FP32_BYTES * parameters
     new_weight_bytes = bytes_per_element(role) * parameters
-    copying_s = speeds.host_link_s(gradient_bytes + new_weight_bytes)
+    copying_s = speeds.host_copy_s(gradient_bytes + new_weight_bytes)
 
     workers_on_node = min(learner.workers, speeds.gpus_per_node)
     parameters_per_s = min(WORKER_HOST_UPDATES_PER_S, NODE_HOST_UPDATES_PER_S / workers_on_node)
@@ -120,7 +129,7 @@ def _optimiser_s(role: SizedRole, micro_batches: int, speeds: Speeds) -> float:
 
 def _reference_swap_s(role: SizedRole, speeds: Speeds) -> float:
     """Returns the time to bring an offloaded KL reference to the GPU in place of the policy's weights, and back."""
-    uses_reference = role.settings.kl.coef and role.main_stage is not Stage.SFT
-    if not (role.model.learner.offload and uses_reference):
+    uses_reference = role.job_settings.kl.coef and role.main_stage is not Stage.SFT
+    if not (role.model_settings.learner.offload and uses_reference):
         return 0
-    return speeds.host_link_s(REFERENCE_SWAP_COPIES * trained_weight_bytes(role))
+    return speeds.host_copy_s(REFERENCE_SWAP_COPIES * trained_weight_bytes_per_worker(role))

@@ -8,63 +8,63 @@ moved off the device. A `Job` is a task together with its settings.
 from dataclasses import dataclass
 
 from raylrl.cluster.gpu_memory import GB
-from raylrl.sizing.engine_memory import engine_bytes, scorer_bytes
-from raylrl.sizing.learner_memory import learner_bytes, sleeping_learner_bytes
-from raylrl.sizing.roles import SizedRole, roles_of
-from raylrl.sizing.runtime import runtime_gb
+from raylrl.sizing.engine_memory import engine_bytes_by_part, scorer_bytes_by_part
+from raylrl.sizing.learner_memory import learner_bytes_by_part, learner_bytes_moved_on_sleep
+from raylrl.sizing.roles import SizedRole, sized_roles_of_run
+from raylrl.sizing.runtime import runtime_overhead_gb
 from raylrl.tasks.job import Job
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     """The peak memory of one of a role's processes: on its GPU if it has one, and otherwise its resident size."""
 
-    role: str
+    role_name: str
     """The role's name in messages, such as "policy learner"."""
-    gpus: float
+    gpus_per_rank: float
     """The process's share of a GPU."""
-    parts: dict[str, float]
+    gb_by_part: dict[str, float]
     """The size of each part, such as "weights", in GB of 2**30 bytes. Parts that take nothing are left out."""
 
     @property
-    def gb(self) -> float:
+    def total_gb(self) -> float:
         """The sum of the parts."""
-        return sum(self.parts.values())
+        return sum(self.gb_by_part.values())
 
 
-def estimate(job: Job) -> list[Estimate]:
+def peak_memory_of_each_role(job: Job) -> list[MemoryEstimate]:
     """Returns an estimate for each role that a run of `job` starts. This reads the models' configs, and no weights."""
-    return [estimate_of(role) for role in roles_of(job)]
+    return [peak_memory_per_rank(role) for role in sized_roles_of_run(job)]
 
 
-def estimate_of(role: SizedRole) -> Estimate:
+def peak_memory_per_rank(role: SizedRole) -> MemoryEstimate:
     """Returns the estimate for one process of `role`."""
     gb_by_part = {}
     for part, part_bytes in _bytes_by_part(role).items():
         if part_bytes:
             gb_by_part[part] = part_bytes / GB
-    return Estimate(str(role), role.gpus, gb_by_part)
+    return MemoryEstimate(str(role), role.gpus_per_rank, gb_by_part)
 
 
-def sleeping_bytes(role: SizedRole) -> float:
+def bytes_moved_on_sleep(role: SizedRole) -> float:
     """Returns what one of the role's processes moves from its GPU to the host when it goes to sleep."""
     if role.kind == "learner":
-        return sleeping_learner_bytes(role)
+        return learner_bytes_moved_on_sleep(role)
     return _bytes_by_part(role)["weights"]
 
 
-def peak_on_cpus_gb(job: Job) -> float:
+def peak_gb_of_cpu_roles(job: Job) -> float:
     """Returns the peak memory of all the roles that have no GPU, if they run together on one machine."""
     always_held_gb = 0.0
     largest_turn_gb = 0.0  # Of the roles that take turns, only one is awake at a time.
-    for role in roles_of(job):
-        if role.gpus:
+    for role in sized_roles_of_run(job):
+        if role.gpus_per_rank:
             continue
-        processes = role.processes * role.width
-        awake_gb = estimate_of(role).gb
-        takes_turns = job.settings.takes_turns(role.name, learner=role.kind == "learner")
+        processes = role.workers_or_replicas * role.tensor_parallel
+        awake_gb = peak_memory_per_rank(role).total_gb
+        takes_turns = job.settings.takes_turns(role.model_name, learner=role.kind == "learner")
         # A process that sleeps keeps only its runtime overhead, except that vLLM's CPU build frees nothing.
-        asleep_gb = runtime_gb(role) if takes_turns and not role.is_vllm else awake_gb
+        asleep_gb = runtime_overhead_gb(role) if takes_turns and not role.is_vllm else awake_gb
         always_held_gb += asleep_gb * processes
         largest_turn_gb = max(largest_turn_gb, (awake_gb - asleep_gb) * processes)
     return always_held_gb + largest_turn_gb
@@ -72,7 +72,7 @@ def peak_on_cpus_gb(job: Job) -> float:
 
 def _bytes_by_part(role: SizedRole) -> dict[str, float]:
     if role.kind == "learner":
-        return learner_bytes(role)
+        return learner_bytes_by_part(role)
     if role.kind == "engines":
-        return engine_bytes(role)
-    return scorer_bytes(role)
+        return engine_bytes_by_part(role)
+    return scorer_bytes_by_part(role)

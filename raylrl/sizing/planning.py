@@ -16,14 +16,14 @@ from typing import Literal
 from raylrl.cluster.hardware import hardware_choices
 from raylrl.cluster.resources import GPU_DECIMALS, job_resources, total_gpus
 from raylrl.errors import UsageError
-from raylrl.sizing.colocation import sized_for_turns
+from raylrl.sizing.colocation import size_roles_for_turns
 from raylrl.sizing.plan import Plan
 from raylrl.sizing.proposal import Planner
-from raylrl.sizing.refusal import cache_fault, limit_fault, refusal
-from raylrl.sizing.roles import SizedRole, roles_for, total_role_gpus
-from raylrl.sizing.sharing import with_memory_limits
-from raylrl.sizing.step_time import StepTime, rounded, step_time
-from raylrl.sizing.work import Work
+from raylrl.sizing.refusal import describe_too_low_memory_limit, describe_too_small_cache, describe_why_nothing_fits
+from raylrl.sizing.roles import SizedRole, to_sized_roles, total_gpus_side_by_side
+from raylrl.sizing.sharing import with_limits_on_shared_gpus
+from raylrl.sizing.step_time import StepTime, estimate_step_time, format_two_digits
+from raylrl.sizing.work import Workload
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import Roles
 
@@ -41,10 +41,10 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
     job = job.with_settings({"colocate": False})  # Each role's needs are first worked out as if it had GPUs of its own.
     # An on-demand model starts only when the task first calls it, but needs room in the plan all the same.
     called_models = [*job_roles.required_models, *job_roles.on_demand_models]
-    gpu_roles = [role for role in roles_for(job, job_roles, with_on_demand=True) if role.gpus]
+    gpu_roles = [role for role in to_sized_roles(job, job_roles, with_on_demand=True) if role.gpus_per_rank]
     all_resources = job_resources(job, job_roles, with_on_demand=True)
-    cpu_resources = [resources for resources in all_resources if not resources.gpus]
-    work = Work(job.settings, job.task.policies, called_models)
+    cpu_role_resources = [resources for resources in all_resources if not resources.gpus]
+    workload = Workload(job.settings, job.task.policies, called_models)
 
     # A command that leaves out the policies runs only judges. Judges all work at the same time, so cannot take turns.
     calls_all_policies = set(job.task.policies) <= set(called_models)
@@ -59,7 +59,7 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
     all_hardware = hardware_choices(job.settings, all_resources)  # These run from the cheapest to the largest.
     for layout in layouts:
         for hardware in all_hardware:
-            planner = Planner(gpu_roles, work, hardware, cpu_resources)
+            planner = Planner(gpu_roles, workload, hardware, cpu_role_resources)
             side_by_side = None
             if layout is not True:
                 side_by_side = _plan_side_by_side(planner)
@@ -72,31 +72,31 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
                 _check_user_set_memory(plan)
                 if colocate == "auto":
                     return plan
-                return replace(plan, reason="")  # The plan did not choose the layout, so it gives no reason.
+                return replace(plan, layout_reason="")  # The plan did not choose the layout, so it gives no reason.
 
     # Nothing fits. The error is about the last hardware that was tried, which is the largest.
     if colocate is True:
         raise UsageError(str(in_turns))
-    raise UsageError(refusal(planner))
+    raise UsageError(describe_why_nothing_fits(planner))
 
 
 def _first_pinned_count(roles: list[SizedRole]) -> str | None:
     """Returns the name of the first setting by which the user or the task has fixed a role's GPUs or processes."""
     for role in roles:
         for key in COUNT_KEYS:
-            if key in role.pinned:
-                return f"{role.key}.{key}"
+            if key in role.pinned_settings:
+                return f"{role.settings_key}.{key}"
     return None
 
 
 def _plan_side_by_side(planner: Planner) -> Plan | None:
     """Returns the plan in which the roles run side by side, or None if they do not fit so."""
-    roles = planner.propose()
+    roles = planner.size_roles_side_by_side()
     if not roles:
         return None
-    roles = with_memory_limits(roles, planner.capacities)
+    roles = with_limits_on_shared_gpus(roles, planner.capacities)
     # Rounding first keeps the floating-point error in a sum of fractions from counting as one more GPU.
-    gpus_used = math.ceil(round(total_role_gpus(roles), GPU_DECIMALS))
+    gpus_used = math.ceil(round(total_gpus_side_by_side(roles), GPU_DECIMALS))
     return _timed_plan(planner, roles, gpus_used, colocate=False)
 
 
@@ -104,8 +104,8 @@ def _plan_in_turns(planner: Planner, job: Job, job_roles: Roles) -> Plan | str:
     """Returns the plan in which the roles take turns, or else a message that says why there is none."""
     hardware = planner.hardware
     try:
-        plan = _timed_plan(planner, sized_for_turns(planner), hardware.gpus, colocate=True)
-        resources = job_resources(job.with_settings(plan.changes), job_roles, with_on_demand=True)
+        plan = _timed_plan(planner, size_roles_for_turns(planner), hardware.gpus, colocate=True)
+        resources = job_resources(job.with_settings(plan.planned_settings), job_roles, with_on_demand=True)
     except UsageError as error:
         return str(error)
 
@@ -125,15 +125,15 @@ def _timed_plan(planner: Planner, roles: list[SizedRole], gpus_used: int, *, col
     """Returns the plan for `roles`, which have all their sizes, with the time of a step if a policy is trained."""
     step = None
     if any(role.is_policy for role in roles):
-        step = step_time(roles, planner.capacities, planner.work, in_turns=colocate)
+        step = estimate_step_time(roles, planner.capacities, planner.workload, in_turns=colocate)
     return Plan(
         roles=roles,
         capacities=planner.capacities,
-        gpus=planner.hardware.gpus,
+        gpus_available=planner.hardware.gpus,
         gpus_used=gpus_used,
         colocate=colocate,
-        work=planner.work,
-        step=step,
+        workload=planner.workload,
+        step_time=step,
     )
 
 
@@ -145,17 +145,21 @@ def _better_plan(side_by_side: Plan | None, in_turns: Plan | str) -> Plan | None
     if isinstance(in_turns, str):
         if not side_by_side:
             return None
-        return replace(side_by_side, reason=f": {in_turns.removesuffix('.')}")
+        return replace(side_by_side, layout_reason=f": {in_turns.removesuffix('.')}")
     if not side_by_side:
-        return replace(in_turns, reason=", as they do not fit side by side")
-    if not side_by_side.step or not in_turns.step:  # Nothing is trained, so there are no step times to compare.
+        return replace(in_turns, layout_reason=", as they do not fit side by side")
+    if (
+        not side_by_side.step_time or not in_turns.step_time
+    ):  # Nothing is trained, so there are no step times to compare.
         return side_by_side
-    if any(math.isinf(capacity.whole_host_gb) for capacity in in_turns.capacities.values()):
-        return replace(side_by_side, reason=", as the nodes' host memory is unknown")
+    if any(math.isinf(capacity.host_gb_for_all_roles) for capacity in in_turns.capacities.values()):
+        return replace(side_by_side, layout_reason=", as the nodes' host memory is unknown")
 
-    if _slowness(in_turns.step) < _slowness(side_by_side.step):
-        return replace(in_turns, reason=f", as side by side a step would take {_both_times(side_by_side.step)}")
-    return replace(side_by_side, reason=f", as a step would then take {_both_times(in_turns.step)}")
+    if _slowness(in_turns.step_time) < _slowness(side_by_side.step_time):
+        return replace(
+            in_turns, layout_reason=f", as side by side a step would take {_both_times(side_by_side.step_time)}"
+        )
+    return replace(side_by_side, layout_reason=f", as a step would then take {_both_times(in_turns.step_time)}")
 
 
 def _slowness(step: StepTime) -> float:
@@ -164,22 +168,22 @@ def _slowness(step: StepTime) -> float:
     The product ranks plans as the geometric mean would. Both times count because the replies' usual length is a guess,
     and a small KV cache that suits the guess would be slow with longer replies.
     """
-    return step.seconds * step.longest_replies_s
+    return step.likely_s * step.with_longest_replies_s
 
 
 def _both_times(step: StepTime) -> str:
     """Returns a phrase such as "28 s, or 43 s with the longest replies"."""
-    usual_time = f"{rounded(step.seconds)} s"
-    if step.longest_replies_s == step.seconds:  # This is so in SFT and DPO, which sample nothing.
+    usual_time = f"{format_two_digits(step.likely_s)} s"
+    if step.with_longest_replies_s == step.likely_s:  # This is so in SFT and DPO, which sample nothing.
         return usual_time
-    return f"{usual_time}, or {rounded(step.longest_replies_s)} s with the longest replies"
+    return f"{usual_time}, or {format_two_digits(step.with_longest_replies_s)} s with the longest replies"
 
 
 def _check_user_set_memory(plan: Plan) -> None:
     """Raises if a cache size or a memory limit that the user set is too small for a role as it is planned."""
     faults = []
     for role in plan.roles:
-        for fault in (cache_fault(role), limit_fault(role, plan.capacities[str(role)])):
+        for fault in (describe_too_small_cache(role), describe_too_low_memory_limit(role, plan.capacities[str(role)])):
             if fault:
                 faults.append(fault)
     if faults:

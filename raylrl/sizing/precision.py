@@ -15,16 +15,16 @@ def bytes_per_element(role: SizedRole) -> int:
     Under `dtype=auto`, a scorer (an encoder or a reward model) computes in fp32. For other roles, a GPU is assumed to
     have bf16, and a CPU to be like the CPU that this process runs on.
     """
-    if role.model.dtype == "auto" and role.kind == "scorer":
+    if role.model_settings.dtype == "auto" and role.kind == "scorer":
         return FP32_BYTES
-    if role.model.dtype == "auto" and role.gpus:
+    if role.model_settings.dtype == "auto" and role.gpus_per_rank:
         return BF16_BYTES
-    return compute_dtype(role.model.dtype, "cpu").itemsize
+    return compute_dtype(role.model_settings.dtype, "cpu").itemsize
 
 
-def stored_bytes(role: SizedRole, parameters: int) -> float:
+def stored_weight_bytes(role: SizedRole, parameters: int) -> float:
     """Returns the bytes that `parameters` parameters take. That count must include all the model's quantised ones."""
     shape = role.shape
-    plain_bytes = bytes_per_element(role) * (parameters - shape.quantized)
-    quantized_bytes = shape.quantized * shape.quantized_bits / BITS_PER_BYTE
+    plain_bytes = bytes_per_element(role) * (parameters - shape.quantized_parameters)
+    quantized_bytes = shape.quantized_parameters * shape.quantized_bits / BITS_PER_BYTE
     return plain_bytes + quantized_bytes

@@ -17,28 +17,28 @@ from itertools import combinations
 from raylrl.cluster.hardware import Hardware
 from raylrl.cluster.resources import Resources
 from raylrl.sizing.capacity import FILLS, HIGHEST_FILL, USUAL_FILL, Capacity, capacities_of
-from raylrl.sizing.engine_options import AMPLE_CONTEXTS
+from raylrl.sizing.engine_options import AMPLE_CACHED_SEQUENCES
 from raylrl.sizing.roles import SizedRole, place_of
-from raylrl.sizing.sharing import SharedGpus, may_share, must_share, share_gpus
-from raylrl.sizing.spare_gpus import SpareGpuDealer, node_shortfall
+from raylrl.sizing.sharing import SharedGpus, can_share_gpu, has_gpu_fraction, size_sharing_roles
+from raylrl.sizing.spare_gpus import SpareGpuAllocator, describe_node_shortfall
 from raylrl.sizing.step_time import StepTimer
-from raylrl.sizing.whole_gpus import WholeGpuSizer, first_of_fastest, whole_gpu_count
-from raylrl.sizing.work import Work
+from raylrl.sizing.whole_gpus import WholeGpuSizer, first_tied_for_fastest, whole_gpu_count
+from raylrl.sizing.work import Workload
 
 
 @dataclass(frozen=True)
 class Tier:
     """How much room a role with whole GPUs is to have. A more ample tier may take more GPUs."""
 
-    contexts: int
+    cached_sequences: int
     """The number of full-length sequences that an engine's KV cache must hold."""
     fill: float
 
 
 TIERS = (  # From ample to tight.
-    Tier(contexts=AMPLE_CONTEXTS, fill=USUAL_FILL),
-    Tier(contexts=1, fill=USUAL_FILL),
-    Tier(contexts=1, fill=HIGHEST_FILL),
+    Tier(cached_sequences=AMPLE_CACHED_SEQUENCES, fill=USUAL_FILL),
+    Tier(cached_sequences=1, fill=USUAL_FILL),
+    Tier(cached_sequences=1, fill=HIGHEST_FILL),
 )
 
 
@@ -48,14 +48,14 @@ class Planner:
 
     roles: list[SizedRole]
     """The roles that are on GPUs."""
-    work: Work
+    workload: Workload
     """The sequences and lengths that a step is assumed to have."""
     hardware: Hardware
-    cpu_resources: Sequence[Resources] = ()
+    cpu_role_resources: Sequence[Resources] = ()
     """The needs of the roles without a GPU, which must find room on the same nodes."""
     capacities_override: Mapping[str, Capacity] | None = None
     """The roles' capacities, if they are less than the hardware's, as they are for roles that take turns."""
-    first_node_shortfall: str | None = None
+    first_placement_error: str | None = None
     """Why the first proposal for which there were enough GPUs found no room on the nodes. The search sets this."""
 
     @cached_property
@@ -75,7 +75,7 @@ class Planner:
         for tier in reversed(TIERS):
             tier_roles = {}
             for role in self.roles:
-                smallest_role = self._sizer.on_fewest_gpus(role, tier.contexts, tier.fill)
+                smallest_role = self._sizer.on_fewest_gpus(role, tier.cached_sequences, tier.fill)
                 if smallest_role:
                     tier_roles[str(role)] = smallest_role
                 elif str(role) in tighter_roles:
@@ -84,7 +84,7 @@ class Planner:
             tighter_roles = tier_roles
         return roles_by_tier
 
-    def propose(self) -> list[SizedRole] | None:
+    def size_roles_side_by_side(self) -> list[SizedRole] | None:
         """Returns the roles with all their sizes, or None if they do not fit.
 
         The result has the lowest fill that works, and at that fill, the fewest roles that share a GPU.
@@ -98,10 +98,10 @@ class Planner:
                         proposals.append(proposal)
                 if proposals:
                     proposals.sort(key=self._sharing_roles_s)  # In a tie, the least busy roles are the ones to share.
-                    return first_of_fastest(proposals, self._timer.step_s)
+                    return first_tied_for_fastest(proposals, self._timer.step_s)
         return None
 
-    def smallest_lone_role(self) -> SizedRole | None:
+    def only_role_on_fewest_gpus(self) -> SizedRole | None:
         """Returns the planner's only role on the fewest whole GPUs, or None if the hardware has no room for it."""
         (role,) = self.roles
         for tier_roles in self.smallest_roles_by_tier:
@@ -110,23 +110,23 @@ class Planner:
                 return smallest_role
         return None
 
-    def with_all_gpus(self, smallest_role: SizedRole) -> SizedRole:
-        """Returns a role from `smallest_lone_role` with as many of the GPUs as it can use, and with all its sizes."""
-        (grown_role,) = self._dealer.deal([smallest_role], SharedGpus(roles=[], gpu_count=0))
+    def with_spare_gpus(self, smallest_role: SizedRole) -> SizedRole:
+        """Returns a role from `only_role_on_fewest_gpus` with all the GPUs that it can use, and with all its sizes."""
+        (grown_role,) = self._allocator.grow_roles([smallest_role], SharedGpus(roles=[], gpu_count=0))
         return grown_role
 
     @cached_property
     def _timer(self) -> StepTimer:
-        return StepTimer(self.capacities, self.work)
+        return StepTimer(self.capacities, self.workload)
 
     @cached_property
     def _sizer(self) -> WholeGpuSizer:
         return WholeGpuSizer(self.hardware, self.capacities, self._timer)
 
     @cached_property
-    def _dealer(self) -> SpareGpuDealer:
+    def _allocator(self) -> SpareGpuAllocator:
         has_policy = any(role.is_policy for role in self.roles)
-        return SpareGpuDealer(self.hardware, self.cpu_resources, self._sizer, self._timer, has_policy)
+        return SpareGpuAllocator(self.hardware, self.cpu_role_resources, self._sizer, self._timer, has_policy)
 
     def _sharing_choices(self) -> Iterator[list[list[SizedRole]]]:
         """Yields the possible sets of roles that share GPUs, in lists of sets with equally many places.
@@ -134,8 +134,8 @@ class Planner:
         The list with no optional place comes first, then the list with one place, and so on. A role to which the user
         has given a fraction of a GPU is in every set.
         """
-        forced_roles = [role for role in self.roles if must_share(role)]
-        optional_roles = [role for role in self.roles if may_share(role) and not must_share(role)]
+        forced_roles = [role for role in self.roles if has_gpu_fraction(role)]
+        optional_roles = [role for role in self.roles if can_share_gpu(role) and not has_gpu_fraction(role)]
         optional_places = []
         for role in optional_roles:
             if place_of(role) not in optional_places:
@@ -166,7 +166,7 @@ class Planner:
 
     def _proposal(self, sharing_roles: list[SizedRole], fill: float) -> list[SizedRole] | None:
         """Returns all roles with their sizes, such that only `sharing_roles` share GPUs, or None if they do not fit."""
-        shared = share_gpus(sharing_roles, self.capacities, fill)
+        shared = size_sharing_roles(sharing_roles, self.capacities, fill)
         if not shared:
             return None
         sharing_names = {str(role) for role in sharing_roles}
@@ -176,20 +176,20 @@ class Planner:
                 continue
             whole_roles = [tier_roles[name] for name in whole_names]
             if self._has_room(whole_roles, shared):
-                grown_roles = self._dealer.deal(whole_roles, shared)
+                grown_roles = self._allocator.grow_roles(whole_roles, shared)
                 sized_by_name = {str(role): role for role in [*grown_roles, *shared.roles]}
                 return [sized_by_name[str(role)] for role in self.roles]
         return None
 
     def _has_room(self, whole_roles: list[SizedRole], shared: SharedGpus) -> bool:
-        """Returns whether there are enough GPUs, on nodes that suit the roles. This may set `first_node_shortfall`."""
+        """Returns whether there are enough GPUs, on nodes that suit the roles. This may set `first_placement_error`."""
         if whole_gpu_count(whole_roles) + shared.gpu_count > self.hardware.gpus:
             return False
-        shortfall = node_shortfall(self.hardware, [*whole_roles, *shared.roles], self.cpu_resources)
-        if shortfall and not self.first_node_shortfall:
-            self.first_node_shortfall = shortfall
+        shortfall = describe_node_shortfall(self.hardware, [*whole_roles, *shared.roles], self.cpu_role_resources)
+        if shortfall and not self.first_placement_error:
+            self.first_placement_error = shortfall
         return not shortfall
 
     def _sharing_roles_s(self, roles: list[SizedRole]) -> float:
         """Returns how long those of `roles` that share a GPU work on a step, in sum."""
-        return sum(self._timer.role_time(role).alone_s for role in roles if must_share(role))
+        return sum(self._timer.role_time(role).latency_s for role in roles if has_gpu_fraction(role))

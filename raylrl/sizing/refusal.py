@@ -12,86 +12,95 @@ from raylrl.cluster.gpu_memory import GB
 from raylrl.sizing.capacity import (
     HIGHEST_FILL,
     Capacity,
-    beyond_utilization_gb,
-    fills_pinned_utilization,
-    offloaded_gb,
-    taken_gb,
-    utilization,
+    allocated_gb_per_rank,
+    gb_outside_utilization,
+    is_sized_by_pinned_utilization,
+    offloaded_gb_per_node,
+    vllm_utilization,
 )
-from raylrl.sizing.engine_memory import fixed_cache_bytes, least_cache_bytes
-from raylrl.sizing.engine_options import needed_gb, tensor_parallel_sizes
-from raylrl.sizing.learner_options import lean_learner_options, worker_counts
-from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.engine_memory import fixed_cache_bytes, min_vllm_cache_bytes
+from raylrl.sizing.engine_options import min_needed_gb_per_rank, possible_tensor_parallel_sizes
+from raylrl.sizing.learner_options import lean_learner_options, possible_worker_counts
+from raylrl.sizing.memory import peak_memory_per_rank
 from raylrl.sizing.proposal import Planner
 from raylrl.sizing.roles import SizedRole
-from raylrl.sizing.runtime import runtime_gb
-from raylrl.sizing.sharing import assign_to_gpus, gpu_size_gb, load_gb, may_share, must_share, sharing_options
-from raylrl.sizing.whole_gpus import serving_budget_gb, whole_gpu_count
+from raylrl.sizing.runtime import runtime_overhead_gb
+from raylrl.sizing.sharing import (
+    can_share_gpu,
+    gpu_size_gb,
+    has_gpu_fraction,
+    pack_onto_shared_gpus,
+    sharing_options,
+    total_gb_on_gpu,
+)
+from raylrl.sizing.whole_gpus import engine_or_scorer_budget_gb, whole_gpu_count
 
 GPU_COUNT_KEYS = ("gpus", "workers", "replicas", "tensor_parallel")  # These settings decide a role's number of GPUs.
 ENGINE_MEMORY_KWARGS = ("kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")
 
 
-def refusal(planner: Planner) -> str:
+def describe_why_nothing_fits(planner: Planner) -> str:
     """Returns the error message for a planner that has found no sizes under which its roles fit."""
     # A tier is an amount of headroom. The last tier has the least, and holds each role on its fewest GPUs.
     smallest_by_name = planner.smallest_roles_by_tier[-1]
     oversized_roles = [role for role in planner.roles if str(role) not in smallest_by_name]
     if oversized_roles:
-        return " ".join(_too_large_message(role.sized(gpus=1), planner) for role in oversized_roles)
-    if planner.first_node_shortfall:
-        return f"{planner.first_node_shortfall}. If further nodes are yet to join, set cluster.wait_for_nodes=true."
+        return " ".join(_too_large_message(role.with_sizes(gpus=1), planner) for role in oversized_roles)
+    if planner.first_placement_error:
+        return f"{planner.first_placement_error}. If further nodes are yet to join, set cluster.wait_for_nodes=true."
     return _too_few_gpus_message(list(smallest_by_name.values()), planner)
 
 
-def cache_fault(role: SizedRole) -> str | None:
+def describe_too_small_cache(role: SizedRole) -> str | None:
     """Returns an error message if the user set a KV cache too small for vLLM to start with, and otherwise None."""
     cache_bytes = fixed_cache_bytes(role)
     if not role.is_vllm or not cache_bytes:
         return None
-    least_bytes = least_cache_bytes(role)
+    least_bytes = min_vllm_cache_bytes(role)
     if cache_bytes >= least_bytes:
         return None
     return (
         f"The {role} would have {cache_bytes / GB:.2f} GB of cache, "
-        f"and one sequence of {role.context} tokens needs {least_bytes / GB:.2f}: "
-        f"unset {role.key}.engine_kwargs.kv_cache_memory_bytes, or raise it to {least_bytes}, "
-        f"or lower {role.key}.max_model_len."
+        f"and one sequence of {role.max_sequence_tokens} tokens needs {least_bytes / GB:.2f}: "
+        f"unset {role.settings_key}.engine_kwargs.kv_cache_memory_bytes, or raise it to {least_bytes}, "
+        f"or lower {role.settings_key}.max_model_len."
     )
 
 
-def limit_fault(role: SizedRole, capacity: Capacity) -> str | None:
+def describe_too_low_memory_limit(role: SizedRole, capacity: Capacity) -> str | None:
     """Returns an error message if the role would run into a pinned `max_gpu_memory_gb`, and otherwise None.
 
     The user may have set that limit, or have kept it from an earlier plan.
     """
-    limit_gb = role.pinned.get("max_gpu_memory_gb")
-    reserved_gb = taken_gb(role, capacity) - runtime_gb(role)  # The limit excludes the CUDA context.
+    limit_gb = role.pinned_settings.get("max_gpu_memory_gb")
+    reserved_gb = allocated_gb_per_rank(role, capacity) - runtime_overhead_gb(
+        role
+    )  # The limit excludes the CUDA context.
     if not limit_gb or reserved_gb <= limit_gb:
         return None
-    engine_sizes = f"{role.key}.gpu_memory_utilization or its cache"
+    engine_sizes = f"{role.settings_key}.gpu_memory_utilization or its cache"
     sizes_to_lower = "its other sizes" if role.kind == "learner" else engine_sizes
     return (
-        f"The {role} would reserve {reserved_gb:.1f} GB, and {role.key}.max_gpu_memory_gb is {limit_gb:g}. "
+        f"The {role} would reserve {reserved_gb:.1f} GB, and {role.settings_key}.max_gpu_memory_gb is {limit_gb:g}. "
         f"Unset or raise that limit, or lower {sizes_to_lower}."
     )
 
 
-def host_fault(role: SizedRole, capacity: Capacity) -> str | None:
+def describe_offload_shortfall(role: SizedRole, capacity: Capacity) -> str | None:
     """Returns an error message if a learner offloads more than a node's host memory holds, and otherwise None."""
-    host_gb = offloaded_gb(role, capacity)
-    if host_gb <= capacity.host_gb:
+    host_gb = offloaded_gb_per_node(role, capacity)
+    if host_gb <= capacity.host_gb_for_role:
         return None
-    setting_name = "offload" if role.model.learner.offload else "offload_activations"
-    setting = f"{role.key}.{setting_name}"
-    if role.is_policy and not role.shape.is_adapted:
-        train_less = f"set models.{role.name}.lora.rank"
+    setting_name = "offload" if role.model_settings.learner.offload else "offload_activations"
+    setting = f"{role.settings_key}.{setting_name}"
+    if role.is_policy and not role.shape.uses_lora:
+        train_less = f"set models.{role.model_name}.lora.rank"
     else:
-        train_less = f"choose a smaller models.{role.name}.path"
+        train_less = f"choose a smaller models.{role.model_name}.path"
     return (
         f"With {setting}, the {role} would need {host_gb:.1f} GB of a node's host memory, "
-        f"{host_gb - capacity.host_gb:.1f} more than the {capacity.host_gb:.1f} that it may fill. Use nodes with more "
-        f"memory, or GPUs enough for {setting}=false, or {train_less}."
+        f"{host_gb - capacity.host_gb_for_role:.1f} more than the {capacity.host_gb_for_role:.1f} that it may fill. "
+        f"Use nodes with more memory, or GPUs enough for {setting}=false, or {train_less}."
     )
 
 
@@ -99,24 +108,26 @@ def _too_large_message(role: SizedRole, planner: Planner) -> str:
     """Returns the message for a role that does not fit even if it is spread over as many GPUs as it can be."""
     capacity = planner.capacities[str(role)]
     if role.kind == "learner":
-        gpus = max(worker_counts(role, planner.hardware.gpus))
-        role = role.sized(workers=gpus)
-        allowed_gb = capacity.room_gb(HIGHEST_FILL)
-        fitting_options = [option for option in lean_learner_options(role) if estimate_of(option).gb <= allowed_gb]
+        gpus = max(possible_worker_counts(role, planner.hardware.gpus))
+        role = role.with_sizes(workers=gpus)
+        allowed_gb = capacity.allowed_gpu_gb(HIGHEST_FILL)
+        fitting_options = [
+            option for option in lean_learner_options(role) if peak_memory_per_rank(option).total_gb <= allowed_gb
+        ]
         if fitting_options:  # These fit on the GPUs, so the host's memory is what they lack.
-            least_offloading = min(fitting_options, key=lambda option: offloaded_gb(option, capacity))
-            return str(host_fault(least_offloading, capacity))
+            least_offloading = min(fitting_options, key=lambda option: offloaded_gb_per_node(option, capacity))
+            return str(describe_offload_shortfall(least_offloading, capacity))
     else:
-        gpus = max(tensor_parallel_sizes(role, capacity, planner.hardware))
-        role = role.sized(tensor_parallel=gpus)
-        allowed_gb = serving_budget_gb(role, capacity, HIGHEST_FILL)
+        gpus = max(possible_tensor_parallel_sizes(role, capacity, planner.hardware))
+        role = role.with_sizes(tensor_parallel=gpus)
+        allowed_gb = engine_or_scorer_budget_gb(role, capacity, HIGHEST_FILL)
 
     least_gb = _leanest_gb(role)
     who_allows = "a plan may fill"
-    if fills_pinned_utilization(role):
-        least_gb -= beyond_utilization_gb(role)
-        allowed_gb = capacity.gpu_gb * utilization(role)
-        who_allows = f"{role.key}.gpu_memory_utilization allows"
+    if is_sized_by_pinned_utilization(role):
+        least_gb -= gb_outside_utilization(role)
+        allowed_gb = capacity.gpu_gb * vllm_utilization(role)
+        who_allows = f"{role.settings_key}.gpu_memory_utilization allows"
     on_each_gpu = f" on each of {gpus} GPUs" if gpus > 1 else ""
     return (
         f"The {role} would need {least_gb:.1f} GB at the least{on_each_gpu}, {least_gb - allowed_gb:.1f} more than the "
@@ -128,17 +139,17 @@ def _too_large_message(role: SizedRole, planner: Planner) -> str:
 def _too_few_gpus_message(smallest_roles: list[SizedRole], planner: Planner) -> str:
     """Returns the message for roles that fit one by one, but not together. Each role is given on its fewest GPUs."""
     gpus = planner.hardware.gpus
-    shareable_roles = [role for role in planner.roles if may_share(role)]
+    shareable_roles = [role for role in planner.roles if can_share_gpu(role)]
     shareable_names = {str(role) for role in shareable_roles}
     unshareable_gpus = whole_gpu_count([role for role in smallest_roles if str(role) not in shareable_names])
     has_gpu_to_share = unshareable_gpus < gpus
 
     crowded_message = _crowded_gpu_message(shareable_roles, planner)
-    if crowded_message and has_gpu_to_share and all(must_share(role) for role in shareable_roles):
+    if crowded_message and has_gpu_to_share and all(has_gpu_fraction(role) for role in shareable_roles):
         return crowded_message  # The user's fractions put these roles together, so more GPUs would not help.
 
-    fractional_roles = [role for role in smallest_roles if must_share(role)]
-    whole_roles = [role for role in smallest_roles if not must_share(role)]
+    fractional_roles = [role for role in smallest_roles if has_gpu_fraction(role)]
+    whole_roles = [role for role in smallest_roles if not has_gpu_fraction(role)]
     needed_gpus = whole_gpu_count(whole_roles) + _gpus_for_fractions(fractional_roles)
     if fractional_roles and not crowded_message:
         gpus_with_most_sharing = unshareable_gpus + _gpus_for_fractions(shareable_roles)
@@ -147,7 +158,7 @@ def _too_few_gpus_message(smallest_roles: list[SizedRole], planner: Planner) -> 
 
     role_phrases = []
     for role in smallest_roles:
-        role_gpus = role.processes * role.width * role.gpus
+        role_gpus = role.workers_or_replicas * role.tensor_parallel * role.gpus_per_rank
         role_phrases.append(f"{role} {role_gpus:g}")
     gpus_by_role = ", ".join(role_phrases)
     count_message = (
@@ -161,7 +172,7 @@ def _too_few_gpus_message(smallest_roles: list[SizedRole], planner: Planner) -> 
 def _gpus_for_fractions(roles: list[SizedRole]) -> int:
     """Returns the number of GPUs that `roles` would share if memory were no limit."""
     no_needs_gb = {str(role): 0.0 for role in roles}
-    return len(assign_to_gpus(roles, no_needs_gb))
+    return len(pack_onto_shared_gpus(roles, no_needs_gb))
 
 
 def _largest_role_message(roles: list[SizedRole]) -> str:
@@ -169,11 +180,11 @@ def _largest_role_message(roles: list[SizedRole]) -> str:
     pinned_counts = []
     for role in roles:
         for key in GPU_COUNT_KEYS:
-            if key in role.pinned:
-                pinned_counts.append(f"{role.key}.{key}")
+            if key in role.pinned_settings:
+                pinned_counts.append(f"{role.settings_key}.{key}")
 
-    largest_role = max(roles, key=lambda role: (role.processes * role.width, role.shape.parameters))
-    largest_gb = largest_role.processes * largest_role.width * _leanest_gb(largest_role)
+    largest_role = max(roles, key=lambda role: (role.workers_or_replicas * role.tensor_parallel, role.shape.parameters))
+    largest_gb = largest_role.workers_or_replicas * largest_role.tensor_parallel * _leanest_gb(largest_role)
     advice = _advice(largest_role)
     if pinned_counts:
         advice = f"lower or unset {' or '.join(pinned_counts)}, or {advice}"
@@ -186,21 +197,24 @@ def _crowded_gpu_message(sharing_roles: list[SizedRole], planner: Planner) -> st
         return None
     # A need is infinite if a pinned gpu_memory_utilization is too small for it.
     all_options = sharing_options(sharing_roles, planner.capacities)
-    possible_options = [option for option in all_options if math.inf not in option.needs_gb.values()]
+    possible_options = [option for option in all_options if math.inf not in option.needed_gb_by_role.values()]
     if not possible_options:
         return None
-    leanest_option = min(possible_options, key=lambda option: sum(option.needs_gb.values()))
-    needs_gb = leanest_option.needs_gb
+    leanest_option = min(possible_options, key=lambda option: sum(option.needed_gb_by_role.values()))
+    needed_gb_by_role = leanest_option.needed_gb_by_role
 
-    fullest_gpu = max(assign_to_gpus(leanest_option.roles, needs_gb), key=lambda gpu: load_gb(gpu, needs_gb))
-    total_gb = load_gb(fullest_gpu, needs_gb)
+    fullest_gpu = max(
+        pack_onto_shared_gpus(leanest_option.roles, needed_gb_by_role),
+        key=lambda gpu: total_gb_on_gpu(gpu, needed_gb_by_role),
+    )
+    total_gb = total_gb_on_gpu(fullest_gpu, needed_gb_by_role)
     gpu_gb = gpu_size_gb(fullest_gpu, planner.capacities)
     allowed_gb = HIGHEST_FILL * gpu_gb
     if total_gb <= allowed_gb:
         return None
 
-    largest_role = max(fullest_gpu, key=lambda role: needs_gb[str(role)])
-    gb_by_role = ", ".join(f"{role} {needs_gb[str(role)]:.1f}" for role in fullest_gpu)
+    largest_role = max(fullest_gpu, key=lambda role: needed_gb_by_role[str(role)])
+    gb_by_role = ", ".join(f"{role} {needed_gb_by_role[str(role)]:.1f}" for role in fullest_gpu)
     return (
         f"Roles that share a GPU would need {total_gb:.1f} GB ({gb_by_role}), {total_gb - allowed_gb:.1f} more than "
         f"the {allowed_gb:.1f} that a plan may fill of its {gpu_gb:.3g}. "
@@ -211,8 +225,8 @@ def _crowded_gpu_message(sharing_roles: list[SizedRole], planner: Planner) -> st
 def _leanest_gb(role: SizedRole) -> float:
     """Returns the least memory that the role needs on each GPU, with the workers or tensor parallelism that it has."""
     if role.kind == "learner":
-        return min(estimate_of(option).gb for option in lean_learner_options(role))
-    return needed_gb(role)
+        return min(peak_memory_per_rank(option).total_gb for option in lean_learner_options(role))
+    return min_needed_gb_per_rank(role)
 
 
 def _advice(role: SizedRole) -> str:
@@ -221,15 +235,15 @@ def _advice(role: SizedRole) -> str:
     The advice first names the pinned sizes that cost memory. It then names changes such as LoRA, which alter what is
     learned, and which the plan therefore never makes by itself.
     """
-    model = role.model
-    model_key = f"models.{role.name}"
+    model = role.model_settings
+    model_key = f"models.{role.model_name}"
     remedies = []
     costly_settings = _costly_pinned_settings(role)
     if costly_settings:
         remedies.append(f"leave {' and '.join(costly_settings)} to the plan")
-    if role.kind == "learner" and role.is_policy and not role.shape.is_adapted:
+    if role.kind == "learner" and role.is_policy and not role.shape.uses_lora:
         remedies.append(f"set {model_key}.lora.rank")
-    if role.shape.is_adapted and not model.quantization:
+    if role.shape.uses_lora and not model.quantization:
         remedies.append(f"set {model_key}.quantization=int4")
     is_fp32_by_default = role.kind == "scorer" and model.dtype == "auto"
     if model.dtype == "float32" or is_fp32_by_default:
@@ -243,25 +257,25 @@ def _advice(role: SizedRole) -> str:
 
 def _costly_pinned_settings(role: SizedRole) -> list[str]:
     """Returns the full names of the role's pinned settings for which the plan might find a leaner value."""
-    learner = role.model.learner
+    learner = role.model_settings.learner
     could_be_leaner = {
         "zero": learner.zero < 3,
-        "offload": not learner.offload and not role.shape.is_adapted,
+        "offload": not learner.offload and not role.shape.uses_lora,
         "gradient_checkpointing": not learner.gradient_checkpointing,
         "tiled_mlp": not learner.tiled_mlp,
         "offload_activations": not learner.offload_activations,
         "sequence_parallel": True,
-        "micro_batch_tokens": learner.micro_batch_tokens > role.context,
+        "micro_batch_tokens": learner.micro_batch_tokens > role.max_sequence_tokens,
         "workers": True,
         "tensor_parallel": True,
         "gpu_memory_utilization": not fixed_cache_bytes(role),
     }
     settings = []
     for key, is_costly in could_be_leaner.items():
-        if is_costly and key in role.pinned:
-            settings.append(f"{role.key}.{key}")
-    pinned_kwargs = role.pinned.get("engine_kwargs", {})
+        if is_costly and key in role.pinned_settings:
+            settings.append(f"{role.settings_key}.{key}")
+    pinned_kwargs = role.pinned_settings.get("engine_kwargs", {})
     for key in ENGINE_MEMORY_KWARGS:
         if pinned_kwargs.get(key):
-            settings.append(f"{role.key}.engine_kwargs.{key}")
+            settings.append(f"{role.settings_key}.engine_kwargs.{key}")
     return settings

@@ -22,22 +22,22 @@ from raylrl.tasks.job import Job
 from raylrl.tasks.roles import Role, RoleKind, Roles
 from raylrl.tasks.stages import Stage
 
-DEFAULT_CONTEXT = 4096  # For a model whose config states no longest sequence.
+DEFAULT_MAX_SEQUENCE_TOKENS = 4096  # For a model whose config states no longest sequence.
 
 
 @dataclass(frozen=True)
 class SizedRole:
     """One of a job's roles, at one size."""
 
-    name: str
+    model_name: str
     """The model's name."""
     kind: RoleKind
     """A "learner" trains the model, "engines" sample from it, and a "scorer" runs an encoder or a reward model."""
-    key: str
+    settings_key: str
     """The section of the settings that sizes the role: `models.NAME.learner` for a learner, and else `models.NAME`."""
-    model: ModelSettings
+    model_settings: ModelSettings
     """The model's settings, with what the plan has chosen so far."""
-    settings: Settings
+    job_settings: Settings
     """The settings of the whole job."""
     shape: ModelShape
     """The model's layers and parameter counts, as read from its config."""
@@ -45,70 +45,70 @@ class SizedRole:
     """The stage that the job's run ends with: RL, SFT or DPO."""
     is_policy: bool = False
     """Whether the model is trained in the run's main stage. A reward model is not, as its stage comes earlier."""
-    pinned: Tree = field(default_factory=dict)
+    pinned_settings: Tree = field(default_factory=dict)
     """What the user or the task set under `key`."""
-    planned: Tree = field(default_factory=dict)
+    planned_settings: Tree = field(default_factory=dict)
     """What the plan has chosen under `key`."""
 
     def __str__(self) -> str:
-        return f"{self.name} {self.kind}"
+        return f"{self.model_name} {self.kind}"
 
     @property
-    def gpus(self) -> float:
+    def gpus_per_rank(self) -> float:
         """The share of a GPU that one of the role's processes has. It is 0 for a role on CPUs."""
-        return self.model.learner.gpus if self.kind == "learner" else self.model.gpus
+        return self.model_settings.learner.gpus if self.kind == "learner" else self.model_settings.gpus
 
     @property
-    def width(self) -> int:
+    def tensor_parallel(self) -> int:
         """The number of GPUs that one replica is split over. It is 1 for a learner, as no worker is split."""
-        return 1 if self.kind == "learner" else self.model.tensor_parallel
+        return 1 if self.kind == "learner" else self.model_settings.tensor_parallel
 
     @property
-    def processes(self) -> int:
+    def workers_or_replicas(self) -> int:
         """The number of a learner's workers, or the least number of replicas of engines or a scorer."""
-        return self.model.learner.workers if self.kind == "learner" else self.model.min_replicas
+        return self.model_settings.learner.workers if self.kind == "learner" else self.model_settings.min_replicas
 
     @property
-    def resources(self) -> Resources:
+    def ray_resources(self) -> Resources:
         """What the role would ask Ray for at this size."""
-        settings = self.settings.model_copy(update={"models": {self.name: self.model}})
+        settings = self.job_settings.model_copy(update={"models": {self.model_name: self.model_settings}})
         if self.kind == "learner":
-            return learner_resources(settings, self.name)
-        return pool_resources(settings, self.name)
+            return learner_resources(settings, self.model_name)
+        return pool_resources(settings, self.model_name)
 
     @property
     def is_vllm(self) -> bool:
-        return self.kind == "engines" and self.model.engine_name == "vllm"
+        return self.kind == "engines" and self.model_settings.engine_name == "vllm"
 
     @property
-    def context(self) -> int:
+    def max_sequence_tokens(self) -> int:
         """The longest sequence that the role may be given, in tokens."""
-        limits = [self.model.max_model_len, self.shape.architecture.max_positions]
+        limits = [self.model_settings.max_model_len, self.shape.architecture.max_positions]
         known_limits = [limit for limit in limits if limit]
-        return min(known_limits, default=DEFAULT_CONTEXT)
+        return min(known_limits, default=DEFAULT_MAX_SEQUENCE_TOKENS)
 
-    def sized(self, **sizes: Any) -> "SizedRole":
+    def with_sizes(self, **sizes: Any) -> "SizedRole":
         """Returns a copy of the role with `sizes` applied, except for those that are pinned.
 
         Each size is a setting in the role's section, such as `workers=4`.
         """
-        free_sizes = _without_pinned(sizes, self.pinned)
+        free_sizes = _without_pinned(sizes, self.pinned_settings)
         model_changes: Tree
         if self.kind == "learner":
-            model_changes = {"learner": self.model.learner.model_copy(update=free_sizes)}
+            model_changes = {"learner": self.model_settings.learner.model_copy(update=free_sizes)}
         else:
-            engine_kwargs = self.model.engine_kwargs | free_sizes.get("engine_kwargs", {})
+            engine_kwargs = self.model_settings.engine_kwargs | free_sizes.get("engine_kwargs", {})
             model_changes = free_sizes | {"engine_kwargs": engine_kwargs}
-        model = self.model.model_copy(update=model_changes)
-        return replace(self, model=model, planned=merge(self.planned, free_sizes))
+        model = self.model_settings.model_copy(update=model_changes)
+        return replace(self, model_settings=model, planned_settings=merge(self.planned_settings, free_sizes))
 
 
-def roles_of(job: Job) -> list[SizedRole]:
+def sized_roles_of_run(job: Job) -> list[SizedRole]:
     """Returns the roles that a training run starts at its beginning, at the sizes that the job's settings give."""
-    return roles_for(job, job.roles, with_on_demand=False)
+    return to_sized_roles(job, job.roles, with_on_demand=False)
 
 
-def roles_for(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[SizedRole]:
+def to_sized_roles(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[SizedRole]:
     """Returns `job_roles` with their models' shapes. The sandbox for code has no model, and is left out.
 
     Roles that start only when a task first calls them are left out, unless `with_on_demand` is set.
@@ -134,15 +134,15 @@ def _with_shape(job: Job, job_role: Role, *, is_policy: bool) -> SizedRole:
     if job_role.kind == "learner":
         pinned = pinned.get("learner", {})
     return SizedRole(
-        name=name,
+        model_name=name,
         kind=job_role.kind,
-        key=job_role.settings_key,
-        model=model,
-        settings=job.settings,
+        settings_key=job_role.settings_key,
+        model_settings=model,
+        job_settings=job.settings,
         shape=shape,
         main_stage=job.roles.main_stage,
         is_policy=is_policy,
-        pinned=pinned,
+        pinned_settings=pinned,
     )
 
 
@@ -151,7 +151,7 @@ def place_of(role: SizedRole) -> str:
 
     A reward model's learner ends before its scorer starts, so those two roles use the same place.
     """
-    return str(role) if role.is_policy else role.name
+    return str(role) if role.is_policy else role.model_name
 
 
 def largest_in_each_place(roles: Iterable[SizedRole], size_of: Callable[[SizedRole], Any]) -> dict[str, SizedRole]:
@@ -162,9 +162,11 @@ def largest_in_each_place(roles: Iterable[SizedRole], size_of: Callable[[SizedRo
     return largest_by_place
 
 
-def total_role_gpus(roles: Iterable[SizedRole]) -> float:
+def total_gpus_side_by_side(roles: Iterable[SizedRole]) -> float:
     """Returns the GPUs that `roles` take side by side, with each place counted once. This may be a fraction."""
-    gpus_by_place = {place_of(role): role.gpus * role.width * role.processes for role in roles}
+    gpus_by_place = {
+        place_of(role): role.gpus_per_rank * role.tensor_parallel * role.workers_or_replicas for role in roles
+    }
     return sum(gpus_by_place.values())
 
 

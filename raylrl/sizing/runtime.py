@@ -15,13 +15,13 @@ GPU_RUNTIME_GB = 1.0  # A CUDA context, with its workspaces.
 GPU_VLLM_RUNTIME_GB = 1.5  # vLLM also has CUDA graphs.
 
 
-def runtime_gb(role: SizedRole) -> float:
+def runtime_overhead_gb(role: SizedRole) -> float:
     """Returns the overhead of one of the role's processes: on its GPU if it has one, and otherwise in host memory."""
-    if role.gpus:
+    if role.gpus_per_rank:
         return GPU_VLLM_RUNTIME_GB if role.is_vllm else GPU_RUNTIME_GB
     return CPU_VLLM_RUNTIME_GB if role.is_vllm else CPU_RUNTIME_GB[role.kind]
 
 
-def runtime_bytes(role: SizedRole) -> float:
-    """Returns `runtime_gb` in bytes."""
-    return GB * runtime_gb(role)
+def runtime_overhead_bytes(role: SizedRole) -> float:
+    """Returns `runtime_overhead_gb` in bytes."""
+    return GB * runtime_overhead_gb(role)

@@ -32,43 +32,43 @@ class ModelShape:
     architecture: Architecture
     parameters: int
     """The number of parameters, with those of any LoRA adapter. A tied tensor counts once."""
-    active: int
+    active_parameters: int
     """The number of parameters that one token uses. A mixture of experts uses only a small part of the total."""
-    trained: int
+    trained_parameters: int
     """The number of parameters that a learner would update."""
-    largest_trained_tensor: int
+    largest_trained_numel: int
     """The number of parameters in the largest tensor that is trained."""
-    is_adapted: bool
+    uses_lora: bool
     """Whether a LoRA adapter is trained in place of the model's own weights."""
-    quantized: int
+    quantized_parameters: int
     """The number of parameters that are held quantised."""
     quantized_bits: float
     """The bits that each quantised parameter takes, or 0 if no parameter is quantised."""
     layers: int
     trained_layers: int
     """The number of layers that are trained, which are the top ones."""
-    trained_inputs: int
+    trained_input_width_per_layer: int
     """The sum of the input sizes of the trained linear layers in one decoder layer. Autograd saves these inputs."""
-    hidden: int
+    hidden_size: int
     """The width of the hidden state."""
-    feed_forward: int
+    intermediate_size: int
     """The inner width of a feed-forward block. With experts, it is the sum over the experts of one token."""
-    vocabulary: int
-    is_packed: bool
+    vocab_size: int
+    packs_sequences: bool
     """Whether the learner can pack several sequences into one micro-batch, with their shared prompt only once."""
-    chunks_head: bool
+    chunks_logits: bool
     """Whether the learner can compute the logits a chunk at a time, so that it never holds them all."""
 
     @property
-    def frozen(self) -> int:
+    def frozen_parameters(self) -> int:
         """The number of parameters that are not trained."""
-        return self.parameters - self.trained
+        return self.parameters - self.trained_parameters
 
     @property
-    def widest_attention(self) -> AttentionLayer:
+    def widest_attention_layer(self) -> AttentionLayer:
         """The attention layer with the widest queries. A model without attention counts as having a single head."""
         if not self.architecture.attention:
-            return AttentionLayer(heads=1, key_heads=1, head_dim=self.hidden)
+            return AttentionLayer(heads=1, key_heads=1, head_dim=self.hidden_size)
         return max(self.architecture.attention, key=lambda layer: layer.heads * layer.head_dim)
 
 
@@ -108,14 +108,14 @@ def _read_shape(folder: Path, is_language_model: bool, is_policy: bool, settings
         )
         choose_trained(model, settings)
 
-    is_packed = False
-    chunks_head = False
+    packs_sequences = False
+    chunks_logits = False
     if is_policy:
         # The learner's fast paths are packing sequences and chunking the logits. For each of the two, `obstacles` holds
         # the reason why this model cannot use it, or None if it can.
         obstacles = FastPaths.of(model, settings.max_model_len)
-        is_packed = not obstacles.packing_obstacle
-        chunks_head = not obstacles.chunked_head_obstacle
+        packs_sequences = not obstacles.packing_obstacle
+        chunks_logits = not obstacles.chunked_head_obstacle
 
     trained_layers = config.num_hidden_layers
     if settings.lora.rank and settings.lora.layers:
@@ -131,20 +131,20 @@ def _read_shape(folder: Path, is_language_model: bool, is_policy: bool, settings
     return ModelShape(
         architecture=architecture,
         parameters=parameters,
-        active=parameters - int(expert_parameters * idle_expert_share),
-        trained=sum(trained_tensor_sizes),
-        largest_trained_tensor=max(trained_tensor_sizes),
-        is_adapted=bool(settings.lora.rank),
-        quantized=quantized_parameters,
+        active_parameters=parameters - int(expert_parameters * idle_expert_share),
+        trained_parameters=sum(trained_tensor_sizes),
+        largest_trained_numel=max(trained_tensor_sizes),
+        uses_lora=bool(settings.lora.rank),
+        quantized_parameters=quantized_parameters,
         quantized_bits=quantized_bits,
         layers=config.num_hidden_layers,
         trained_layers=trained_layers,
-        trained_inputs=sum(trained_input_widths) // trained_layers,
-        hidden=config.hidden_size,
-        feed_forward=_feed_forward_width(config, architecture),
-        vocabulary=config.vocab_size,
-        is_packed=is_packed,
-        chunks_head=chunks_head,
+        trained_input_width_per_layer=sum(trained_input_widths) // trained_layers,
+        hidden_size=config.hidden_size,
+        intermediate_size=_feed_forward_width(config, architecture),
+        vocab_size=config.vocab_size,
+        packs_sequences=packs_sequences,
+        chunks_logits=chunks_logits,
     )
 
 

@@ -14,20 +14,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from raylrl.cluster.placement import ROUNDING_TOLERANCE
-from raylrl.sizing.capacity import Capacity, fits_on_host, has_pinned_memory, taken_gb
-from raylrl.sizing.engine_memory import context_cache_bytes
-from raylrl.sizing.engine_options import AMPLE_CONTEXTS, least_taken_gb, sized_within
-from raylrl.sizing.learner_options import activation_savings
-from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.capacity import (
+    Capacity,
+    allocated_gb_per_rank,
+    has_fixed_cache_or_pinned_utilization,
+    offload_fits_on_host,
+)
+from raylrl.sizing.engine_memory import longest_sequence_cache_bytes
+from raylrl.sizing.engine_options import AMPLE_CACHED_SEQUENCES, min_allocated_gb_per_rank, with_batch_and_cache_within
+from raylrl.sizing.learner_options import savings_from_none_to_all
+from raylrl.sizing.memory import peak_memory_per_rank
 from raylrl.sizing.roles import SizedRole, largest_in_each_place, place_of
-from raylrl.sizing.runtime import runtime_gb
+from raylrl.sizing.runtime import runtime_overhead_gb
 
 FRACTION_DECIMALS = 3
 FRACTION_STEP = 0.001  # The plan gives out a GPU in thousandths.
 ROOM_FOR_OTHERS = 0.05  # A GPU counts as full if pinned fractions leave less of it than this.
 
 # *Savings* are the settings that cut a learner's memory for long sequences, such as `tiled_mlp`. These constants are
-# indices into the list that `activation_savings` returns, which runs from no savings to all of them.
+# indices into the list that `savings_from_none_to_all` returns, which runs from no savings to all of them.
 NO_SAVINGS = 0
 CHEAPEST_SAVING = 1
 ALL_SAVINGS = -1
@@ -43,21 +48,21 @@ class Level:
     checkpointing: bool
     """Whether learners use gradient checkpointing."""
     micro_batch_tokens: int
-    contexts: int
+    cached_sequences: int
     """The number of full-length sequences that an engine's KV cache must hold."""
     savings: int = NO_SAVINGS
     """The index of the savings that a learner uses."""
 
 
 LEVELS = (  # From the most memory to the least.
-    Level(checkpointing=False, micro_batch_tokens=8192, contexts=AMPLE_CONTEXTS),
-    Level(checkpointing=True, micro_batch_tokens=8192, contexts=AMPLE_CONTEXTS),
-    Level(checkpointing=True, micro_batch_tokens=4096, contexts=4),
-    Level(checkpointing=True, micro_batch_tokens=4096, contexts=2),
-    Level(checkpointing=True, micro_batch_tokens=2048, contexts=1),
-    Level(checkpointing=True, micro_batch_tokens=1024, contexts=1),
-    Level(checkpointing=True, micro_batch_tokens=1024, contexts=1, savings=CHEAPEST_SAVING),
-    Level(checkpointing=True, micro_batch_tokens=1024, contexts=1, savings=ALL_SAVINGS),
+    Level(checkpointing=False, micro_batch_tokens=8192, cached_sequences=AMPLE_CACHED_SEQUENCES),
+    Level(checkpointing=True, micro_batch_tokens=8192, cached_sequences=AMPLE_CACHED_SEQUENCES),
+    Level(checkpointing=True, micro_batch_tokens=4096, cached_sequences=4),
+    Level(checkpointing=True, micro_batch_tokens=4096, cached_sequences=2),
+    Level(checkpointing=True, micro_batch_tokens=2048, cached_sequences=1),
+    Level(checkpointing=True, micro_batch_tokens=1024, cached_sequences=1),
+    Level(checkpointing=True, micro_batch_tokens=1024, cached_sequences=1, savings=CHEAPEST_SAVING),
+    Level(checkpointing=True, micro_batch_tokens=1024, cached_sequences=1, savings=ALL_SAVINGS),
 )
 
 
@@ -66,7 +71,7 @@ class SharingOption:
     """The sharing roles at one level."""
 
     roles: list[SizedRole]
-    needs_gb: dict[str, float]
+    needed_gb_by_role: dict[str, float]
     """For each role, what one process needs. Roles that use the same place all get the largest of their needs."""
 
 
@@ -78,28 +83,30 @@ class SharedGpus:
     gpu_count: int
 
 
-def must_share(role: SizedRole) -> bool:
+def has_gpu_fraction(role: SizedRole) -> bool:
     """Returns whether the role has only a fraction of a GPU.
 
     Before the plan has given out fractions, this is true only of a role whose fraction is pinned.
     """
-    return role.gpus < 1
+    return role.gpus_per_rank < 1
 
 
-def may_share(role: SizedRole) -> bool:
+def can_share_gpu(role: SizedRole) -> bool:
     """Returns whether the role has a fraction of a GPU, or could be given one."""
-    if must_share(role):
+    if has_gpu_fraction(role):
         return True
     # NCCL refuses two workers of a learner, or two parts of an engine, on one GPU.
-    spans_gpus = role.width > 1 or (role.kind == "learner" and role.processes > 1)
-    return not spans_gpus and "gpus" not in role.pinned
+    spans_gpus = role.tensor_parallel > 1 or (role.kind == "learner" and role.workers_or_replicas > 1)
+    return not spans_gpus and "gpus" not in role.pinned_settings
 
 
-def share_gpus(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity], fill: float) -> SharedGpus | None:
+def size_sharing_roles(
+    roles: Sequence[SizedRole], capacities: Mapping[str, Capacity], fill: float
+) -> SharedGpus | None:
     """Returns the roles at the most ample level that fits. Returns None if they overfill a GPU at every level."""
     for option in sharing_options(roles, capacities):
-        gpus = assign_to_gpus(option.roles, option.needs_gb)
-        if all(load_gb(gpu, option.needs_gb) <= fill * gpu_size_gb(gpu, capacities) for gpu in gpus):
+        gpus = pack_onto_shared_gpus(option.roles, option.needed_gb_by_role)
+        if all(total_gb_on_gpu(gpu, option.needed_gb_by_role) <= fill * gpu_size_gb(gpu, capacities) for gpu in gpus):
             with_caches = _with_caches(option, gpus, capacities, fill)
             return SharedGpus(_with_fractions(with_caches, gpus), gpu_count=len(gpus))
     return None
@@ -110,11 +117,11 @@ def sharing_options(roles: Sequence[SizedRole], capacities: Mapping[str, Capacit
     for may_offload in (False, True):
         for level in LEVELS:
             option = _at_level(roles, capacities, level, may_offload=may_offload)
-            if all(fits_on_host(role, capacities[str(role)]) for role in option.roles):
+            if all(offload_fits_on_host(role, capacities[str(role)]) for role in option.roles):
                 yield option
 
 
-def assign_to_gpus(roles: Sequence[SizedRole], needs_gb: Mapping[str, float]) -> list[RolesOnGpu]:
+def pack_onto_shared_gpus(roles: Sequence[SizedRole], needed_gb_by_role: Mapping[str, float]) -> list[RolesOnGpu]:
     """Returns the processes on each shared GPU.
 
     A process with a fraction goes to the first GPU that has that fraction free. The processes that have no fraction yet
@@ -122,19 +129,19 @@ def assign_to_gpus(roles: Sequence[SizedRole], needs_gb: Mapping[str, float]) ->
     """
 
     def size_of(role: SizedRole) -> tuple[float, float]:
-        fraction = role.gpus if must_share(role) else 0
-        return fraction, needs_gb[str(role)]
+        fraction = role.gpus_per_rank if has_gpu_fraction(role) else 0
+        return fraction, needed_gb_by_role[str(role)]
 
     largest_by_place = largest_in_each_place(roles, size_of)
     processes = []
     for role in roles:
         if largest_by_place[place_of(role)] is role:
-            processes.extend([role] * role.processes)
+            processes.extend([role] * role.workers_or_replicas)
 
     gpus: list[RolesOnGpu] = []
     processes_without_fraction = []
     for process in processes:
-        if must_share(process):
+        if has_gpu_fraction(process):
             _add_to_first_gpu_with_room(process, gpus)
         else:
             processes_without_fraction.append(process)
@@ -147,18 +154,18 @@ def assign_to_gpus(roles: Sequence[SizedRole], needs_gb: Mapping[str, float]) ->
     return gpus
 
 
-def with_memory_limits(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> list[SizedRole]:
+def with_limits_on_shared_gpus(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> list[SizedRole]:
     """Returns `roles`, with a `max_gpu_memory_gb` for each that shares its GPU with another process.
 
     The limit keeps a process out of the memory that the GPU's other processes are planned to take.
     """
-    sharing_roles = [role for role in roles if must_share(role)]
-    gb_by_role = {str(role): taken_gb(role, capacities[str(role)]) for role in sharing_roles}
+    sharing_roles = [role for role in roles if has_gpu_fraction(role)]
+    gb_by_role = {str(role): allocated_gb_per_rank(role, capacities[str(role)]) for role in sharing_roles}
     room_gb_by_place: dict[str, float] = {}
-    for gpu in assign_to_gpus(sharing_roles, gb_by_role):
+    for gpu in pack_onto_shared_gpus(sharing_roles, gb_by_role):
         if len(gpu) == 1:
             continue
-        spare_gb = gpu_size_gb(gpu, capacities) - load_gb(gpu, gb_by_role)
+        spare_gb = gpu_size_gb(gpu, capacities) - total_gb_on_gpu(gpu, gb_by_role)
         for role in gpu:
             place = place_of(role)
             room_gb = gb_by_role[str(role)] + spare_gb
@@ -169,8 +176,8 @@ def with_memory_limits(roles: Sequence[SizedRole], capacities: Mapping[str, Capa
     for role in roles:
         if place_of(role) in room_gb_by_place:
             # The limit is on torch's allocator, beside which the runtime, such as the CUDA context, has its own memory.
-            limit_gb = room_gb_by_place[place_of(role)] - runtime_gb(role)
-            role = role.sized(max_gpu_memory_gb=round(limit_gb, 1))
+            limit_gb = room_gb_by_place[place_of(role)] - runtime_overhead_gb(role)
+            role = role.with_sizes(max_gpu_memory_gb=round(limit_gb, 1))
         limited_roles.append(role)
     return limited_roles
 
@@ -180,14 +187,16 @@ def gpu_size_gb(gpu: RolesOnGpu, capacities: Mapping[str, Capacity]) -> float:
     return min(capacities[str(role)].gpu_gb for role in gpu)
 
 
-def load_gb(gpu: RolesOnGpu, gb_by_role: Mapping[str, float]) -> float:
+def total_gb_on_gpu(gpu: RolesOnGpu, gb_by_role: Mapping[str, float]) -> float:
     """Returns the memory that the processes on one GPU take together."""
     return sum(gb_by_role[str(role)] for role in gpu)
 
 
 def _add_to_first_gpu_with_room(process: SizedRole, gpus: list[RolesOnGpu]) -> None:
     for gpu in gpus:
-        if _claimed_fraction(gpu) + process.gpus <= 1 + ROUNDING_TOLERANCE:  # SLACK allows for rounding in the sum.
+        if (
+            _claimed_fraction(gpu) + process.gpus_per_rank <= 1 + ROUNDING_TOLERANCE
+        ):  # SLACK allows for rounding in the sum.
             gpu.append(process)
             return
     gpus.append([process])
@@ -195,7 +204,7 @@ def _add_to_first_gpu_with_room(process: SizedRole, gpus: list[RolesOnGpu]) -> N
 
 def _claimed_fraction(gpu: RolesOnGpu) -> float:
     """Returns the sum of the fractions of those processes on the GPU that have one already."""
-    return sum(role.gpus for role in gpu if must_share(role))
+    return sum(role.gpus_per_rank for role in gpu if has_gpu_fraction(role))
 
 
 def _at_level(
@@ -207,33 +216,37 @@ def _at_level(
     for role in roles:
         capacity = capacities[str(role)]
         if role.kind == "learner":
-            savings = activation_savings(role)[level.savings]
+            savings = savings_from_none_to_all(role)[level.savings]
             role = _with_offload_chosen(role, capacity, may_offload=may_offload)
-            role = role.sized(
+            role = role.with_sizes(
                 gradient_checkpointing=level.checkpointing, micro_batch_tokens=level.micro_batch_tokens, **savings
             )
-            gb_by_role[str(role)] = estimate_of(role).gb
+            gb_by_role[str(role)] = peak_memory_per_rank(role).total_gb
         else:
-            gb_by_role[str(role)] = least_taken_gb(role, capacity, level.contexts)
+            gb_by_role[str(role)] = min_allocated_gb_per_rank(role, capacity, level.cached_sequences)
         sized_roles.append(role)
 
     largest_by_place = largest_in_each_place(sized_roles, lambda role: gb_by_role[str(role)])
-    needs_gb = {}
+    needed_gb_by_role = {}
     for role in sized_roles:
         largest_role = largest_by_place[place_of(role)]
-        needs_gb[str(role)] = gb_by_role[str(largest_role)]
-    return SharingOption(sized_roles, needs_gb)
+        needed_gb_by_role[str(role)] = gb_by_role[str(largest_role)]
+    return SharingOption(sized_roles, needed_gb_by_role)
 
 
 def _with_offload_chosen(learner: SizedRole, capacity: Capacity, *, may_offload: bool) -> SizedRole:
     """Returns the learner with offload if that is pinned, or if it is allowed, possible, and saves GPU memory."""
-    with_offload = learner.sized(offload=True, zero=3)
-    if learner.pinned.get("offload"):
+    with_offload = learner.with_sizes(offload=True, zero=3)
+    if learner.pinned_settings.get("offload"):
         return with_offload
-    without_offload = learner.sized(offload=False, zero=0)
+    without_offload = learner.with_sizes(offload=False, zero=0)
     # The user may have pinned ZeRO stage 0, which cannot offload.
-    can_offload = with_offload.model.learner.zero > 0 and fits_on_host(with_offload, capacity)
-    if may_offload and can_offload and estimate_of(with_offload).gb < estimate_of(without_offload).gb:
+    can_offload = with_offload.model_settings.learner.zero > 0 and offload_fits_on_host(with_offload, capacity)
+    if (
+        may_offload
+        and can_offload
+        and peak_memory_per_rank(with_offload).total_gb < peak_memory_per_rank(without_offload).total_gb
+    ):
         return with_offload
     return without_offload
 
@@ -242,12 +255,14 @@ def _with_caches(
     option: SharingOption, gpus: list[RolesOnGpu], capacities: Mapping[str, Capacity], fill: float
 ) -> SharingOption:
     """Returns `option` with each GPU's spare memory given to its engines' caches, for equally many tokens each."""
-    needs_gb = dict(option.needs_gb)
+    needed_gb_by_role = dict(option.needed_gb_by_role)
     all_engines = [role for role in option.roles if role.kind == "engines"]
     # Engines whose settings fix their memory go first, so that the other engines can divide what is left.
-    all_engines.sort(key=has_pinned_memory, reverse=True)
+    all_engines.sort(key=has_fixed_cache_or_pinned_utilization, reverse=True)
     # An engine is removed from this table once it is sized, so that it gets no share of the remaining spare memory.
-    bytes_per_token = {str(engines): context_cache_bytes(engines) / engines.context for engines in all_engines}
+    bytes_per_token = {
+        str(engines): longest_sequence_cache_bytes(engines) / engines.max_sequence_tokens for engines in all_engines
+    }
 
     sized_engines = {}
     for engines in all_engines:
@@ -256,17 +271,17 @@ def _with_caches(
         for gpu in gpus:
             names_on_gpu = [str(role) for role in gpu]
             if name in names_on_gpu:
-                spare_gb = _usable_gb(gpu, capacities, fill) - load_gb(gpu, needs_gb)
+                spare_gb = _usable_gb(gpu, capacities, fill) - total_gb_on_gpu(gpu, needed_gb_by_role)
                 gpu_bytes_per_token = sum(bytes_per_token.get(name_on_gpu, 0) for name_on_gpu in names_on_gpu)
                 extra_gb_on_each_gpu.append(max(spare_gb, 0) * bytes_per_token[name] / gpu_bytes_per_token)
 
-        budget_gb = needs_gb[name] + min(extra_gb_on_each_gpu)  # All replicas have the same size.
-        sized_engines[name] = sized_within(engines, capacities[name], budget_gb, shares_gpu=True)
-        needs_gb[name] = taken_gb(sized_engines[name], capacities[name])
+        budget_gb = needed_gb_by_role[name] + min(extra_gb_on_each_gpu)  # All replicas have the same size.
+        sized_engines[name] = with_batch_and_cache_within(engines, capacities[name], budget_gb, shares_gpu=True)
+        needed_gb_by_role[name] = allocated_gb_per_rank(sized_engines[name], capacities[name])
         del bytes_per_token[name]
 
     roles = [sized_engines.get(str(role), role) for role in option.roles]
-    return SharingOption(roles, needs_gb)
+    return SharingOption(roles, needed_gb_by_role)
 
 
 def _usable_gb(gpu: RolesOnGpu, capacities: Mapping[str, Capacity], fill: float) -> float:
@@ -274,7 +289,7 @@ def _usable_gb(gpu: RolesOnGpu, capacities: Mapping[str, Capacity], fill: float)
 
     If all of them have pinned fractions, the rest of the GPU is left for another job, or for further replicas.
     """
-    are_all_pinned = all(must_share(role) for role in gpu)
+    are_all_pinned = all(has_gpu_fraction(role) for role in gpu)
     usable_fraction = _claimed_fraction(gpu) if are_all_pinned else 1
     return usable_fraction * fill * gpu_size_gb(gpu, capacities)
 
@@ -286,15 +301,17 @@ def _with_fractions(option: SharingOption, gpus: list[RolesOnGpu]) -> list[Sized
     to its role's memory, so that Ray's accounting reflects how the GPU is really used.
     """
     # A role takes over the pinned fraction of another role that has the same place.
-    fraction_by_place = {place_of(role): role.gpus for role in option.roles if must_share(role)}
+    fraction_by_place = {place_of(role): role.gpus_per_rank for role in option.roles if has_gpu_fraction(role)}
     for gpu in gpus:
-        roles_without_fraction = [role for role in gpu if not must_share(role)]
+        roles_without_fraction = [role for role in gpu if not has_gpu_fraction(role)]
         # One thousandth is held back for each role, so that the fractions still fit once they are rounded up.
         free_fraction = 1 - _claimed_fraction(gpu) - FRACTION_STEP * len(roles_without_fraction)
         for role in roles_without_fraction:
             exact_fraction = (
-                free_fraction * option.needs_gb[str(role)] / load_gb(roles_without_fraction, option.needs_gb)
+                free_fraction
+                * option.needed_gb_by_role[str(role)]
+                / total_gb_on_gpu(roles_without_fraction, option.needed_gb_by_role)
             )
             steps = math.ceil(exact_fraction / FRACTION_STEP)
             fraction_by_place[place_of(role)] = round(steps * FRACTION_STEP, FRACTION_DECIMALS)
-    return [role.sized(gpus=fraction_by_place[place_of(role)]) for role in option.roles]
+    return [role.with_sizes(gpus=fraction_by_place[place_of(role)]) for role in option.roles]

@@ -15,7 +15,7 @@ from raylrl.sizing.roles import SizedRole, largest_in_each_place
 from raylrl.sizing.sharing import SharedGpus
 from raylrl.sizing.step_time import RoleTime, StepTimer
 from raylrl.sizing.whole_gpus import WholeGpuSizer, whole_gpu_count
-from raylrl.sizing.work import minibatches
+from raylrl.sizing.work import updates_per_pass
 
 GROWTH_DIVISOR = 8  # A large role grows by an eighth at a time, which keeps the plan for a large cluster quick.
 
@@ -33,11 +33,11 @@ class Offer:
 
 
 @dataclass
-class SpareGpuDealer:
+class SpareGpuAllocator:
     """Grows roles greedily, a few GPUs at a time."""
 
     hardware: Hardware
-    cpu_resources: Sequence[Resources]
+    cpu_role_resources: Sequence[Resources]
     """The needs of the roles without a GPU, which must find room on the same nodes."""
     sizer: WholeGpuSizer
     timer: StepTimer
@@ -46,19 +46,19 @@ class SpareGpuDealer:
     _timed_roles: dict[tuple[str, int, int], tuple[SizedRole, RoleTime]] = field(default_factory=dict, init=False)
     """A cache of sized and timed roles. Its keys are a role's name, its tensor parallelism, and its process count."""
 
-    def deal(self, whole_roles: list[SizedRole], shared: SharedGpus) -> list[SizedRole]:
+    def grow_roles(self, whole_roles: list[SizedRole], shared: SharedGpus) -> list[SizedRole]:
         """Returns `whole_roles`, which come on their fewest GPUs, with the spare GPUs and with all their sizes."""
         counts = self._grown_counts(whole_roles, shared, checks_nodes=False)
         # Enough GPUs in total do not guarantee that every process finds a suitable node. Checking the nodes for every
         # offer is slow, so it is done only if the quick result does not fit.
-        if node_shortfall(self.hardware, [*whole_roles, *shared.roles], self.cpu_resources, counts):
+        if describe_node_shortfall(self.hardware, [*whole_roles, *shared.roles], self.cpu_role_resources, counts):
             counts = self._grown_counts(whole_roles, shared, checks_nodes=True)
-        return [self.sizer.with_processes(role, counts[str(role)]) for role in whole_roles]
+        return [self.sizer.with_workers_or_replicas(role, counts[str(role)]) for role in whole_roles]
 
     def _grown_counts(self, whole_roles: list[SizedRole], shared: SharedGpus, *, checks_nodes: bool) -> Counts:
         """Returns the roles' counts after taking the best offer again and again, until no role can grow."""
         all_roles = [*whole_roles, *shared.roles]
-        counts = {str(role): role.processes for role in whole_roles}
+        counts = {str(role): role.workers_or_replicas for role in whole_roles}
         spare_gpus = self.hardware.gpus - shared.gpu_count - whole_gpu_count(whole_roles)
         while True:
             offers = []
@@ -66,9 +66,11 @@ class SpareGpuDealer:
                 count = counts[str(role)]
                 for added_processes in self._additions(role, count, spare_gpus, in_smallest_steps=checks_nodes):
                     new_counts = counts | {str(role): count + added_processes}
-                    if checks_nodes and node_shortfall(self.hardware, all_roles, self.cpu_resources, new_counts):
+                    if checks_nodes and describe_node_shortfall(
+                        self.hardware, all_roles, self.cpu_role_resources, new_counts
+                    ):
                         continue
-                    offers.append(Offer(new_counts, added_gpus=added_processes * role.width))
+                    offers.append(Offer(new_counts, added_gpus=added_processes * role.tensor_parallel))
             if not offers:
                 return counts
             best_offer = self._best_offer(offers, whole_roles, shared.roles, counts)
@@ -82,8 +84,8 @@ class SpareGpuDealer:
         learner first reaches a second node.
         """
         # A role grows in units: a replica, or a whole sequence-parallel group of workers.
-        processes_per_unit = role.model.learner.sequence_parallel if role.kind == "learner" else 1
-        most_added_processes = min(spare_gpus // role.width, self._most_useful_processes(role) - count)
+        processes_per_unit = role.model_settings.learner.sequence_parallel if role.kind == "learner" else 1
+        most_added_processes = min(spare_gpus // role.tensor_parallel, self._most_useful_processes(role) - count)
         most_added_units = most_added_processes // processes_per_unit
         if most_added_units < 1:
             return []
@@ -94,18 +96,18 @@ class SpareGpuDealer:
 
     def _most_useful_processes(self, role: SizedRole) -> int:
         """Returns the most workers or replicas that the role may have, and that a step can keep busy."""
-        settings = role.settings
-        work = self.timer.work
+        settings = role.job_settings
+        workload = self.timer.workload
         if role.kind == "learner":
-            if "workers" in role.pinned or not role.is_policy:
-                return role.processes
-            replies_per_step = settings.batch.prompts * work.group_learned(role).size
-            return replies_per_step // minibatches(role)  # Each worker needs a reply to learn from in each update.
-        if role.kind == "scorer" or not work.groups_served(role):
-            return role.processes
+            if "workers" in role.pinned_settings or not role.is_policy:
+                return role.workers_or_replicas
+            replies_per_step = settings.batch.prompts * workload.group_learned_per_row(role).size
+            return replies_per_step // updates_per_pass(role)  # Each worker needs a reply to learn from in each update.
+        if role.kind == "scorer" or not workload.groups_served_per_row(role):
+            return role.workers_or_replicas
         # If the user gave a range of replicas, the role starts with the fewest, and its further GPUs stay free for it.
-        if "replicas" in role.pinned:
-            return role.model.max_replicas
+        if "replicas" in role.pinned_settings:
+            return role.model_settings.max_replicas
 
         rows_at_once = settings.rollout.concurrency
         if self.has_policy:
@@ -149,30 +151,33 @@ class SpareGpuDealer:
             sized_role, role_time = self._sized_and_timed(role, counts[str(role)])
             sized_roles.append(sized_role)
             role_times[str(role)] = role_time
-        all_roles_s = sum(time.steady_s for time in role_times.values())
+        all_roles_s = sum(time.pipelined_s for time in role_times.values())
         return self.timer.step_s(sized_roles, role_times), all_roles_s
 
     def _sized_and_timed(self, role: SizedRole, count: int) -> tuple[SizedRole, RoleTime]:
-        key = (str(role), role.width, count)
+        key = (str(role), role.tensor_parallel, count)
         if key not in self._timed_roles:
-            sized_role = self.sizer.with_processes(role, count)
+            sized_role = self.sizer.with_workers_or_replicas(role, count)
             self._timed_roles[key] = (sized_role, self.timer.role_time(sized_role, replicas=count))
         return self._timed_roles[key]
 
 
-def node_shortfall(
-    hardware: Hardware, roles: Sequence[SizedRole], cpu_resources: Sequence[Resources], counts: Counts | None = None
+def describe_node_shortfall(
+    hardware: Hardware,
+    roles: Sequence[SizedRole],
+    cpu_role_resources: Sequence[Resources],
+    counts: Counts | None = None,
 ) -> str | None:
     """Returns a sentence on the first role that finds no room on the nodes, or None if all find room.
 
     A role in `counts` is tried with that many processes. Of roles that never run together, only the larger is tried.
     """
     counts = counts or {}
-    largest_by_place = largest_in_each_place(roles, lambda role: role.gpus * role.processes)
+    largest_by_place = largest_in_each_place(roles, lambda role: role.gpus_per_rank * role.workers_or_replicas)
     gpu_resources = []
     for role in largest_by_place.values():
-        gpu_resources.append(replace(role.resources, count=counts.get(str(role), role.processes)))
-    return hardware.shortfall([*gpu_resources, *cpu_resources])
+        gpu_resources.append(replace(role.ray_resources, count=counts.get(str(role), role.workers_or_replicas)))
+    return hardware.shortfall([*gpu_resources, *cpu_role_resources])
 
 
 def _unevenness(offer: Offer) -> int:

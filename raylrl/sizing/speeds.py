@@ -16,7 +16,7 @@ class GpuKind:
 
     name: str
     """The name of Ray's accelerator type, with the size after a hyphen if there are several."""
-    gb: float
+    memory_gb: float
     """The size of the GPU's memory."""
     flops_per_s: float
     """The speed of dense bf16 products."""
@@ -42,10 +42,10 @@ GPU_KINDS = (
     GpuKind("B200", 180, 2250e12, 8e12, 900e9, 50e9),
 )
 HOST_LINK_BYTES_PER_S = 20e9  # This is about what PCIe 4 carries between a GPU and its host's memory.
-ALL_REDUCE_LAPS = 2  # An all-reduce goes around the ring of GPUs once to sum, and once more to share.
+RING_PASSES_PER_ALL_REDUCE = 2  # An all-reduce goes around the ring of GPUs once to sum, and once more to share.
 
 
-def gpu_kind(gpu_gb: float, accelerator: str | None, nodes: Sequence[Node]) -> GpuKind:
+def identify_gpu_kind(gpu_gb: float, accelerator: str | None, nodes: Sequence[Node]) -> GpuKind:
     """Returns the kind of GPU that a learner or an engine will run on.
 
     That is the kind that the `accelerator` setting names, or else the kind that Ray reports for `nodes`. If several
@@ -66,7 +66,7 @@ def gpu_kind(gpu_gb: float, accelerator: str | None, nodes: Sequence[Node]) -> G
             named_kinds.append(kind)
 
     def size_mismatch(kind: GpuKind) -> float:
-        return abs(math.log(kind.gb / gpu_gb))  # Half the size is as far off as twice the size.
+        return abs(math.log(kind.memory_gb / gpu_gb))  # Half the size is as far off as twice the size.
 
     return min(named_kinds or GPU_KINDS, key=size_mismatch)
 
@@ -81,7 +81,7 @@ class Pace:
     """The share of its memory's bandwidth that is reached."""
     links: float
     """The share of a link's or the network's bandwidth that is reached."""
-    overlap: float
+    traffic_overlap: float
     """How well a learner's traffic overlaps its arithmetic: 0 for not at all, and 1 for as much as possible."""
     delays: float
     """A factor on all other times, which are fixed latencies and the host's work."""
@@ -89,42 +89,42 @@ class Pace:
 
 # The usual pace gives a step's most likely time, and the other two give the range around it. These are round
 # numbers, which docs/memory.md compares with published step times.
-FAST = Pace(arithmetic=0.6, memory=0.85, links=0.8, overlap=1.0, delays=0.6)
-USUAL = Pace(arithmetic=0.4, memory=0.6, links=0.5, overlap=0.5, delays=1.0)
-SLOW = Pace(arithmetic=0.2, memory=0.35, links=0.25, overlap=0.0, delays=2.0)
+FAST_PACE = Pace(arithmetic=0.6, memory=0.85, links=0.8, traffic_overlap=1.0, delays=0.6)
+USUAL_PACE = Pace(arithmetic=0.4, memory=0.6, links=0.5, traffic_overlap=0.5, delays=1.0)
+SLOW_PACE = Pace(arithmetic=0.2, memory=0.35, links=0.25, traffic_overlap=0.0, delays=2.0)
 
 
 @dataclass(frozen=True)
 class Speeds:
     """Turns an amount of work into the seconds that one GPU takes for it."""
 
-    kind: GpuKind
+    gpu_kind: GpuKind
     gpus_per_node: int
-    pace: Pace = USUAL
+    pace: Pace = USUAL_PACE
 
     def arithmetic_s(self, flops: float) -> float:
         """Returns the time to compute `flops`."""
-        return flops / (self.kind.flops_per_s * self.pace.arithmetic)
+        return flops / (self.gpu_kind.flops_per_s * self.pace.arithmetic)
 
-    def memory_s(self, size: float) -> float:
+    def memory_access_s(self, size: float) -> float:
         """Returns the time to read or write `size` bytes of the GPU's own memory."""
-        return size / (self.kind.memory_bytes_per_s * self.pace.memory)
+        return size / (self.gpu_kind.memory_bytes_per_s * self.pace.memory)
 
-    def ring_s(self, size: float, gpus: int) -> float:
+    def ring_pass_s(self, size: float, gpus: int) -> float:
         """Returns the time to pass `size` bytes once around a ring of `gpus`, as an all-gather does."""
-        bytes_per_s = self.kind.link_bytes_per_s
+        bytes_per_s = self.gpu_kind.link_bytes_per_s
         if gpus > self.gpus_per_node:  # Between nodes, NCCL uses the network adapters of all of a node's GPUs.
-            node_network_bytes_per_s = self.gpus_per_node * self.kind.network_bytes_per_s
+            node_network_bytes_per_s = self.gpus_per_node * self.gpu_kind.network_bytes_per_s
             bytes_per_s = min(bytes_per_s, node_network_bytes_per_s)
         received_bytes = size * (gpus - 1) / gpus  # Each GPU has its own part already.
         return received_bytes / (bytes_per_s * self.pace.links)
 
     def broadcast_s(self, size: float, *, leaves_node: bool) -> float:
         """Returns the time to send `size` bytes to any number of other GPUs, which pass the bytes on."""
-        bytes_per_s = self.kind.network_bytes_per_s if leaves_node else self.kind.link_bytes_per_s
+        bytes_per_s = self.gpu_kind.network_bytes_per_s if leaves_node else self.gpu_kind.link_bytes_per_s
         return size / (bytes_per_s * self.pace.links)
 
-    def host_link_s(self, size: float) -> float:
+    def host_copy_s(self, size: float) -> float:
         """Returns the time to copy `size` bytes between the GPU and its host's memory."""
         return self.delay_s(size / HOST_LINK_BYTES_PER_S)
 

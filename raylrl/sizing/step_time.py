@@ -12,15 +12,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from raylrl.cluster.gpu_memory import GB
-from raylrl.sizing.capacity import Capacity, cache_gb, taken_gb
+from raylrl.sizing.capacity import Capacity, allocated_gb_per_rank, kv_cache_gb
 from raylrl.sizing.engine_time import ReplicaTimer
-from raylrl.sizing.learner_time import learning_s
-from raylrl.sizing.memory import sleeping_bytes
+from raylrl.sizing.learner_time import learner_step_s
+from raylrl.sizing.memory import bytes_moved_on_sleep
 from raylrl.sizing.precision import bytes_per_element
-from raylrl.sizing.roles import SizedRole, total_role_gpus
-from raylrl.sizing.sharing import RolesOnGpu, assign_to_gpus, must_share
-from raylrl.sizing.speeds import FAST, SLOW, USUAL, Pace, Speeds
-from raylrl.sizing.work import Work
+from raylrl.sizing.roles import SizedRole, total_gpus_side_by_side
+from raylrl.sizing.sharing import RolesOnGpu, has_gpu_fraction, pack_onto_shared_gpus
+from raylrl.sizing.speeds import FAST_PACE, SLOW_PACE, USUAL_PACE, Pace, Speeds
+from raylrl.sizing.work import Workload
 from raylrl.sync.routes import choose_transport
 
 TURN_OVERHEAD_S = 1  # For a role to go to sleep and to wake, apart from moving its tensors.
@@ -34,9 +34,9 @@ LOADED_BYTES_PER_S = 20e9
 class RoleTime:
     """How long one role works on a step."""
 
-    alone_s: float
+    latency_s: float
     """The time from the first of a step's rows to the last, if the role has no other rows to work on."""
-    steady_s: float
+    pipelined_s: float
     """The time for each step, if the role may also work on the rows of the later steps that `staleness` lets start."""
 
 
@@ -44,37 +44,37 @@ class RoleTime:
 class StepTime:
     """The estimated time of a whole step."""
 
-    seconds: float
+    likely_s: float
     """The most likely time."""
     least_s: float
     """The time if the hardware is used very well."""
     most_s: float
     """The time if the hardware is used badly."""
-    longest_replies_s: float
+    with_longest_replies_s: float
     """The most likely time if every reply ran to its limit."""
-    parts: Mapping[str, float]
+    seconds_by_part: Mapping[str, float]
     """The seconds of each role, of the syncs and of the changes of turn. Roles that run side by side may overlap."""
 
 
-def rounded(estimate: float) -> str:
+def format_two_digits(estimate: float) -> str:
     """Returns `estimate` with two significant digits, as no estimate is good for more. 1234.5 gives "1,200"."""
     two_digits = float(f"{estimate:.2g}")
     return f"{two_digits:,.10g}"
 
 
-def step_time(
-    roles: Sequence[SizedRole], capacities: Mapping[str, Capacity], work: Work, *, in_turns: bool
+def estimate_step_time(
+    roles: Sequence[SizedRole], capacities: Mapping[str, Capacity], workload: Workload, *, in_turns: bool
 ) -> StepTime:
     """Returns the time of a step. Evaluations, checkpoints and roles without a GPU are not counted."""
-    timer = StepTimer(capacities, work, in_turns)
-    longest_lengths = replace(work.lengths, reply_share=1)  # Every reply runs to `max_tokens`.
-    work_with_longest_replies = replace(work, lengths=longest_lengths)
+    timer = StepTimer(capacities, workload, in_turns)
+    longest_lengths = replace(workload.lengths, mean_reply_share=1)  # Every reply runs to `max_tokens`.
+    workload_with_longest_replies = replace(workload, lengths=longest_lengths)
     return StepTime(
-        seconds=timer.step_s(roles),
-        least_s=replace(timer, pace=FAST).step_s(roles),
-        most_s=replace(timer, pace=SLOW).step_s(roles),
-        longest_replies_s=replace(timer, work=work_with_longest_replies).step_s(roles),
-        parts=timer.parts(roles),
+        likely_s=timer.step_s(roles),
+        least_s=replace(timer, pace=FAST_PACE).step_s(roles),
+        most_s=replace(timer, pace=SLOW_PACE).step_s(roles),
+        with_longest_replies_s=replace(timer, workload=workload_with_longest_replies).step_s(roles),
+        seconds_by_part=timer.seconds_by_part(roles),
     )
 
 
@@ -84,36 +84,36 @@ class StepTimer:
 
     capacities: Mapping[str, Capacity]
     """The hardware of each role, by `str(role)`."""
-    work: Work
+    workload: Workload
     in_turns: bool = False
-    pace: Pace = USUAL
+    pace: Pace = USUAL_PACE
 
     def step_s(self, roles: Sequence[SizedRole], role_times: Mapping[str, RoleTime] | None = None) -> float:
         """Returns the time of a step. A caller that has each role's `role_time` already may pass `role_times`."""
         if self.in_turns:
-            return sum(self.parts(roles).values())
+            return sum(self.seconds_by_part(roles).values())
         if not role_times:
             role_times = {str(role): self.role_time(role) for role in roles}
 
         # A row passes through the roles one after the other, and only so many steps' rows are under way at once.
-        steps_at_once = self.work.settings.staleness + 1
-        latency_bound_s = sum(time.alone_s for time in role_times.values()) / steps_at_once
+        steps_at_once = self.workload.settings.staleness + 1
+        latency_bound_s = sum(time.latency_s for time in role_times.values()) / steps_at_once
         # A step also takes no less than its busiest role does, or than all the roles on one shared GPU do together.
         lower_bounds_s = [latency_bound_s]
         for time in role_times.values():
-            lower_bounds_s.append(time.steady_s)
+            lower_bounds_s.append(time.pipelined_s)
         for gpu_roles in self._shared_gpus(roles):
-            lower_bounds_s.append(sum(role_times[str(role)].steady_s for role in gpu_roles))
+            lower_bounds_s.append(sum(role_times[str(role)].pipelined_s for role in gpu_roles))
         return max(lower_bounds_s) + self._syncs_s(roles)
 
-    def parts(self, roles: Sequence[SizedRole]) -> dict[str, float]:
+    def seconds_by_part(self, roles: Sequence[SizedRole]) -> dict[str, float]:
         """Returns the seconds of each part of a step, by the part's name. Parts that take no time are left out."""
         seconds_by_part = {}
         for role in roles:
             time = self.role_time(role)
             # A policy's replies may go on over several turns. Any other role must finish the oldest step's rows within
             # a single turn.
-            seconds_by_part[str(role)] = time.steady_s if self.in_turns and role.is_policy else time.alone_s
+            seconds_by_part[str(role)] = time.pipelined_s if self.in_turns and role.is_policy else time.latency_s
         seconds_by_part["syncs"] = self._syncs_s(roles)
         if self.in_turns:
             working_roles = [role for role in roles if seconds_by_part[str(role)]]
@@ -123,16 +123,16 @@ class StepTimer:
     def role_time(self, role: SizedRole, replicas: int | None = None) -> RoleTime:
         """Returns how long `role` works on a step. `replicas` defaults to the fewest that the role may have."""
         if role.kind != "learner":
-            return self._replicas_time(role, replicas or role.processes)
+            return self._replicas_time(role, replicas or role.workers_or_replicas)
         if not role.is_policy:  # A reward model's learner has ended before the first step.
-            return RoleTime(alone_s=0, steady_s=0)
-        seconds = learning_s(role, self.work, self._speeds(role))
-        return RoleTime(alone_s=seconds, steady_s=seconds)
+            return RoleTime(latency_s=0, pipelined_s=0)
+        seconds = learner_step_s(role, self.workload, self._speeds(role))
+        return RoleTime(latency_s=seconds, pipelined_s=seconds)
 
     def _replicas_time(self, role: SizedRole, replicas: int) -> RoleTime:
         """Returns the time of engines or a scorer, whose `replicas` divide a step's rows evenly."""
-        settings = role.settings
-        cache_bytes = cache_gb(role, self.capacities[str(role)]) * GB if role.is_vllm else 0
+        settings = role.job_settings
+        cache_bytes = kv_cache_gb(role, self.capacities[str(role)]) * GB if role.is_vllm else 0
         replica = ReplicaTimer(role, self._speeds(role), cache_bytes)
 
         steps_at_once = settings.staleness + 1
@@ -141,58 +141,60 @@ class StepTimer:
         rows_at_once_alone = min(rows_per_step, most_rows_at_once)
         rows_at_once_steady = min(steps_at_once * rows_per_step, most_rows_at_once)
 
-        alone_s = 0.0
+        latency_s = 0.0
         busy_s = 0.0  # This leaves out the wait for the longest reply, as the rows of later steps keep the batch full.
-        for group in self.work.groups_served(role):
-            alone_s += replica.busy_s(group, rows_per_step, rows_at_once_alone) + replica.tail_s(group)
-            busy_s += replica.busy_s(group, rows_per_step, rows_at_once_steady)
-        return RoleTime(alone_s=alone_s, steady_s=max(busy_s, alone_s / steps_at_once))
+        for group in self.workload.groups_served_per_row(role):
+            latency_s += replica.prefill_and_decode_s(
+                group, rows_per_step, rows_at_once_alone
+            ) + replica.longest_reply_tail_s(group)
+            busy_s += replica.prefill_and_decode_s(group, rows_per_step, rows_at_once_steady)
+        return RoleTime(latency_s=latency_s, pipelined_s=max(busy_s, latency_s / steps_at_once))
 
     def _speeds(self, role: SizedRole) -> Speeds:
         capacity = self.capacities[str(role)]
-        return Speeds(capacity.kind, capacity.gpus_per_node, self.pace)
+        return Speeds(capacity.gpu_kind, capacity.gpus_per_node, self.pace)
 
     def _shared_gpus(self, roles: Sequence[SizedRole]) -> list[RolesOnGpu]:
         """Returns the roles on each GPU that is divided into fractions."""
-        sharing_roles = [role for role in roles if must_share(role)]
-        gb_by_role = {str(role): taken_gb(role, self.capacities[str(role)]) for role in sharing_roles}
-        return assign_to_gpus(sharing_roles, gb_by_role)
+        sharing_roles = [role for role in roles if has_gpu_fraction(role)]
+        gb_by_role = {str(role): allocated_gb_per_rank(role, self.capacities[str(role)]) for role in sharing_roles}
+        return pack_onto_shared_gpus(sharing_roles, gb_by_role)
 
     def _turn_change_s(self, role: SizedRole) -> float:
         """Returns the time for `role` to move its tensors to the host after its turn, and back before the next."""
         speeds = self._speeds(role)
-        return speeds.delay_s(TURN_OVERHEAD_S) + speeds.host_link_s(2 * sleeping_bytes(role))
+        return speeds.delay_s(TURN_OVERHEAD_S) + speeds.host_copy_s(2 * bytes_moved_on_sleep(role))
 
     def _syncs_s(self, roles: Sequence[SizedRole]) -> float:
         """Returns a step's share of all policies' syncs. A learner and its engines both stand still during a sync."""
-        learners_by_policy = {role.name: role for role in roles if role.is_policy and role.kind == "learner"}
+        learners_by_policy = {role.model_name: role for role in roles if role.is_policy and role.kind == "learner"}
         seconds = 0.0
         for role in roles:
-            if role.kind == "engines" and role.name in learners_by_policy:
-                seconds += self._sync_s(learners_by_policy[role.name], role, roles)
-        return seconds / self.work.settings.sync.every
+            if role.kind == "engines" and role.model_name in learners_by_policy:
+                seconds += self._sync_s(learners_by_policy[role.model_name], role, roles)
+        return seconds / self.workload.settings.sync.every
 
     def _sync_s(self, learner: SizedRole, engines: SizedRole, all_roles: Sequence[SizedRole]) -> float:
         """Returns the time of one sync from `learner` to `engines`."""
         speeds = self._speeds(learner)
-        weight_bytes = bytes_per_element(learner) * learner.shape.trained
+        weight_bytes = bytes_per_element(learner) * learner.shape.trained_parameters
         loading_s = speeds.delay_s(SYNC_OVERHEAD_S + weight_bytes / LOADED_BYTES_PER_S)
         gathering_s = 0.0
-        if learner.model.learner.zero == 3:  # Each worker has only a shard of the weights that are to be sent.
-            gathering_s = speeds.ring_s(weight_bytes, gpus=learner.processes)
+        if learner.model_settings.learner.zero == 3:  # Each worker has only a shard of the weights that are to be sent.
+            gathering_s = speeds.ring_pass_s(weight_bytes, gpus=learner.workers_or_replicas)
 
         # The transport, such as NCCL or CUDA IPC, depends on the sizes of both roles, so their settings are combined.
-        model = engines.model.model_copy(update={"learner": learner.model.learner})
+        model = engines.model_settings.model_copy(update={"learner": learner.model_settings.learner})
         is_on_learner_gpu = self._are_on_learner_gpus(engines, learner, all_roles)
         transport = choose_transport(model, is_on_learner_gpu=is_on_learner_gpu)
-        leaves_node = total_role_gpus(all_roles) > speeds.gpus_per_node
+        leaves_node = total_gpus_side_by_side(all_roles) > speeds.gpus_per_node
         return loading_s + gathering_s + transport.transfer_s(weight_bytes, speeds, leaves_node=leaves_node)
 
     def _are_on_learner_gpus(self, engines: SizedRole, learner: SizedRole, all_roles: Sequence[SizedRole]) -> bool:
         """Returns whether every replica of `engines` is on a GPU that `learner` is on too."""
         if self.in_turns:
-            return engines.processes * engines.width <= learner.processes
-        if not must_share(engines):
+            return engines.workers_or_replicas * engines.tensor_parallel <= learner.workers_or_replicas
+        if not has_gpu_fraction(engines):
             return False
         for gpu_roles in self._shared_gpus(all_roles):
             names_on_gpu = {str(role) for role in gpu_roles}

@@ -11,15 +11,26 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from raylrl.cluster.hardware import Hardware
-from raylrl.sizing.capacity import FILLS, HIGHEST_FILL, Capacity, fits_on_host, has_pinned_memory
-from raylrl.sizing.engine_options import AMPLE_CONTEXTS, least_taken_gb, sized_within, tensor_parallel_sizes
+from raylrl.sizing.capacity import (
+    FILLS,
+    HIGHEST_FILL,
+    Capacity,
+    has_fixed_cache_or_pinned_utilization,
+    offload_fits_on_host,
+)
+from raylrl.sizing.engine_options import (
+    AMPLE_CACHED_SEQUENCES,
+    min_allocated_gb_per_rank,
+    possible_tensor_parallel_sizes,
+    with_batch_and_cache_within,
+)
 from raylrl.sizing.learner_options import (
     SEQUENCE_PARALLEL_SIZES,
     lean_learner_options,
     learner_options_by_savings,
-    worker_counts,
+    possible_worker_counts,
 )
-from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.memory import peak_memory_per_rank
 from raylrl.sizing.roles import SizedRole, largest_in_each_place
 from raylrl.sizing.step_time import StepTimer
 
@@ -39,34 +50,36 @@ class WholeGpuSizer:
     """The memory that each role can count on, by `str(role)`."""
     timer: StepTimer
 
-    def on_fewest_gpus(self, role: SizedRole, contexts: int, fill: float) -> SizedRole | None:
+    def on_fewest_gpus(self, role: SizedRole, cached_sequences: int, fill: float) -> SizedRole | None:
         """Returns the role with the fewest workers, or the least tensor parallelism, that fit. None if nothing fits."""
-        role = role.sized(gpus=1)
+        role = role.with_sizes(gpus=1)
         if role.kind == "learner":
             return self._with_fewest_workers(role, fill)
         capacity = self.capacities[str(role)]
-        for size in tensor_parallel_sizes(role, capacity, self.hardware):
-            option = role.sized(tensor_parallel=size) if role.is_vllm else role
-            if least_taken_gb(option, capacity, contexts) <= serving_budget_gb(option, capacity, fill):
+        for size in possible_tensor_parallel_sizes(role, capacity, self.hardware):
+            option = role.with_sizes(tensor_parallel=size) if role.is_vllm else role
+            if min_allocated_gb_per_rank(option, capacity, cached_sequences) <= engine_or_scorer_budget_gb(
+                option, capacity, fill
+            ):
                 return option
         return None
 
-    def with_processes(self, role: SizedRole, count: int) -> SizedRole:
+    def with_workers_or_replicas(self, role: SizedRole, count: int) -> SizedRole:
         """Returns a role from `on_fewest_gpus` with `count` workers or replicas, and with all its other sizes."""
         if role.kind == "learner":
             return self._learner_with_workers(role, count)
-        role = role.sized(replicas=count)
+        role = role.with_sizes(replicas=count)
         capacity = self.capacities[str(role)]
-        budget_gb = serving_budget_gb(role, capacity, _fill_for_serving(role, capacity))
-        return sized_within(role, capacity, budget_gb, shares_gpu=False)
+        budget_gb = engine_or_scorer_budget_gb(role, capacity, _fill_for_serving(role, capacity))
+        return with_batch_and_cache_within(role, capacity, budget_gb, shares_gpu=False)
 
     def _with_fewest_workers(self, learner: SizedRole, fill: float) -> SizedRole | None:
-        counts = worker_counts(learner, self.hardware.gpus)
+        counts = possible_worker_counts(learner, self.hardware.gpus)
         # To try every count on a large cluster is slow, so a few counts first show whether any count can fit.
-        if not any(self._can_fit(learner.sized(workers=count), fill) for count in _leanest_counts(counts)):
+        if not any(self._can_fit(learner.with_sizes(workers=count), fill) for count in _leanest_counts(counts)):
             return None
         for count in counts:
-            option = learner.sized(workers=count)
+            option = learner.with_sizes(workers=count)
             if self._can_fit(option, fill):
                 return option
         return None
@@ -78,11 +91,13 @@ class WholeGpuSizer:
         second worker adds a buffer.
         """
         for fill in FILLS:
-            for workers in range(most_workers, learner.processes - 1, -1):
-                fastest = self._fastest_learner(learner.sized(workers=workers), fill)
+            for workers in range(most_workers, learner.workers_or_replicas - 1, -1):
+                fastest = self._fastest_learner(learner.with_sizes(workers=workers), fill)
                 if fastest:
                     return fastest
-        raise AssertionError(f"The {learner} was found to fit with {learner.processes} workers, and does not.")
+        raise AssertionError(
+            f"The {learner} was found to fit with {learner.workers_or_replicas} workers, and does not."
+        )
 
     def _fastest_learner(self, learner: SizedRole, fill: float) -> SizedRole | None:
         """Returns the fastest option among those that fit with the fewest savings, or None if no option fits.
@@ -92,7 +107,7 @@ class WholeGpuSizer:
         for options in learner_options_by_savings(learner):
             fitting_options = [option for option in options if self._fits(option, fill)]
             if fitting_options:
-                return first_of_fastest(fitting_options, lambda option: self.timer.role_time(option).alone_s)
+                return first_tied_for_fastest(fitting_options, lambda option: self.timer.role_time(option).latency_s)
         return None
 
     def _can_fit(self, learner: SizedRole, fill: float) -> bool:
@@ -101,32 +116,34 @@ class WholeGpuSizer:
 
     def _fits(self, learner: SizedRole, fill: float) -> bool:
         capacity = self.capacities[str(learner)]
-        return estimate_of(learner).gb <= capacity.room_gb(fill) and fits_on_host(learner, capacity)
+        return peak_memory_per_rank(learner).total_gb <= capacity.allowed_gpu_gb(fill) and offload_fits_on_host(
+            learner, capacity
+        )
 
 
 def whole_gpu_count(roles: Sequence[SizedRole]) -> int:
     """Returns the GPUs that roles with whole GPUs take in all. Of roles that never run together, the larger counts."""
 
     def gpus_of(role: SizedRole) -> int:
-        return role.processes * role.width
+        return role.workers_or_replicas * role.tensor_parallel
 
     largest_roles = largest_in_each_place(roles, gpus_of).values()
     return sum(gpus_of(role) for role in largest_roles)
 
 
-def serving_budget_gb(role: SizedRole, capacity: Capacity, fill: float) -> float:
+def engine_or_scorer_budget_gb(role: SizedRole, capacity: Capacity, fill: float) -> float:
     """Returns the memory that an engine or a scorer may take on a GPU that it has to itself."""
-    if has_pinned_memory(role):
+    if has_fixed_cache_or_pinned_utilization(role):
         if fill == HIGHEST_FILL:  # A size that the user has set may fill more of the GPU than a plan would.
-            return capacity.room_gb(fill=1)
-        return capacity.room_gb(fill)
+            return capacity.allowed_gpu_gb(fill=1)
+        return capacity.allowed_gpu_gb(fill)
     # The buffers that receive new weights exist only while the engine is idle, so they may use the memory that `fill`
     # leaves free.
-    sync_buffers_gb = estimate_of(role).parts.get("buffers", 0) if role.is_vllm else 0
-    return min(capacity.room_gb(fill) + sync_buffers_gb, capacity.room_gb(HIGHEST_FILL))
+    sync_buffers_gb = peak_memory_per_rank(role).gb_by_part.get("buffers", 0) if role.is_vllm else 0
+    return min(capacity.allowed_gpu_gb(fill) + sync_buffers_gb, capacity.allowed_gpu_gb(HIGHEST_FILL))
 
 
-def first_of_fastest(options: Sequence[Option], seconds_of: Callable[[Option], float]) -> Option:
+def first_tied_for_fastest(options: Sequence[Option], seconds_of: Callable[[Option], float]) -> Option:
     """Returns the first of `options` that is as fast as any, as far as the estimate can tell."""
     times_s = [seconds_of(option) for option in options]
     slowest_tied_s = (1 + TIED_SHARE) * min(times_s) + TIED_S
@@ -136,9 +153,11 @@ def first_of_fastest(options: Sequence[Option], seconds_of: Callable[[Option], f
 
 def _fill_for_serving(role: SizedRole, capacity: Capacity) -> float:
     """Returns the lowest fill that gives an engine an ample cache, or else the lowest at which it fits at all."""
-    for contexts in (AMPLE_CONTEXTS, 1):  # A fuller GPU is better than a starved cache.
+    for cached_sequences in (AMPLE_CACHED_SEQUENCES, 1):  # A fuller GPU is better than a starved cache.
         for fill in FILLS:
-            if least_taken_gb(role, capacity, contexts) <= serving_budget_gb(role, capacity, fill):
+            if min_allocated_gb_per_rank(role, capacity, cached_sequences) <= engine_or_scorer_budget_gb(
+                role, capacity, fill
+            ):
                 return fill
     return HIGHEST_FILL
 

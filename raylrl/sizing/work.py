@@ -24,49 +24,49 @@ FP32_FLOP_COST = 8  # The tensor cores are not used.
 
 
 @dataclass(frozen=True)
-class Lengths:
+class AssumedLengths:
     """The lengths that the plan assumes."""
 
-    prompt: int = 500
+    prompt_tokens: int = 500
     """The tokens of a prompt."""
-    reply_share: float = 0.25
+    mean_reply_share: float = 0.25
     """The mean reply's length as a share of the longest reply's, which runs to `sampling.max_tokens`."""
-    answer: int = 500
+    answer_tokens: int = 500
     """The tokens of an answer that a row of SFT or DPO brings with it."""
-    instructions: int = 200
+    instruction_tokens: int = 200
     """The tokens that a judge reads beside a prompt and a reply."""
-    verdict: int = 200
+    verdict_tokens: int = 200
     """The tokens that a judge writes about one reply."""
 
 
 @dataclass(frozen=True)
-class Group:
+class SequenceGroup:
     """The sequences that a role gets for one row. Each has a shared prefix, its own input, and generated tokens."""
 
     size: int
     """The number of sequences."""
-    shared_tokens: float
+    shared_prefix_tokens: float
     """The tokens with which all the sequences begin."""
-    read_tokens: float
+    own_input_tokens: float
     """The tokens that each sequence is given after the shared ones."""
-    written_tokens: float = 0
+    mean_sampled_tokens: float = 0
     """The tokens that an engine samples for a sequence, in the mean."""
-    most_written_tokens: float = 0
+    max_sampled_tokens: float = 0
     """The tokens that an engine samples for the longest sequence."""
 
     @property
-    def given_tokens(self) -> float:
+    def total_input_tokens(self) -> float:
         """The tokens of the whole group before anything is sampled, with the shared ones counted once."""
-        return self.shared_tokens + self.size * self.read_tokens
+        return self.shared_prefix_tokens + self.size * self.own_input_tokens
 
     @property
-    def given_length(self) -> float:
+    def input_length(self) -> float:
         """The tokens of one sequence before anything is sampled."""
-        return self.shared_tokens + self.read_tokens
+        return self.shared_prefix_tokens + self.own_input_tokens
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """Says which sequences one row gives each of a command's roles."""
 
     settings: Settings
@@ -74,9 +74,9 @@ class Work:
     """The names of the task's policies."""
     called_models: Sequence[str]
     """The names of all the models that the command calls, aliases included."""
-    lengths: Lengths = Lengths()
+    lengths: AssumedLengths = AssumedLengths()
 
-    def groups_served(self, role: SizedRole) -> list[Group]:
+    def groups_served_per_row(self, role: SizedRole) -> list[SequenceGroup]:
         """Returns what one row asks of engines or a scorer: a group for each name under which the role is called.
 
         A policy's frozen initial copy, whose name ends in "@start", does so little that it is left out.
@@ -84,77 +84,85 @@ class Work:
         groups = []
         for name in self.called_models:
             real_name = self.settings.target_of(name)  # This differs from `name` only if `name` is an alias.
-            is_served_by_role = real_name == role.name
+            is_served_by_role = real_name == role.model_name
             if is_served_by_role and not name.endswith(START):
                 groups.append(self._group_served_as(name, role))
         return groups
 
-    def group_learned(self, role: SizedRole) -> Group:
+    def group_learned_per_row(self, role: SizedRole) -> SequenceGroup:
         """Returns what one row gives a policy's learner."""
         if role.main_stage is Stage.RL:
-            sampled = self._group_sampled(role.name, role.context)
-            return Group(sampled.size, shared_tokens=sampled.shared_tokens, read_tokens=sampled.written_tokens)
-        prompt_tokens = self._prompt_tokens(role.context)
+            sampled = self._group_sampled(role.model_name, role.max_sequence_tokens)
+            return SequenceGroup(
+                sampled.size,
+                shared_prefix_tokens=sampled.shared_prefix_tokens,
+                own_input_tokens=sampled.mean_sampled_tokens,
+            )
+        prompt_tokens = self._prompt_tokens(role.max_sequence_tokens)
         answer_count = 2 if role.main_stage is Stage.DPO else 1  # DPO has a chosen answer and a rejected one.
-        answer_tokens = min(self.lengths.answer, role.context - prompt_tokens)
-        return Group(answer_count, shared_tokens=prompt_tokens, read_tokens=answer_tokens)
+        answer_tokens = min(self.lengths.answer_tokens, role.max_sequence_tokens - prompt_tokens)
+        return SequenceGroup(answer_count, shared_prefix_tokens=prompt_tokens, own_input_tokens=answer_tokens)
 
-    def _group_served_as(self, name: str, role: SizedRole) -> Group:
+    def _group_served_as(self, name: str, role: SizedRole) -> SequenceGroup:
         """Returns what one row asks of the model `name`, which `role` serves."""
         if name in self.policies:
-            return self._group_sampled(name, role.context)
+            return self._group_sampled(name, role.max_sequence_tokens)
 
         group_size = self.settings.batch.group_size
-        prompt_tokens = self._prompt_tokens(role.context)
-        reply_tokens = sum(self._group_sampled(policy, role.context).written_tokens for policy in self.policies)
+        prompt_tokens = self._prompt_tokens(role.max_sequence_tokens)
+        reply_tokens = sum(
+            self._group_sampled(policy, role.max_sequence_tokens).mean_sampled_tokens for policy in self.policies
+        )
         is_teacher = name == TEACHER and self.settings.distill.coef
         if role.kind == "scorer" or is_teacher:  # Either reads each whole sequence, and writes nothing.
-            return Group(group_size, shared_tokens=0, read_tokens=prompt_tokens + reply_tokens)
+            return SequenceGroup(group_size, shared_prefix_tokens=0, own_input_tokens=prompt_tokens + reply_tokens)
 
         # Any other model is a judge. A row's verdicts come from one replica, which computes the shared part once.
-        verdict_tokens = min(self.lengths.verdict, self.settings.models[name].sampling.max_tokens)
-        return Group(
+        verdict_tokens = min(self.lengths.verdict_tokens, self.settings.models[name].sampling.max_tokens)
+        return SequenceGroup(
             group_size,
-            shared_tokens=prompt_tokens + self.lengths.instructions,
-            read_tokens=reply_tokens,
-            written_tokens=verdict_tokens,
-            most_written_tokens=verdict_tokens,
+            shared_prefix_tokens=prompt_tokens + self.lengths.instruction_tokens,
+            own_input_tokens=reply_tokens,
+            mean_sampled_tokens=verdict_tokens,
+            max_sampled_tokens=verdict_tokens,
         )
 
-    def _group_sampled(self, policy: str, context: int) -> Group:
-        """Returns the replies that `policy` writes to one row, if a sequence may have `context` tokens."""
-        prompt_tokens = self._prompt_tokens(context)
-        longest_reply_tokens = min(self.settings.models[policy].sampling.max_tokens, context - prompt_tokens)
-        return Group(
+    def _group_sampled(self, policy: str, max_sequence_tokens: int) -> SequenceGroup:
+        """Returns the replies that `policy` writes to one row, if a sequence may have `max_sequence_tokens` tokens."""
+        prompt_tokens = self._prompt_tokens(max_sequence_tokens)
+        longest_reply_tokens = min(
+            self.settings.models[policy].sampling.max_tokens, max_sequence_tokens - prompt_tokens
+        )
+        return SequenceGroup(
             self.settings.batch.group_size,
-            shared_tokens=prompt_tokens,
-            read_tokens=0,
-            written_tokens=self.lengths.reply_share * longest_reply_tokens,
-            most_written_tokens=longest_reply_tokens,
+            shared_prefix_tokens=prompt_tokens,
+            own_input_tokens=0,
+            mean_sampled_tokens=self.lengths.mean_reply_share * longest_reply_tokens,
+            max_sampled_tokens=longest_reply_tokens,
         )
 
-    def _prompt_tokens(self, context: int) -> int:
+    def _prompt_tokens(self, max_sequence_tokens: int) -> int:
         """Returns the assumed length of a prompt, which leaves at least half of the context for the reply."""
-        return min(self.lengths.prompt, context // 2)
+        return min(self.lengths.prompt_tokens, max_sequence_tokens // 2)
 
 
-def typical_tokens(role: SizedRole) -> float:
+def typical_sequence_tokens(role: SizedRole) -> float:
     """Returns the length of a typical sequence in an engine's cache: a prompt, and a reply of mean length."""
-    mean_reply_tokens = Lengths.reply_share * role.model.sampling.max_tokens
-    return min(Lengths.prompt + mean_reply_tokens, role.context)
+    mean_reply_tokens = AssumedLengths.mean_reply_share * role.model_settings.sampling.max_tokens
+    return min(AssumedLengths.prompt_tokens + mean_reply_tokens, role.max_sequence_tokens)
 
 
-def minibatches(role: SizedRole) -> int:
+def updates_per_pass(role: SizedRole) -> int:
     """Returns the number of updates that a policy's learner makes in one pass over a step's batch."""
-    return role.settings.batch.minibatches if role.main_stage is Stage.RL else 1
+    return role.job_settings.batch.minibatches if role.main_stage is Stage.RL else 1
 
 
-def training_passes(role: SizedRole) -> int:
+def training_passes_per_step(role: SizedRole) -> int:
     """Returns how many times a policy's learner trains on a step's batch."""
-    return role.settings.batch.passes if role.main_stage is Stage.RL else 1
+    return role.job_settings.batch.passes if role.main_stage is Stage.RL else 1
 
 
-def no_grad_passes(role: SizedRole) -> int:
+def no_grad_passes_per_step(role: SizedRole) -> int:
     """Returns how many forward passes without gradients a policy's learner makes over a step's batch.
 
     These passes compute the KL reference model's log-probs, and the policy's log-probs before the step's updates.
@@ -164,7 +172,7 @@ def no_grad_passes(role: SizedRole) -> int:
     if role.main_stage is Stage.DPO:  # The pairs' weights in the loss need the policy's and the reference's log-probs.
         return 2
 
-    settings = role.settings
+    settings = role.job_settings
     passes = 0
     if settings.kl.coef:  # For the reference's log-probs.
         passes += 1
@@ -173,7 +181,9 @@ def no_grad_passes(role: SizedRole) -> int:
         return passes + 1
     if settings.kl.coef and settings.kl.in_reward:  # For the policy's side of the penalty in the reward.
         passes += 1
-    if minibatches(role) * training_passes(role) > 1:  # Later updates need the log-probs from before the first.
+    if (
+        updates_per_pass(role) * training_passes_per_step(role) > 1
+    ):  # Later updates need the log-probs from before the first.
         passes += 1
     return passes
 
@@ -181,7 +191,9 @@ def no_grad_passes(role: SizedRole) -> int:
 def expert_parameters(role: SizedRole) -> float:
     """Returns the number of parameters in all routed experts. This is 0 unless the model is a mixture of experts."""
     shape = role.shape
-    idle_parameters = shape.parameters - shape.active  # These are in the experts that one token does not visit.
+    idle_parameters = (
+        shape.parameters - shape.active_parameters
+    )  # These are in the experts that one token does not visit.
     if not idle_parameters:
         return 0
     return idle_parameters / idle_expert_share(role)
@@ -193,17 +205,17 @@ def idle_expert_share(role: SizedRole) -> float:
     return 1 - architecture.experts_per_token / architecture.experts_in_layer
 
 
-def weight_flops(role: SizedRole) -> float:
+def weight_flops_per_token(role: SizedRole) -> float:
     """Returns the FLOPs of one token's products with the weights in a forward pass. Slow FLOPs count several times."""
     shape = role.shape
-    idle_parameters = shape.parameters - shape.active
+    idle_parameters = shape.parameters - shape.active_parameters
     active_expert_parameters = expert_parameters(role) - idle_parameters
     # The active parameters include these experts once already.
     expert_surcharge = (EXPERT_FLOP_COST - 1) * active_expert_parameters
-    return FLOPS_PER_PARAMETER * (shape.active + expert_surcharge) * _precision_cost(role)
+    return FLOPS_PER_PARAMETER * (shape.active_parameters + expert_surcharge) * _precision_cost(role)
 
 
-def attention_flops(role: SizedRole, keys: float) -> float:
+def attention_flops_per_token(role: SizedRole, keys: float) -> float:
     """Returns the FLOPs of one token's attention to the `keys` tokens before it, over all layers of a forward pass."""
     flops = 0.0
     # Layers with the same sizes are counted together.

@@ -18,15 +18,15 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize("published", [job for job in PUBLISHED if job != OFFLOADED], ids=lambda job: job.title)
 def test_an_estimate_is_within_a_factor_of_two_of_the_published_step(folders, published):
     step = estimate(published, folders)
-    assert published.seconds / 2 <= step.seconds <= published.seconds * 2
+    assert published.seconds / 2 <= step.likely_s <= published.seconds * 2
     assert step.least_s <= published.seconds <= step.most_s
 
 
 def test_the_job_that_differs_does_so_by_its_offload(folders):
-    assert estimate(OFFLOADED, folders).seconds > 2 * OFFLOADED.seconds
+    assert estimate(OFFLOADED, folders).likely_s > 2 * OFFLOADED.seconds
     roomy = "/gpu_memory_gb=160", "learner.accelerator=H100", "learner.offload=false"
     step = estimate(replace(OFFLOADED, words=(*OFFLOADED.words, *roomy)), folders)
-    assert OFFLOADED.seconds / 2 <= step.seconds <= OFFLOADED.seconds * 2
+    assert OFFLOADED.seconds / 2 <= step.likely_s <= OFFLOADED.seconds * 2
 
 
 def test_the_manual_has_todays_table(folders):

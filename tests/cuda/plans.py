@@ -1,7 +1,7 @@
 """Learn2Ask's default plans, for its own models at their full size."""
 
 from raylrl.commands.arguments import load_job
-from raylrl.sizing.capacity import taken_gb
+from raylrl.sizing.capacity import allocated_gb_per_rank
 from raylrl.sizing.fitting import plan_for
 
 HOST_GB_PER_CARD = 128
@@ -24,6 +24,6 @@ def planned(words):
     """The settings under the plan, and the GB that the plan gives each role on each of its cards."""
     job = load_job(words, lambda: 0)
     plan = plan_for(job)
-    print("\n".join(plan.table()))
-    allowed_gb = {str(role): taken_gb(role, plan.capacities[str(role)]) for role in plan.roles}
-    return job.with_settings(plan.changes).settings, allowed_gb
+    print("\n".join(plan.table_lines()))
+    allowed_gb = {str(role): allocated_gb_per_rank(role, plan.capacities[str(role)]) for role in plan.roles}
+    return job.with_settings(plan.planned_settings).settings, allowed_gb

@@ -2,9 +2,9 @@
 
 import pytest
 
-from raylrl.sizing.memory import estimate_of
-from raylrl.sizing.roles import roles_of
-from raylrl.sizing.runtime import runtime_bytes
+from raylrl.sizing.memory import peak_memory_per_rank
+from raylrl.sizing.roles import sized_roles_of_run
+from raylrl.sizing.runtime import runtime_overhead_bytes
 from tests.cuda.engine import try_engine
 from tests.cuda.stand_in.ledger import GB
 from tests.cuda.stand_in.machine import A100, H100, RTX_4090
@@ -27,11 +27,11 @@ CASES = [
 @pytest.mark.parametrize(("card", "model", "layers", "words"), CASES)
 def test_it_serves_verified_weights_within_its_estimate(machine_with, models, card, model, layers, words):
     job = one_policy(models.changed(model, num_hidden_layers=layers), SMALL, "/batch.group_size=4", *words.split())
-    _, role = roles_of(job)
+    _, role = sized_roles_of_run(job)
     machine = machine_with(card)
     trial = machine.call(try_engine, job.settings, "policy", prompts=3)
     assert trial.replies == 12
     assert machine.ledger.total("graph_launches", "policy engines")
-    assert machine.ledger.peak_gb_by_card("policy engines")[0] <= estimate_of(role).gb
+    assert machine.ledger.peak_gb_by_card("policy engines")[0] <= peak_memory_per_rank(role).total_gb
     if job.settings.colocate is True:
-        assert 0 < trial.asleep_gb <= runtime_bytes(role) / GB
+        assert 0 < trial.asleep_gb <= runtime_overhead_bytes(role) / GB

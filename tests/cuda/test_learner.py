@@ -2,9 +2,9 @@
 
 import pytest
 
-from raylrl.sizing.memory import estimate_of
-from raylrl.sizing.roles import roles_of
-from raylrl.sizing.runtime import runtime_bytes
+from raylrl.sizing.memory import peak_memory_per_rank
+from raylrl.sizing.roles import sized_roles_of_run
+from raylrl.sizing.runtime import runtime_overhead_bytes
 from tests.cuda.learner import try_learner
 from tests.cuda.stand_in.ledger import GB
 from tests.cuda.stand_in.machine import A100, H100, RTX_4090
@@ -24,7 +24,7 @@ CASES = {
 
 def learner_of(folder, words):
     job = one_policy(folder, "/kl.coef=0.01", "/batch.group_size=4", *words.split())
-    return job.settings, roles_of(job)[0]
+    return job.settings, sized_roles_of_run(job)[0]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -34,7 +34,7 @@ def test_it_keeps_its_fast_paths_and_stays_within_its_estimate(machine_with, mod
     machine = machine_with(card)
     trial = machine.call(try_learner, settings, FULL_PACKS)
     assert machine.ledger.total("kernels"), "The learner has launched nothing on its card."
-    assert trial.peak_gb <= estimate_of(role).gb
+    assert trial.peak_gb <= peak_memory_per_rank(role).total_gb
 
 
 @pytest.mark.parametrize("case", ["soft caps", "sequence parallelism"])
@@ -43,7 +43,7 @@ def test_it_replays_truncated_sampling_within_its_estimate(machine_with, models,
     settings, role = learner_of(models.two_layers(model), words)
     sampling = {"top_p": 0.9, "repetition_penalty": 1.1}
     trial = machine_with(card).call(try_learner, settings, FULL_PACKS[1:], sampling)
-    assert trial.peak_gb <= estimate_of(role).gb
+    assert trial.peak_gb <= peak_memory_per_rank(role).total_gb
 
 
 def test_a_hybrid_uses_its_own_kernels_in_both_passes(machine_with, models):
@@ -51,14 +51,14 @@ def test_a_hybrid_uses_its_own_kernels_in_both_passes(machine_with, models):
     trial = machine_with(H100).call(try_learner, settings, FULL_PACKS)
     assert any("gated_delta_rule_fwd" in name for name in trial.triton_kernels), trial.triton_kernels
     assert any("gated_delta_rule_bwd" in name for name in trial.triton_kernels), trial.triton_kernels
-    assert trial.peak_gb <= estimate_of(role).gb
+    assert trial.peak_gb <= peak_memory_per_rank(role).total_gb
 
 
 def test_a_sleeping_zero_3_learner_keeps_only_what_the_plan_allows(machine_with, models):
     words = "learner.zero=3 learner.workers=8 learner.gradient_checkpointing=true learner.compile=false /colocate=true"
     settings, role = learner_of(models.whole("7B"), words)
     trial = machine_with(H100).call(try_learner, settings, [(16, 4, 1000, 1000)] * 2)
-    assert 0 < trial.asleep_gb <= runtime_bytes(role) / GB
+    assert 0 < trial.asleep_gb <= runtime_overhead_bytes(role) / GB
 
 
 def test_a_worker_cannot_reserve_more_than_its_limit(machine_with, models):

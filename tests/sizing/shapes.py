@@ -6,7 +6,7 @@ import shutil
 
 from raylrl.commands.arguments import load_job
 from raylrl.commands.selftest.tiny import tiny_tokenizer
-from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.memory import peak_memory_per_rank
 from raylrl.tasks.loading import BUILT_IN
 from tests.support.local import PLAIN_TASK, job_of
 
@@ -122,7 +122,11 @@ def on(job, gpus, gpu_memory_gb=80, **cluster):
 
 def filled_gb(engines, gpu_gb):
     """What vLLM takes without a fixed cache: its share of the GPU, 1.5 GB of runtime, and a sync's buffers."""
-    return engines.model.gpu_memory_utilization * gpu_gb + 1.5 + estimate_of(engines).parts.get("buffers", 0)
+    return (
+        engines.model_settings.gpu_memory_utilization * gpu_gb
+        + 1.5
+        + peak_memory_per_rank(engines).gb_by_part.get("buffers", 0)
+    )
 
 
 def assert_names(message, *facts):

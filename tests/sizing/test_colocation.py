@@ -5,9 +5,9 @@ import pytest
 from raylrl.cluster.resources import run_resources, total_gpus
 from raylrl.commands.arguments import load_job
 from raylrl.errors import UsageError
-from raylrl.sizing.capacity import cache_gb
+from raylrl.sizing.capacity import kv_cache_gb
 from raylrl.sizing.fitting import fit_to_gpus, plan_for
-from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.memory import peak_memory_per_rank
 from tests.sizing.shapes import assert_names, filled_gb, numbers_in, on, one_policy, own_models, with_reward_model
 
 
@@ -37,16 +37,16 @@ def test_the_usual_jobs_get_a_plan_with_no_size_set(folders, model, profile, tok
         job = learn2ask(folders)
     for colocate in ("auto", True):
         plan = plan_on(job, gpus, gb, colocate)
-        print("\n".join(plan.table()))
-        assert total_gpus(run_resources(job.with_settings(plan.changes))) == pytest.approx(gpus, abs=0.01)
-        assert bool(plan.roles[0].model.lora.rank) == (profile == "gpu")
+        print("\n".join(plan.table_lines()))
+        assert total_gpus(run_resources(job.with_settings(plan.planned_settings))) == pytest.approx(gpus, abs=0.01)
+        assert bool(plan.roles[0].model_settings.lora.rank) == (profile == "gpu")
         kept = replace(
-            job.with_settings(plan.changes), pinned_settings_by_model=plan.changes["models"]
+            job.with_settings(plan.planned_settings), pinned_settings_by_model=plan.planned_settings["models"]
         )  # As from the run's config.yaml.
-        assert kept.with_settings(plan_on(kept, gpus, gb, plan.colocate).changes).settings == kept.settings
+        assert kept.with_settings(plan_on(kept, gpus, gb, plan.colocate).planned_settings).settings == kept.settings
     for role in plan.roles:  # In turns, each has every GPU, beside at least a GB for each that sleeps.
-        taken = filled_gb(role, gb) if role.is_vllm else estimate_of(role).gb
-        assert role.processes * role.width == gpus and taken + len(plan.roles) - 1 <= 0.95 * gb
+        taken = filled_gb(role, gb) if role.is_vllm else peak_memory_per_rank(role).total_gb
+        assert role.workers_or_replicas * role.tensor_parallel == gpus and taken + len(plan.roles) - 1 <= 0.95 * gb
 
 
 def test_auto_takes_the_faster_plan_and_says_why(folders):
@@ -56,11 +56,11 @@ def test_auto_takes_the_faster_plan_and_says_why(folders):
         auto = plan_on(job, gpus, colocate="auto")
         side_by_side = plan_on(job, gpus, colocate=False)
         in_turns = plan_on(job, gpus, colocate=True)
-        faster, slower = sorted([side_by_side, in_turns], key=lambda plan: plan.step.seconds)
-        assert auto.changes == faster.changes
-        for seconds in (slower.step.seconds, slower.step.longest_replies_s):
-            assert pytest.approx(seconds, rel=0.05) in numbers_in(auto.reason)
-        assert auto.reason in "".join(auto.table())
+        faster, slower = sorted([side_by_side, in_turns], key=lambda plan: plan.step_time.likely_s)
+        assert auto.planned_settings == faster.planned_settings
+        for seconds in (slower.step_time.likely_s, slower.step_time.with_longest_replies_s):
+            assert pytest.approx(seconds, rel=0.05) in numbers_in(auto.layout_reason)
+        assert auto.layout_reason in "".join(auto.table_lines())
         chosen.add(auto.colocate)
     assert chosen == {False, True}
     assert not plan_on(learn2ask(folders), 4, host_gb=None).colocate  # Sleeping roles might not find room.
@@ -70,10 +70,10 @@ def test_auto_keeps_counts_that_the_user_set_unless_only_turns_fit_them(folders)
     job = one_policy(folders["7B"], "learner.workers=4")
     with_spare_gpus = plan_on(job, 8)
     assert not with_spare_gpus.colocate
-    assert_names("".join(with_spare_gpus.table()), "turns", "models.policy.learner.workers")
+    assert_names("".join(with_spare_gpus.table_lines()), "turns", "models.policy.learner.workers")
     without_spare_gpus = plan_on(job, 4)
     assert without_spare_gpus.colocate
-    assert_names("".join(without_spare_gpus.table()), "turns", "not fit")
+    assert_names("".join(without_spare_gpus.table_lines()), "turns", "not fit")
 
 
 @pytest.mark.parametrize(("model", "gb"), [("1.5B", 22.5), ("Qwen/Qwen3-1.7B", 22.5), ("Qwen/Qwen3-1.7B", 48)])
@@ -81,7 +81,7 @@ def test_auto_takes_turns_where_side_by_side_would_starve_the_cache(folders, mod
     job = one_policy(folders[model], "lora.rank=0", profile="gpu")
 
     def engines_cache_gb(plan):
-        return cache_gb(plan.roles[1], plan.capacities["policy engines"])
+        return kv_cache_gb(plan.roles[1], plan.capacities["policy engines"])
 
     assert engines_cache_gb(plan_on(job, 1, gb, colocate=False)) < 2
     auto = plan_on(job, 1, gb)
@@ -106,10 +106,10 @@ def test_the_estimate_matches_a_step_worked_out_by_hand_and_reaches_the_run(fold
 
 def test_further_engines_get_gpus_of_their_own_and_a_reward_model_takes_turns_too(folders):
     job = one_policy(folders["1.5B"], "learner.workers=2", "replicas=3")
-    holders, engines, _ = run_resources(job.with_settings(plan_on(job, 4, colocate=True).changes))
+    holders, engines, _ = run_resources(job.with_settings(plan_on(job, 4, colocate=True).planned_settings))
     assert (holders.count, holders.gpus, engines.count, engines.gpus) == (2, 1, 1, 1)
     job = with_reward_model(folders, "1.5B")
-    assert total_gpus(run_resources(job.with_settings(plan_on(job, 2, colocate=True).changes))) == 2
+    assert total_gpus(run_resources(job.with_settings(plan_on(job, 2, colocate=True).planned_settings))) == 2
 
 
 @pytest.mark.parametrize(

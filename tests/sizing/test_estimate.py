@@ -10,10 +10,10 @@ from raylrl.learner.logprobs import LogProbModel
 from raylrl.models.weights import add_lora, load_model
 from raylrl.records import Example
 from raylrl.sizing import learner_memory
-from raylrl.sizing.activations import head_bytes, layer_bytes_per_token
+from raylrl.sizing.activations import layer_bytes_per_token, output_head_bytes
 from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.memory import estimate
-from raylrl.sizing.roles import roles_of
+from raylrl.sizing.memory import peak_memory_of_each_role
+from raylrl.sizing.roles import sized_roles_of_run
 from tests.sizing.shapes import GB, assert_names, on, one_policy, with_reward_model
 
 # Qwen2.5-7B. A layer has q and o, k and v, their three biases, three feed-forward maps and two norms.
@@ -25,7 +25,7 @@ STATE = "weights", "gradients", "optimiser", "reference"
 
 
 def bytes_of(job, role, *parts):
-    part_sizes_gb = next(memory.parts for memory in estimate(job) if memory.role == role)
+    part_sizes_gb = next(memory.gb_by_part for memory in peak_memory_of_each_role(job) if memory.role_name == role)
     return pytest.approx([part_sizes_gb.get(part, 0) * GB for part in parts])
 
 
@@ -79,10 +79,10 @@ def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
         model = tiny_model(num_hidden_layers=layers, intermediate_size=256, head_dim=16)
         job = one_policy(save(model, tmp_path / str(layers)), "dtype=float32", *words, profile="cpu")
         job = job.with_settings({"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}})
-        role = roles_of(job)[0]
-        model = load_model(tmp_path / str(layers), getattr(torch, role.model.dtype))
-        if role.model.lora.rank:
-            add_lora(model, role.model.lora)
+        role = sized_roles_of_run(job)[0]
+        model = load_model(tmp_path / str(layers), getattr(torch, role.model_settings.dtype))
+        if role.model_settings.lora.rank:
+            add_lora(model, role.model_settings.lora)
         module = LogProbModel(model, [EOS])
         sizes = {}
 
@@ -104,11 +104,11 @@ def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
 def test_only_adapted_layers_keep_activations(folders):
     def learner_memory_with(*words):
         job = one_policy(folders["7B"], "learner.gradient_checkpointing=false", *words, profile="gpu")
-        return estimate(job)[0]
+        return peak_memory_of_each_role(job)[0]
 
     some = learner_memory_with("lora.layers=8")
     every = learner_memory_with()
-    assert some.parts["activations"] / every.parts["activations"] == pytest.approx((8 + 1) / (28 + 1))
+    assert some.gb_by_part["activations"] / every.gb_by_part["activations"] == pytest.approx((8 + 1) / (28 + 1))
 
 
 def test_the_head_holds_a_chunk_of_logits_unless_it_cannot_be_chunked(folders):
@@ -116,8 +116,8 @@ def test_the_head_holds_a_chunk_of_logits_unless_it_cannot_be_chunked(folders):
     job = one_policy(folders["7B"], "learner.zero=3")
     assert bytes_of(job, "policy learner", "head") == [1.5 * GB + 1_089_994_752]
     # A reply of 512 tokens has 25,731,584 logits in GPT-2's vocabulary, and autograd keeps 24 bytes for each.
-    role = roles_of(one_policy(folders["gpt2"], profile="gpu"))[0]
-    assert head_bytes(replace(role, shape=replace(role.shape, chunks_head=False))) == 617_558_016
+    role = sized_roles_of_run(one_policy(folders["gpt2"], profile="gpu"))[0]
+    assert output_head_bytes(replace(role, shape=replace(role.shape, chunks_logits=False))) == 617_558_016
 
 
 def test_the_cpu_bucket_is_the_learners():
@@ -154,9 +154,9 @@ def test_windows_latent_keys_and_recurrent_state_are_cached_as_they_are(folders,
 
 def test_a_mixture_has_its_published_sizes_and_trains_on_one_gpu_only_in_4_bits(folders):
     job = one_policy(folders["30B-A3B"], profile="gpu")
-    shape = roles_of(one_policy(folders["30B-A3B"]))[0].shape
-    assert (shape.parameters, shape.active) == pytest.approx((30.5e9, 3.3e9), rel=0.02)
-    assert shape.frozen == 48 * 128 * 2048  # The routers.
+    shape = sized_roles_of_run(one_policy(folders["30B-A3B"]))[0].shape
+    assert (shape.parameters, shape.active_parameters) == pytest.approx((30.5e9, 3.3e9), rel=0.02)
+    assert shape.frozen_parameters == 48 * 128 * 2048  # The routers.
     with pytest.raises(UsageError, match=r"quantization=int4"):
         plan_for(on(job, 1))
     assert plan_for(on(job.with_settings({"models": {"policy": {"quantization": "int4"}}}), 1))
@@ -171,30 +171,34 @@ def test_a_quantised_judge_is_counted_at_its_bits(folders):
 def test_aliases_and_urls_add_no_role(folders):
     for word in ("/models.judge.alias=policy", "/models.judge.url=http://127.0.0.1:1/v1"):
         job = one_policy(folders["7B"], word)
-        assert [memory.role for memory in estimate(job)] == ["policy learner", "policy engines"]
+        assert [memory.role_name for memory in peak_memory_of_each_role(job)] == ["policy learner", "policy engines"]
 
 
 def test_scorers_and_the_reward_models_learner_are_roles(folders):
     job = with_reward_model(folders, "7B")
-    assert [memory.role for memory in estimate(job)][4:] == ["reward learner", "reward scorer", "encoder scorer"]
+    assert [memory.role_name for memory in peak_memory_of_each_role(job)][4:] == [
+        "reward learner",
+        "reward scorer",
+        "encoder scorer",
+    ]
     assert bytes_of(job, "encoder scorer", "weights") == [4 * 66_362_880]  # DistilBERT, in fp32 even on a GPU.
 
 
 def test_roles_on_the_cpu_have_no_gpu_to_overflow(folders):
     job = one_policy(folders["32B"], profile="cpu")
-    assert [memory.gpus for memory in estimate(job)] == [0, 0]
+    assert [memory.gpus_per_rank for memory in peak_memory_of_each_role(job)] == [0, 0]
     assert plan_for(job) is None
 
 
 def test_a_config_that_cannot_be_built_is_a_usage_error(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
     with pytest.raises(UsageError) as raised:
-        estimate(one_policy(tmp_path))
+        peak_memory_of_each_role(one_policy(tmp_path))
     assert_names(str(raised.value), tmp_path, "config", "unheard_of")
 
 
 @pytest.mark.parametrize(("zero", "reference"), [(2, 2), (3, 2 / 4)])
 def test_offload_takes_twenty_bytes_of_host_memory_for_a_trained_parameter_and_the_reference(folders, zero, reference):
     words = f"learner={{workers: 4, zero: {zero}, offload: true}}", "/kl.coef=0.1"
-    learner = roles_of(one_policy(folders["7B"], *words))[0]
-    assert learner_memory.offloaded_bytes(learner) == pytest.approx(P * (20 / 4 + reference))
+    learner = sized_roles_of_run(one_policy(folders["7B"], *words))[0]
+    assert learner_memory.offloaded_bytes_per_worker(learner) == pytest.approx(P * (20 / 4 + reference))

@@ -8,8 +8,8 @@ from raylrl.commands.arguments import load_job
 from raylrl.config.overrides import merge
 from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.memory import estimate_of
-from raylrl.sizing.roles import roles_of
+from raylrl.sizing.memory import peak_memory_per_rank
+from raylrl.sizing.roles import sized_roles_of_run
 from raylrl.sync.broadcast import BroadcastTransport
 from tests.sizing.shapes import (
     GB,
@@ -45,13 +45,13 @@ def can_broadcast(model):
 
 
 def vllm_roles(job):
-    return [role for role in roles_of(job) if role.is_vllm]
+    return [role for role in sized_roles_of_run(job) if role.is_vllm]
 
 
 def planned(job, gpus, gpu_memory_gb=80, **cluster):
     """The job under its plan, which must fit, keep what is pinned, and change nothing but sizes."""
     job = on(job, gpus, gpu_memory_gb, **cluster)
-    changes = plan_for(job).changes
+    changes = plan_for(job).planned_settings
     planned_job = job.with_settings(changes)
     assert all(model_changes.keys() <= SIZES for model_changes in changes["models"].values())
     assert merge(changes["models"], job.pinned_settings_by_model) == merge(
@@ -60,11 +60,13 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
     assert total_gpus(run_resources(planned_job)) <= gpus
     assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(planned_job, gpu_memory_gb))
     for role in vllm_roles(planned_job):
-        layer = role.shape.widest_attention
-        one_sequence = 2 * role.shape.layers * max(layer.key_heads // role.width, 1) * layer.head_dim * 2
-        parts = estimate_of(role).parts
+        layer = role.shape.widest_attention_layer
+        one_sequence = 2 * role.shape.layers * max(layer.key_heads // role.tensor_parallel, 1) * layer.head_dim * 2
+        parts = peak_memory_per_rank(role).gb_by_part
         rest = filled_gb(role, gpu_memory_gb) - sum(parts.values()) + parts["cache"]
-        assert (role.model.engine_kwargs.get("kv_cache_memory_bytes") or rest * GB) > one_sequence * role.context
+        assert (
+            role.model_settings.engine_kwargs.get("kv_cache_memory_bytes") or rest * GB
+        ) > one_sequence * role.max_sequence_tokens
     return planned_job
 
 
@@ -72,16 +74,16 @@ def loads(job, gpu_memory_gb):
     """The GB on each GPU that a role has to itself, and on the one that the others share."""
     whole = []
     shared = {}
-    for role in roles_of(job):
-        if not role.gpus:
+    for role in sized_roles_of_run(job):
+        if not role.gpus_per_rank:
             continue
-        is_filling = role.is_vllm and not role.model.engine_kwargs.get("kv_cache_memory_bytes")
-        gb = filled_gb(role, gpu_memory_gb) if is_filling else estimate_of(role).gb
-        if role.gpus == 1:
+        is_filling = role.is_vllm and not role.model_settings.engine_kwargs.get("kv_cache_memory_bytes")
+        gb = filled_gb(role, gpu_memory_gb) if is_filling else peak_memory_per_rank(role).total_gb
+        if role.gpus_per_rank == 1:
             whole.append(gb)
         else:  # A reward model's learner and scorer take turns.
-            place = str(role) if role.is_policy else role.name
-            shared[place] = max(shared.get(place, 0), gb * role.processes)
+            place = str(role) if role.is_policy else role.model_name
+            shared[place] = max(shared.get(place, 0), gb * role.workers_or_replicas)
     if shared:
         return [*whole, sum(shared.values())]
     return whole
@@ -120,7 +122,7 @@ def test_the_shapes_are_the_published_models(folders):
     billions = {"Qwen/Qwen3-0.6B": 0.6, "Qwen/Qwen3-8B": 8.2, "Qwen/Qwen3-32B": 32.8}
     job = one_policy(folders["7B"])
     for name, size in billions.items():
-        learner = roles_of(job.with_model_settings("policy", path=str(folders[name])))[0]
+        learner = sized_roles_of_run(job.with_model_settings("policy", path=str(folders[name])))[0]
         assert round(learner.shape.parameters / 1e9, 1) == size
 
 
@@ -146,7 +148,7 @@ def test_every_model_gets_a_plan_that_uses_its_gpus_or_a_refusal_that_names_a_se
             assert loads(planned_job, gb)[0] >= 0.84 * gb
         else:
             assert all(round(filled_gb(role, gb) / gb, 2) >= 0.85 for role in engines)
-            assert all(role.model.sequences_at_once >= 128 for role in engines)
+            assert all(role.model_settings.sequences_at_once >= 128 for role in engines)
             policies = [planned_job.settings.models[name] for name in job.task.policies]
             assert all(can_broadcast(policy) or policy.lora.rank for policy in policies)
 
@@ -176,17 +178,17 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
             continue
         planned_job = planned(job, gpus, gb)
         for role in vllm_roles(planned_job):
-            settings = planned_job.with_model_settings(role.name, dtype="bfloat16").settings
-            sizes = role.model.engine_kwargs
-            arguments = merge(vllm_arguments(VllmEngine(role.name, settings, role.is_policy)), sizes)
+            settings = planned_job.with_model_settings(role.model_name, dtype="bfloat16").settings
+            sizes = role.model_settings.engine_kwargs
+            arguments = merge(vllm_arguments(VllmEngine(role.model_name, settings, role.is_policy)), sizes)
             config = AsyncEngineArgs(**arguments).create_engine_config()
             scheduler = config.scheduler_config
             cache_config = config.cache_config
             assert scheduler.max_num_seqs == sizes["max_num_seqs"]
             assert scheduler.max_num_batched_tokens == sizes["max_num_batched_tokens"]
-            assert cache_config.gpu_memory_utilization == role.model.gpu_memory_utilization
+            assert cache_config.gpu_memory_utilization == role.model_settings.gpu_memory_utilization
             assert cache_config.kv_cache_memory_bytes == sizes.get("kv_cache_memory_bytes")
-            assert config.parallel_config.tensor_parallel_size == role.width
+            assert config.parallel_config.tensor_parallel_size == role.tensor_parallel
             accepted += 1
     assert accepted >= 2
 
@@ -306,7 +308,7 @@ def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word
     models = planned_job.settings.model_dump(mode="json")["models"]
     assert merge(models, job.user_settings["models"]) == models
     for role in vllm_roles(planned_job):
-        sizes = role.model.engine_kwargs
+        sizes = role.model_settings.engine_kwargs
         assert sizes["max_num_seqs"] <= sizes["max_num_batched_tokens"]
     assert total_gpus(run_resources(planned_job)) > gpus - 1 or word == "replicas=[2,8]"
 
@@ -370,7 +372,7 @@ def test_no_role_gets_more_processes_than_a_batch_can_occupy(folders):
 def test_a_command_that_trains_nothing_gives_all_gpus_to_its_engines(folders):
     job = on(one_policy(folders["7B"]), 8)
     (role,) = plan_for(job, job.serving_roles(["policy"])).roles
-    assert (str(role), role.processes) == ("policy engines", 8)
+    assert (str(role), role.workers_or_replicas) == ("policy engines", 8)
 
 
 def test_what_cannot_fit_names_the_role_the_shortfall_and_the_setting(folders):
@@ -401,12 +403,12 @@ def test_a_pinned_size_that_cannot_work_is_named(folders, word, facts):
 
 def test_each_process_on_a_shared_gpu_is_kept_out_of_what_the_others_need(folders):
     job = load_job(own_models(folders, "task=learn2ask", "profile=gpu"), lambda: 0)
-    roles = roles_of(planned(job, 1))
-    needs_gb = [estimate_of(role).gb for role in roles]
+    roles = sized_roles_of_run(planned(job, 1))
+    needs_gb = [peak_memory_per_rank(role).total_gb for role in roles]
     assert len(roles) == 3
     for role, own_gb in zip(roles, needs_gb, strict=True):
-        limit_gb = (role.model.learner if role.kind == "learner" else role.model).max_gpu_memory_gb
-        with_runtime_gb = limit_gb + estimate_of(role).parts["runtime"]
+        limit_gb = (role.model_settings.learner if role.kind == "learner" else role.model_settings).max_gpu_memory_gb
+        with_runtime_gb = limit_gb + peak_memory_per_rank(role).gb_by_part["runtime"]
         assert own_gb < with_runtime_gb == pytest.approx(80 - (sum(needs_gb) - own_gb), abs=0.06)
 
 

@@ -5,8 +5,8 @@ import pytest
 from raylrl.cluster.nodes import Node
 from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.roles import roles_of
-from raylrl.sizing.speeds import gpu_kind
+from raylrl.sizing.roles import sized_roles_of_run
+from raylrl.sizing.speeds import identify_gpu_kind
 from raylrl.sizing.traffic import learner_traffic_bytes
 from tests.sizing.shapes import CONFIGS, numbers_in, on, one_policy
 
@@ -29,7 +29,7 @@ def plan_of(folders):
 @pytest.fixture
 def part_s(plan_of):
     def seconds_of(part, *arguments, **options):
-        return plan_of(*arguments, **options).step.parts[part]
+        return plan_of(*arguments, **options).step_time.seconds_by_part[part]
 
     return seconds_of
 
@@ -37,8 +37,8 @@ def part_s(plan_of):
 def physical_floor_s(plan, config, gb):
     """At the GPU's peaks, with no attention, head, traffic, sync or latency, and only one token's experts read."""
     learner, engines = plan.roles
-    settings = learner.settings
-    model = engines.model
+    settings = learner.job_settings
+    model = engines.model_settings
     flops_per_s, bytes_per_s = PEAKS[gb]
     hidden = config["hidden_size"]
     layers = config["num_hidden_layers"]
@@ -53,15 +53,17 @@ def physical_floor_s(plan, config, gb):
     sampled = settings.batch.prompts * settings.batch.group_size * longest / 4
     learned = settings.batch.prompts * PROMPT_TOKENS + sampled
     flops_per_weight = 4 if model.lora.rank else 6
-    learning_s = flops_per_weight * active * learned / (learner.processes * flops_per_s)
+    learning_s = flops_per_weight * active * learned / (learner.workers_or_replicas * flops_per_s)
 
-    rounds = max(sampled / (engines.processes * model.sequences_at_once), longest / (settings.staleness + 1))
-    weights_read = rounds * 2 * active / engines.width
-    token_bytes = layers * 2 * max(key_heads // engines.width, 1) * head_dim * 2
-    cache_read = sampled / engines.processes * (longest / 8) * token_bytes  # Half of a mean reply, for each token.
+    rounds = max(sampled / (engines.workers_or_replicas * model.sequences_at_once), longest / (settings.staleness + 1))
+    weights_read = rounds * 2 * active / engines.tensor_parallel
+    token_bytes = layers * 2 * max(key_heads // engines.tensor_parallel, 1) * head_dim * 2
+    cache_read = (
+        sampled / engines.workers_or_replicas * (longest / 8) * token_bytes
+    )  # Half of a mean reply, for each token.
     sampling_s = (weights_read + cache_read) / bytes_per_s
 
-    can_overlap = settings.staleness and not plan.colocate and engines.gpus == 1
+    can_overlap = settings.staleness and not plan.colocate and engines.gpus_per_rank == 1
     return max(learning_s, sampling_s) if can_overlap else learning_s + sampling_s
 
 
@@ -80,8 +82,10 @@ def test_not_even_the_low_end_is_below_the_physical_floor_of_its_plan(plan_of, m
             plan = plan_of(model, *words, gpus=gpus, gb=gb, colocate=colocate)
         except UsageError:  # It does not fit.
             continue
-        step = plan.step
-        assert physical_floor_s(plan, CONFIGS[model], gb) <= step.least_s < step.seconds < step.most_s, plan.table()
+        step = plan.step_time
+        assert physical_floor_s(plan, CONFIGS[model], gb) <= step.least_s < step.likely_s < step.most_s, (
+            plan.table_lines()
+        )
         checked += 1
     assert checked >= 8
 
@@ -90,14 +94,17 @@ def test_a_large_mixtures_long_replies_take_their_decoding_rounds(plan_of):
     plan = plan_of("235B-A22B", *LONG_REPLIES, "replicas=4", "engine_kwargs.max_num_seqs=32", gpus=64)
     rounds = 256 * 8 * 4096 / (4 * 32)
     # 32 tokens that choose 8 of 128 experts each leave 13% unread, so a round reads over 50 GB on each of 8 GPUs.
-    assert rounds == 65_536 and plan.step.least_s > rounds * 50e9 / 3350e9
+    assert rounds == 65_536 and plan.step_time.least_s > rounds * 50e9 / 3350e9
 
 
 def test_a_mixture_under_offloaded_zero_3_is_slower_than_a_smaller_dense_model(plan_of):
-    mixture = plan_of("30B-A3B", "learner.zero=3", "learner.offload=true", colocate=True).step
+    mixture = plan_of("30B-A3B", "learner.zero=3", "learner.offload=true", colocate=True).step_time
     for words in ([], ["learner.zero=3", "learner.offload=true"]):
-        dense = plan_of("Qwen/Qwen3-8B", *words, colocate=True).step
-        assert mixture.parts["policy learner"] > dense.parts["policy learner"] and mixture.seconds > dense.seconds
+        dense = plan_of("Qwen/Qwen3-8B", *words, colocate=True).step_time
+        assert (
+            mixture.seconds_by_part["policy learner"] > dense.seconds_by_part["policy learner"]
+            and mixture.likely_s > dense.likely_s
+        )
 
 
 def test_few_slots_or_a_small_cache_mean_more_rounds(part_s):
@@ -145,7 +152,7 @@ def test_the_learners_traffic_is_slower_between_nodes(part_s):
     ],
 )
 def test_the_traffic_of_three_micro_batches_follows_the_zero_stage(folders, words, bytes_per_parameter):
-    learner = roles_of(one_policy(folders["7B"], "learner.workers=4", "/kl.coef=0", *words))[0]
+    learner = sized_roles_of_run(one_policy(folders["7B"], "learner.workers=4", "/kl.coef=0", *words))[0]
     assert learner_traffic_bytes(learner, 3) == bytes_per_parameter * 7_615_616_512
 
 
@@ -163,23 +170,25 @@ def test_a_sync_takes_longer_the_further_its_weights_go(part_s):
 
 
 def test_without_staleness_a_step_is_the_sum_of_its_parts_and_with_it_they_overlap(plan_of):
-    in_sequence = plan_of("1.5B", *TWO_AND_TWO).step
-    assert in_sequence.seconds == pytest.approx(sum(in_sequence.parts.values()))
-    overlapped = plan_of("1.5B", *TWO_AND_TWO, "/staleness=1").step
-    assert overlapped.parts["policy learner"] < overlapped.seconds < in_sequence.seconds
+    in_sequence = plan_of("1.5B", *TWO_AND_TWO).step_time
+    assert in_sequence.likely_s == pytest.approx(sum(in_sequence.seconds_by_part.values()))
+    overlapped = plan_of("1.5B", *TWO_AND_TWO, "/staleness=1").step_time
+    assert overlapped.seconds_by_part["policy learner"] < overlapped.likely_s < in_sequence.likely_s
 
 
 @pytest.mark.parametrize("algo", ["sft", "dpo"])
 def test_sft_and_dpo_have_no_groups_replies_or_syncs(plan_of, algo):
     plan = plan_of("7B", f"/algo={algo}")
-    assert plan.step == plan_of("7B", f"/algo={algo}", "/batch.group_size=32", "sampling.max_tokens=4096").step
-    assert list(plan.step.parts) == ["policy learner"]
-    assert "replies" not in "".join(plan.table()) and "ahead" not in "".join(plan.table())
+    assert (
+        plan.step_time == plan_of("7B", f"/algo={algo}", "/batch.group_size=32", "sampling.max_tokens=4096").step_time
+    )
+    assert list(plan.step_time.seconds_by_part) == ["policy learner"]
+    assert "replies" not in "".join(plan.table_lines()) and "ahead" not in "".join(plan.table_lines())
 
 
 def test_the_plan_gives_a_range_and_says_what_it_assumes_and_when_sampling_runs_ahead(plan_of):
     def lines_with(fact, *words):
-        table = plan_of("1.5B", "sampling.max_tokens=400", *words).table()
+        table = plan_of("1.5B", "sampling.max_tokens=400", *words).table_lines()
         return [line for line in table if fact in line]
 
     for words, steps_ahead in (([], 1), (["/staleness=3"], 3)):
@@ -191,9 +200,9 @@ def test_the_plan_gives_a_range_and_says_what_it_assumes_and_when_sampling_runs_
     assert {PROMPT_TOKENS, 100} <= set(numbers_in(assumptions))  # A mean reply is a quarter of the limit.
     assert lines_with("A100-80G", "accelerator=A100", "learner.accelerator=A100")
 
-    step = plan_of("1.5B", "sampling.max_tokens=400").step
+    step = plan_of("1.5B", "sampling.max_tokens=400").step_time
     (timing,) = lines_with("syncs")
-    for seconds in (step.least_s, step.seconds, step.most_s):
+    for seconds in (step.least_s, step.likely_s, step.most_s):
         assert pytest.approx(seconds, rel=0.05) in numbers_in(timing)
 
 
@@ -202,10 +211,10 @@ def test_the_plan_gives_a_range_and_says_what_it_assumes_and_when_sampling_runs_
     [(79.6, "CPU", "H100"), (22.5, "CPU", "A10G"), (22.5, "L4", "L4"), (80, "A100", "A100-80G"), (45, "new", "L40S")],
 )
 def test_a_gpus_kind_is_its_nodes_accelerator_type_or_else_follows_from_its_size(gpu_gb, resource, name):
-    assert gpu_kind(gpu_gb, None, [Node({"GPU": 1, f"accelerator_type:{resource}": 1})]).name == name
+    assert identify_gpu_kind(gpu_gb, None, [Node({"GPU": 1, f"accelerator_type:{resource}": 1})]).name == name
 
 
 @pytest.mark.parametrize(("model", "gpus"), [("1.5B", 8), ("Qwen/Qwen3-8B", 8), ("Qwen/Qwen3-8B", 16)])
 def test_no_other_split_of_the_gpus_is_clearly_faster(plan_of, model, gpus):
     splits = [plan_of(model, f"learner.workers={workers}", gpus=gpus) for workers in range(1, gpus)]
-    assert plan_of(model, gpus=gpus).step.seconds <= 1.05 * min(plan.step.seconds for plan in splits)
+    assert plan_of(model, gpus=gpus).step_time.likely_s <= 1.05 * min(plan.step_time.likely_s for plan in splits)
