@@ -8,15 +8,15 @@ from typing import TextIO
 
 ELLIPSIS = "..."
 
-# A stack of what `sys.stdout` was before each open `only_results` context.
+# A stack of what `sys.stdout` was before each open `stdout_reserved_for_results` context.
 # Such contexts can be nested, so only the first entry is the real standard output.
 _saved_stdouts: list[TextIO] = []
-# Within a `recorded` context, this holds the list to which `say` appends its messages. Elsewhere it holds None.
+# Within `recording_messages`, this holds the list to which `say` appends its messages. Elsewhere it holds None.
 _recorded_messages: ContextVar[list[str] | None] = ContextVar("recorded_messages", default=None)
 
 
 def say(text: str) -> None:
-    """Prints a message for the user on standard error. Within a `recorded` context, also records the message."""
+    """Prints a message for the user on standard error. Within `recording_messages`, also records the message."""
     print(text, file=sys.stderr, flush=True)
     messages = _recorded_messages.get()
     if messages is not None:
@@ -24,7 +24,7 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def recorded() -> Iterator[list[str]]:
+def recording_messages() -> Iterator[list[str]]:
     """Yields a list that collects every message that this thread passes to `say` within the context.
 
     The messages are still printed. Recording lets a cache store them with its result, to print them again on a hit.
@@ -37,7 +37,7 @@ def recorded() -> Iterator[list[str]]:
         _recorded_messages.reset(reset_token)
 
 
-def printable(line: str) -> str:
+def escape_control_characters(line: str) -> str:
     """Returns the line with its control characters escaped, except for tabs.
 
     A model's text could otherwise contain escape sequences that move the cursor or clear the terminal.
@@ -51,25 +51,25 @@ def printable(line: str) -> str:
     return "".join(pieces)
 
 
-def one_line(text: str, limit: int = 100) -> str:
+def one_line_preview(text: str, limit: int = 100) -> str:
     """Returns a one-line preview of the text, with its line breaks and control characters escaped.
 
     The text is cut to `limit` characters before it is escaped, so the preview can be somewhat longer than `limit`.
     """
     if len(text) > limit:
         text = text[: limit - len(ELLIPSIS)] + ELLIPSIS
-    return printable(text)
+    return escape_control_characters(text)
 
 
 def print_results(lines: Iterable[str]) -> None:
-    """Prints a command's results on the real standard output, even within `only_results`."""
+    """Prints a command's results on the real standard output, even within `stdout_reserved_for_results`."""
     output = _saved_stdouts[0] if _saved_stdouts else sys.stdout
     output.writelines(line.removesuffix("\n") + "\n" for line in lines)
     output.flush()
 
 
 @contextmanager
-def only_results() -> Iterator[None]:
+def stdout_reserved_for_results() -> Iterator[None]:
     """Sends all that is printed within the context to standard error, except for what `print_results` prints.
 
     This keeps standard output fit to be piped into another program. Otherwise it would also get the warnings that Ray

@@ -45,7 +45,7 @@ class RoleFailure(RunError):
     """The name by which messages call the process."""
     nodes: Sequence[str] = ()
     """The nodes that the process ran on, if those are known."""
-    is_of_learner = False
+    happened_in_learner = False
     """Whether the process was one of a learner's workers. If so, a restart may keep the engines and judges running."""
 
 
@@ -135,24 +135,24 @@ class CallExpired(SandboxFailure):
     """A function that `ctx.call` ran overran its deadline, or ended its process."""
 
 
-def errors_in(error: BaseException) -> list[BaseException]:
+def flatten_exception_group(error: BaseException) -> list[BaseException]:
     """Returns the errors within an `ExceptionGroup`, at any depth. Any other error is returned alone in a list."""
     if not isinstance(error, BaseExceptionGroup):
         return [error]
     errors = []
     for inner_error in error.exceptions:
-        errors += errors_in(inner_error)
+        errors += flatten_exception_group(inner_error)
     return errors
 
 
-def ours_in(error: BaseException) -> Exception | None:
+def raylrl_error_in(error: BaseException) -> Exception | None:
     """Returns the error of raylrl's own that a user's code has let through, or None if that code is itself at fault.
 
     `error` is what the user's code raised, and may be an `ExceptionGroup`. In a group, an error that stops the run
     takes precedence. A failed call to a model or to the sandbox costs only one row. Such a failure is returned only if
     the group holds no other kind of error, so that it never hides a bug in the user's code.
     """
-    errors = errors_in(error)
+    errors = flatten_exception_group(error)
     for candidate in errors:
         if isinstance(candidate, RunError) and not isinstance(candidate, ModelFailure):
             return candidate

@@ -11,7 +11,7 @@ from raylrl.errors import UsageError
 
 LARGE_IMPORT_MODULES = 100  # An import that loads this many modules counts as large.
 
-# `quick_imports` calls `gc.freeze`. If objects stayed frozen at exit, compiled extensions would report
+# `gc_paused_for_imports` calls `gc.freeze`. If objects stayed frozen at exit, compiled extensions would report
 # them as leaked.
 atexit.register(gc.unfreeze)
 
@@ -27,7 +27,7 @@ def require_extra(extra: str, modules: Iterable[str], needed_by: str) -> None:
 
 
 @contextmanager
-def quick_imports() -> Iterator[None]:
+def gc_paused_for_imports() -> Iterator[None]:
     """Speeds up the imports within the context, by keeping the garbage collector away from them.
 
     Modules never become garbage. So the collector is paused while they load, and after a large import all existing

@@ -33,7 +33,7 @@ class ListTable:
         """
         shared_length = 0
         if base is not None:
-            shared_length = common_length(items, self.get(base))
+            shared_length = common_prefix_length(items, self.get(base))
         self._entries.append(_Entry(base, shared_length, items[shared_length:]))
         return len(self._entries) - 1
 
@@ -53,7 +53,7 @@ class ListTable:
         return items
 
 
-def common_length(items: list[Any], others: list[Any]) -> int:
+def common_prefix_length(items: list[Any], others: list[Any]) -> int:
     """Returns how many items at the start of the two lists are equal."""
     if items[: len(others)] == others:  # This is the usual case, and is much quicker than the loop.
         return len(others)

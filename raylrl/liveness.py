@@ -2,7 +2,7 @@
 
 Whoever waits for a process asks it for `process_activity` from time to time. If the answer has changed, the process has
 made progress. Some work changes neither the process's memory nor its I/O, and so has to call
-`tick`.
+`record_progress`.
 """
 
 from collections import Counter
@@ -17,25 +17,25 @@ from filelock import FileLock, Timeout
 # and allocates does not look like progress.
 ACTIVITY_UNIT_BYTES = 2**24
 LOCK_POLL_S = 1
-STORAGE = "storage"  # The kind of work to pass to `tick` after writing or reading one of a checkpoint's files.
+STORAGE_WORK = "storage"  # Pass this to `record_progress` after writing or reading a checkpoint's file.
 
 _progress_counts: Counter[str] = Counter()
 
 
-def tick(work: str) -> None:
+def record_progress(work: str) -> None:
     """Records that this process has finished one more piece of the kind of work that is called `work`."""
     _progress_counts[work] += 1
 
 
-def ticks(work: str) -> int:
-    """Returns how often this process has called `tick` for this kind of work."""
+def progress_count(work: str) -> int:
+    """Returns how often this process has called `record_progress` for this kind of work."""
     return _progress_counts[work]
 
 
 def process_activity() -> object:
     """Returns a value that keeps changing while this process or one of its children is at work.
 
-    The value is only for comparing with an earlier one. It reflects calls of `tick`, new child
+    The value is only for comparing with an earlier one. It reflects calls of `record_progress`, new child
     processes (as when compiling), memory (as when loading a model) and I/O (as when downloading). CPU time is left out,
     because a process that hangs in NCCL or CUDA, waiting for a lost peer, still keeps a core busy.
     """
@@ -53,7 +53,7 @@ def process_activity() -> object:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     """Holds a lock on the file at `path`, so that only one process at a time does work such as a download.
 
     Waiting for the lock counts as progress, since the process that holds the lock has a timeout of its own.
@@ -62,7 +62,7 @@ def locked(path: Path) -> Iterator[None]:
     while not lock.is_locked:
         with suppress(Timeout):
             lock.acquire(timeout=LOCK_POLL_S)
-        tick("lock")
+        record_progress("lock")
     try:
         yield
     finally:

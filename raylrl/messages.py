@@ -54,7 +54,7 @@ def _needs_no_parsing(conversation: Any) -> bool:
     return bool(conversation[0]["content"].strip())
 
 
-def as_turns(messages: Sequence[Message] | str) -> list[Message]:
+def prompt_as_messages(messages: Sequence[Message] | str) -> list[Message]:
     """Returns a prompt that a task's code has passed, as a list of messages.
 
     Unlike in `as_messages`, a string is always one user turn, even if it looks like a list of messages in JSON.
@@ -89,7 +89,7 @@ def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
     return messages, ""
 
 
-def with_system(messages: list[Message], text: str | None) -> list[Message]:
+def with_default_system_message(messages: list[Message], text: str | None) -> list[Message]:
     """Returns the messages with `text` added as their system message.
 
     They are returned unchanged if they have a system message already, or have been through a chat template.
@@ -105,7 +105,7 @@ def with_system(messages: list[Message], text: str | None) -> list[Message]:
     return [system_message | template_fields, *messages]
 
 
-def without_system(messages: list[Message]) -> list[Message]:
+def with_system_merged_into_user(messages: list[Message]) -> list[Message]:
     """Moves a leading system message's text into the first user message, for a model that has no system role."""
     first_message, *later_messages = messages
     if first_message["role"] != "system":
@@ -122,7 +122,7 @@ def uses_tools(messages: Sequence[Message]) -> bool:
     return any(message["role"] == "tools" or "tool_calls" in message for message in messages)
 
 
-def joined_parts(content: Any, separator: str) -> Any:
+def join_text_parts(content: Any, separator: str) -> Any:
     """Joins a message's content into one text, if it is a list of text parts such as {"type": "text", "text": "Hi"}.
 
     Any other content is returned unchanged.

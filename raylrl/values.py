@@ -80,7 +80,7 @@ def _replace_gap_with_comma(match: re.Match[str]) -> str:
     return match["item_end"]
 
 
-def unpacked(value: Any) -> Any:
+def parse_if_serialized(value: Any) -> Any:
     """Parses `value` if it is a text that holds a list or a dictionary. Returns any other value unchanged."""
     if not isinstance(value, str):
         return value

@@ -4,7 +4,7 @@ import sys
 
 from raylrl.commands.arguments import load_job
 from raylrl.errors import UsageError
-from raylrl.models.files import fetch
+from raylrl.models.files import fetch_model_folder
 from raylrl.tasks.loading import BUILT_IN
 
 
@@ -13,7 +13,7 @@ def fetch_cpu_models() -> None:
         job = load_job([f"task={task_name}", "profile=cpu"], count_gpus=lambda: 0)
         for model in job.settings.models.values():
             if model.is_hosted:  # A model behind a URL has no files to download.
-                fetch(model.path, model.revisions)
+                fetch_model_folder(model.path, model.revisions)
 
 
 if __name__ == "__main__":

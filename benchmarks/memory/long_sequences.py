@@ -42,7 +42,7 @@ def activations_mb(tokens, column):
     if "gradient_checkpointing" in column:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if "tiled_mlp" in column:
-        tile_feed_forwards(model, module.architecture.feed_forwards, tile_tokens(tokens))
+        tile_feed_forwards(model, module.architecture.feed_forward_modules, tile_tokens(tokens))
 
     def forward_and_backward(length):
         ids = np.random.default_rng(0).integers(3, 300, length)  # Ordinary tokens of the tiny vocabulary.

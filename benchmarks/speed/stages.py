@@ -71,7 +71,7 @@ async def _run_task(rollouts, items, stage, step):
         item_with_stage = Item(item.id, item.row | {"stage": stage})
         calls.append(rollouts.rollout(item_with_stage, episode_id=f"{stage}-{step}-{index}"))
     episodes = await gather_or_cancel(calls)
-    failures = [episode.failure for episode in episodes if episode.failure]
+    failures = [episode.abort_reason for episode in episodes if episode.abort_reason]
     assert not failures, failures
     return episodes
 

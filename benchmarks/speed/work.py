@@ -86,7 +86,7 @@ class Work:
         """Returns a tool's result of exactly `result_tokens`. It comes as a user's turn, which SmolLM2 can read."""
 
         def ids_between_turns(words):
-            earlier_reply_ids = chat.encode_reply("a", finished=False)
+            earlier_reply_ids = chat.encode_reply("a", add_stop_token=False)
             return chat.encode_next_turn(_user_turn([]), earlier_reply_ids, _user_turn(words))
 
         word_count = self.result_tokens - len(ids_between_turns([]))

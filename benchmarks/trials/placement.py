@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from benchmarks import ROOT
-from raylrl.console import only_results, print_results
+from raylrl.console import print_results, stdout_reserved_for_results
 from raylrl.tasks.loading import BUILT_IN
 from tests.support.processes import local_cluster
 
@@ -179,7 +179,7 @@ def main(cases):
         python_path.append(os.environ["PYTHONPATH"])
     os.environ["PYTHONPATH"] = os.pathsep.join(python_path)
     with (
-        only_results(),  # Whatever else is printed goes to standard error.
+        stdout_reserved_for_results(),  # Whatever else is printed goes to standard error.
         local_cluster("--nodes=8", "--gpus=8", "--cpus=10", "--idle-s=600") as cluster_environment,
         TemporaryDirectory() as folder,
     ):

@@ -24,8 +24,15 @@ from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
 from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
-from raylrl.models.merge import model_folder
-from raylrl.models.weights import Shapes, choose_trained, compute_dtype, empty_model, tied_names, trained_shapes
+from raylrl.models.merge import merged_model_folder
+from raylrl.models.weights import (
+    Shapes,
+    compute_dtype,
+    meta_device_model,
+    set_trainable_parameters,
+    tied_tensor_aliases,
+    trained_shapes,
+)
 from raylrl.records import Completion, Health, Request
 from raylrl.sync.layout import MAX_MEAN_GAP, WeightLayout, WeightProbe, some_of
 from raylrl.sync.messages import Delivery, TransportCall
@@ -62,7 +69,7 @@ class Engine(Sleeping):
         """Whether the engine is colocated with a learner, and so sleeps while the learner has the GPUs."""
         self.device = "cuda" if self.settings.gpus else "cpu"
         self.dtype = compute_dtype(self.settings.dtype, self.device)
-        self.folder = model_folder(self.settings)
+        self.folder = merged_model_folder(self.settings)
         """The local folder with the model's files."""
         self.chat = Chat(name, self.settings)
         """The model's tokenizer, stop tokens and context length."""
@@ -93,15 +100,15 @@ class Engine(Sleeping):
     @cached_property
     def architecture(self) -> Architecture:
         """The kinds of layer that the model has, which are found without loading its weights."""
-        return Architecture.of(empty_model(self.folder))
+        return Architecture.of(meta_device_model(self.folder))
 
     def _find_trained_tensors(self) -> None:
         """Works out the trained tensors' names and shapes from the config, so that each sync can be checked."""
-        model = empty_model(self.folder)  # It has the model's structure, and no weights.
+        model = meta_device_model(self.folder)  # It has the model's structure, and no weights.
         # This freezes what is not trained, and adds any LoRA adapter.
-        self.lora_config = choose_trained(model, self.settings)
+        self.lora_config = set_trainable_parameters(model, self.settings)
         self._expected = trained_shapes(model)
-        self.tied_names = tied_names(model)
+        self.tied_names = tied_tensor_aliases(model)
 
     # Requests
 
@@ -154,7 +161,7 @@ class Engine(Sleeping):
         if self._serving.is_set():
             await self._ping()
         is_working = self._requests_running and self._awake.is_set()
-        return Health(load=self._reported_load() if is_working else 0.0)
+        return Health(load_over_capacity=self._reported_load() if is_working else 0.0)
 
     def _reported_load(self) -> float:
         """Returns how many engines like this one the present work would fill, for the autoscaler.

@@ -23,11 +23,11 @@ from raylrl.conversation.types import Message
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.messages import uses_tools
 from raylrl.models.chat import Chat
-from raylrl.models.classifier import Tokens, load_classifier, scores_of
-from raylrl.models.files import fetch, is_reward_model
+from raylrl.models.classifier import RewardModelTokenizer, classifier_scores, load_classifier
+from raylrl.models.files import fetch_model_folder, is_reward_model
 from raylrl.models.gpu_allocator import prepare_allocator
-from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
-from raylrl.models.template import spelled_out
+from raylrl.models.offload import Offload, copy_mapped_weights, tensors_reachable_from
+from raylrl.models.template import with_tool_turns_as_text
 from raylrl.models.weights import compute_dtype
 from raylrl.records import BertScore
 
@@ -54,10 +54,10 @@ class ScorerService(Sleeping):
 
     async def start(self) -> None:
         """Loads the model, downloading it first if need be."""
-        folder = fetch(str(self._settings.path), self._settings.revisions)
+        folder = fetch_model_folder(str(self._settings.path), self._settings.revisions)
         prepare_allocator(self._device, self._settings.max_gpu_memory_gb)
         # This holds the tokenizer, and encodes, truncates and pads texts for the model.
-        self._tokenization = Tokens(folder, self._settings.max_model_len)
+        self._tokenization = RewardModelTokenizer(folder, self._settings.max_model_len)
         # The default is fp32 even on a GPU, as a difference in a score's third digit can decide how replies rank.
         if self._settings.dtype == "auto":
             dtype = torch.float32
@@ -113,7 +113,7 @@ class ScorerService(Sleeping):
     def _move_weights_to_host(self) -> None:
         model = self._classifier or self._encoder
         copy_mapped_weights(model)  # A weight that is still memory-mapped from its file could not be offloaded.
-        self._offload.move_out(tensors_of(model))
+        self._offload.move_out(tensors_reachable_from(model))
         release_freed_memory()
 
     async def _restore_weights(self) -> None:
@@ -134,14 +134,14 @@ class ScorerService(Sleeping):
     def _compute_scores(self, texts: list[str | list[Message]]) -> list[float]:
         plain_texts = [text for text in texts if isinstance(text, str)]
         # This raises if truncating the texts to the model's context would make them all the same.
-        self._tokenization.check_told_apart([plain_texts])
+        self._tokenization.check_texts_differ_within_context([plain_texts])
         sequences = []
         for text in texts:
             if isinstance(text, str):
                 sequences += self._tokenization.encode([text])
             else:
                 sequences.append(self._encode_conversation(text))
-        scores = [scores_of(self._classifier, inputs) for inputs in self._padded_batches(sequences)]
+        scores = [classifier_scores(self._classifier, inputs) for inputs in self._padded_batches(sequences)]
         return torch.cat(scores).tolist()
 
     def _encode_conversation(self, messages: list[Message]) -> list[int]:
@@ -150,9 +150,9 @@ class ScorerService(Sleeping):
         if template and template != "none":  # The setting chat_template=none turns the tokenizer's template off.
             ids = self._chat_formatter.encode_conversation(messages)
         else:  # The model was trained on plain text, so any tool calls are written out as text too.
-            turns = spelled_out(messages) if uses_tools(messages) else messages
+            turns = with_tool_turns_as_text(messages) if uses_tools(messages) else messages
             text = "\n\n".join(turn["content"] for turn in turns)
-            (ids,) = self._tokenization.encode([text], cut=False)
+            (ids,) = self._tokenization.encode([text], truncate=False)
         if len(ids) > self._tokenization.max_length:
             raise PromptTooLong(
                 f"the conversation is too long: its {len(ids)} tokens exceed the context of "

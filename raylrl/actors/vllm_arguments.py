@@ -14,7 +14,7 @@ import torch
 from raylrl.actors.cpu import CPU_KV_CACHE_BYTES
 from raylrl.actors.engine import Engine
 from raylrl.models.merge import int4_folder
-from raylrl.models.offload import EXACT_PINNED_SIZES
+from raylrl.models.offload import EXACT_PINNED_SIZES_OPTION
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's choices for max_lora_rank.
 # Under LoRA, each weight update gives vLLM a new adapter. With two in a batch, the replies that began under the old
@@ -36,7 +36,7 @@ def set_vllm_environment(engine: Engine) -> None:
         if engine.is_deterministic:
             os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
         if engine.takes_turns:  # The weights sleep in pinned host memory, whose sizes torch would otherwise round up.
-            os.environ.setdefault("PYTORCH_ALLOC_CONF", EXACT_PINNED_SIZES)
+            os.environ.setdefault("PYTORCH_ALLOC_CONF", EXACT_PINNED_SIZES_OPTION)
     else:
         os.environ["OMP_NUM_THREADS"] = str(engine.threads)  # raylrl divides the cores, so this overrides the user's.
         # With the thread count set, vLLM need not bind its threads to cores, nor start a further process to do that.
@@ -88,7 +88,7 @@ def _cpu_arguments(engine: Engine) -> dict[str, Any]:
         # generator. torch's CPU generator cannot be rewound.
         "enable_chunked_prefill": False,
     }
-    if engine.architecture.recurrent_layers:  # vLLM caches their state only between the chunks of a prefill.
+    if engine.architecture.recurrent_layer_count:  # vLLM caches their state only between the chunks of a prefill.
         arguments["enable_prefix_caching"] = False
     if engine.is_deterministic:  # vLLM has no batch invariance on a CPU, so rounding depends on the batch.
         arguments["max_num_seqs"] = 1
@@ -107,7 +107,7 @@ def _lora_arguments(engine: Engine) -> dict[str, Any]:
     # By default vLLM reserves memory for an adapter on every layer that could have one. For a mixture of experts that
     # takes gigabytes, so vLLM is told which modules are adapted. Other models get no such list, as vLLM renames some of
     # their layers and would not find the new names in the list.
-    if engine.architecture.experts:
+    if engine.architecture.expert_modules:
         module_names = {path.rpartition(".")[2] for path in engine.lora_config.target_modules}
         arguments["lora_target_modules"] = sorted(module_names)
     return arguments

@@ -76,7 +76,7 @@ class VllmEngine(Engine):
         unsupported_targets = list(
             self.lora_config.target_parameters or ()
         )  # vLLM adapts modules, and no bare parameters.
-        for path in self.architecture.folded:  # vLLM folds these projections into others as it loads them.
+        for path in self.architecture.modules_folded_by_vllm:
             module_name = path.rpartition(".")[2]
             if path in targets or module_name in targets:
                 unsupported_targets.append(path)

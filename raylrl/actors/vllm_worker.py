@@ -100,7 +100,7 @@ def _reload(worker: Any, trained_tensors: Iterable[tuple[str, Tensor]]) -> None:
     with set_current_vllm_config(worker.vllm_config):
         files = _weight_files(worker.model_config.model)
     # This yields every tensor of the text model: from `trained_tensors` if it is there, and else from the files.
-    tensors = files.updated(trained_tensors, for_engine=True)
+    tensors = files.stored_tensors_updated_with(trained_tensors, for_engine=True)
     model = worker.get_model()
 
     for module in model.modules():

@@ -25,7 +25,7 @@ from raylrl.cluster.nodes import Inventory, cluster_inventory, live_nodes
 from raylrl.cluster.placement import check_fit, wait_for_room
 from raylrl.cluster.resources import Resources, total_gpus
 from raylrl.config.settings import Settings
-from raylrl.console import only_results, print_results
+from raylrl.console import print_results, stdout_reserved_for_results
 from raylrl.errors import RunError, UsageError, first_line
 
 T = TypeVar("T")
@@ -89,8 +89,9 @@ def hold_own_cluster() -> None:
     """Prints the address of a new cluster on this machine, and keeps the cluster up until standard input ends."""
     import ray
 
-    # `only_results` keeps all other output off standard output, from which the calling process reads the address.
-    with only_results(), _own_cluster():
+    # `stdout_reserved_for_results` keeps all other output off standard output, from which the calling process reads the
+    # address.
+    with stdout_reserved_for_results(), _own_cluster():
         print_results([ray.get_runtime_context().gcs_address])
         sys.stdin.read()
 

@@ -238,7 +238,7 @@ class Pool:
         """
         if not self.demand:  # The load that the replicas last reported may be out of date, so it is ignored.
             return 0.0
-        reported_load = sum(replica.health.load for replica in self.in_state("serving"))
+        reported_load = sum(replica.health.load_over_capacity for replica in self.in_state("serving"))
         return max(self.demand / self._service.slots, reported_load)
 
     # Weight syncs, for a policy's engines

@@ -23,7 +23,7 @@ from raylrl.cluster.resources import Resources
 from raylrl.cluster.waiting import ProgressProbe, RetryBudget, with_deadline
 from raylrl.config.supervision import Timeouts
 from raylrl.errors import ReplicaLeaving, RoleException, RunError
-from raylrl.imports import quick_imports
+from raylrl.imports import gc_paused_for_imports
 from raylrl.liveness import process_activity
 from raylrl.records import Health
 
@@ -107,7 +107,7 @@ class ServiceActor:
         os.environ.update(environment)
         leave_uploaded_folder()  # Ray may remove the job's uploaded folder, and imports from within it could then fail.
         module_name, _, class_name = import_path.partition(":")
-        with quick_imports():  # This pauses the garbage collector, which would slow large imports.
+        with gc_paused_for_imports():
             service_class = getattr(import_module(module_name), class_name)
             self._service = service_class(*arguments)
         await self._service.start()

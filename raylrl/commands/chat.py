@@ -13,10 +13,10 @@ from collections.abc import Sequence
 
 from raylrl.cluster.connection import count_cluster_gpus
 from raylrl.commands.arguments import load_job
-from raylrl.console import print_results, printable, say
+from raylrl.console import escape_control_characters, print_results, say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.filesystem import Store, absolute_place, join_path
-from raylrl.models.files import EXPORT_MARKER
+from raylrl.models.files import EXPORT_METADATA_FILE
 from raylrl.records import Reply
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.in_process import run_with_pools
@@ -45,13 +45,13 @@ def main(words: Sequence[str]) -> None:
 def _find_export(place: str) -> str:
     """Returns `place` if it is an export itself, or else the export of the only policy of the run in `place`."""
     store = Store(place)
-    if store.has(EXPORT_MARKER):  # Every export has this JSON file, which says how the model was trained.
+    if store.has(EXPORT_METADATA_FILE):
         return place
 
     policy_names = []
     sizes_by_file = store.file_sizes("final")  # A run exports each policy to final/POLICY/.
     for file in sizes_by_file:
-        if file.endswith(f"/{EXPORT_MARKER}"):
+        if file.endswith(f"/{EXPORT_METADATA_FILE}"):
             policy_names.append(file.split("/")[0])
     if not policy_names:
         raise UsageError(f"{place} holds no finished model. `raylrl export` makes one from a checkpoint.")
@@ -63,7 +63,7 @@ def _find_export(place: str) -> str:
 
 def _settings_from_export(export_folder: str) -> list[str]:
     """Returns the `key=value` words that serve the exported model in the way in which it was trained."""
-    training_facts = json.loads(Store(export_folder).read(EXPORT_MARKER))
+    training_facts = json.loads(Store(export_folder).read(EXPORT_METADATA_FILE))
     system_prompt = training_facts.get("system_prompt") or "null"
     template_kwargs = training_facts.get("chat_template_kwargs", {})
     words = [
@@ -101,7 +101,7 @@ async def _talk(job: Job, pools: PoolClient) -> None:
             continue
         last_reply = replies[0]
         reply_lines = last_reply.text.splitlines() or [""]
-        print_results(printable(reply_line) for reply_line in reply_lines)
+        print_results(escape_control_characters(reply_line) for reply_line in reply_lines)
 
 
 async def _read_line() -> str:

@@ -14,9 +14,9 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from raylrl.console import only_results, say
+from raylrl.console import say, stdout_reserved_for_results
 from raylrl.errors import RunError, UsageError, did_you_mean
-from raylrl.imports import quick_imports
+from raylrl.imports import gc_paused_for_imports
 
 
 class Command(NamedTuple):
@@ -99,7 +99,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif has_help_flag or command_name == "help":
             print(_help(words))
         else:
-            with only_results():  # Whatever a library or the user's code prints goes to standard error.
+            with stdout_reserved_for_results():  # Whatever a library or the user's code prints goes to standard error.
                 _dispatch(command_name, command_words)
     except RunError as error:
         from raylrl.cluster.jobs import missing_upload_hint
@@ -159,7 +159,7 @@ def _run_with_a_task(command_name: str, words: list[str]) -> None:
         for note in notes:
             say(note)
 
-    with quick_imports():
+    with gc_paused_for_imports():
         module = import_module(COMMANDS[command_name].module)
     if options is None:
         module.main(job)

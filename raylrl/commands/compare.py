@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from raylrl.commands.sampled_rows import first_prompt
 from raylrl.config.data import name_of_source
-from raylrl.console import one_line, print_results
+from raylrl.console import one_line_preview, print_results
 from raylrl.data.identity import identity_of
 from raylrl.errors import UsageError
 from raylrl.records import Row
@@ -90,15 +90,15 @@ class Comparison:
 
         lines.append("Settings that differ:" if self.settings else "Their settings are the same.")
         for key, (setting_a, setting_b) in self.settings.items():
-            lines.append(f"  {key}: {one_line(str(setting_a))} -> {one_line(str(setting_b))}")
+            lines.append(f"  {key}: {one_line_preview(str(setting_a))} -> {one_line_preview(str(setting_b))}")
 
         changed_rows = [row for row in self.rows[:MAX_ROWS_SHOWN] if row["a"] != row["b"]]
         if changed_rows:
             lines.append("Rows that changed most:")
         for row in changed_rows:
             lines.append(f"  {row['row_id']}: {row['a']:.4g} -> {row['b']:.4g}")
-            lines.append(f"    A: {one_line(row['text_a'])}")
-            lines.append(f"    B: {one_line(row['text_b'])}")
+            lines.append(f"    A: {one_line_preview(row['text_a'])}")
+            lines.append(f"    B: {one_line_preview(row['text_b'])}")
         return "\n".join(lines)
 
 

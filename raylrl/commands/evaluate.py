@@ -16,7 +16,7 @@ from raylrl.config.models import START
 from raylrl.console import print_results, say
 from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
-from raylrl.models.digests import start_of
+from raylrl.models.digests import training_start_settings
 from raylrl.records import Episode
 from raylrl.report.progress import Progress
 from raylrl.report.report import updating_page_and_wandb
@@ -82,7 +82,8 @@ def _with_start_models(job: Job) -> Job:
         if not job.settings.uses_start_model(name):
             continue
         start_name = name + START
-        start_settings = start_of(job.settings.models[name])  # Only a model that raylrl exported records its start.
+        # Only a model that raylrl exported records its start.
+        start_settings = training_start_settings(job.settings.models[name])
         if start_settings:
             job = job.with_model_settings(start_name, **start_settings)
             say(f"{start_name} is {start_settings['path']}, from which {name} was trained.")

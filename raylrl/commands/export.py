@@ -104,7 +104,7 @@ def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, de
     # torch takes seconds to import, so it is imported only once every check has passed.
     import torch
 
-    from raylrl.models.export import export_dtype, write_model
+    from raylrl.models.export import export_dtype, write_export
     from raylrl.store.shards import Slice, load_into_slices
 
     state = checkpoint.state
@@ -130,10 +130,10 @@ def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, de
         kind="weights",  # The files also hold the optimiser's moments, which an export leaves out.
         targets=[Slice(name, start=0, values=tensor) for name, tensor in flat_weights.items()],
     )
-    # `pop` leaves only one reference to each tensor, so that `write_model` can free its memory.
+    # `pop` leaves only one reference to each tensor, so that `write_export` can free its memory.
     weights = {name: flat_weights.pop(name).view(shape) for name, shape in saved_model.shapes.items()}
 
-    write_model(
+    write_export(
         weights,
         policy_name,
         model_settings,

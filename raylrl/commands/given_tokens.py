@@ -32,7 +32,7 @@ class GivenTokens:
             if not model.is_hosted:  # A model behind a URL has no tokenizer here.
                 continue
             try:
-                self._chats[name] = Chat(name, model, is_generic=True)  # A generic tokenizer loads faster.
+                self._chats[name] = Chat(name, model, from_tokenizer_json_only=True)
             except UsageError as error:
                 say(f"The replies of {name} carry only the token ids that a run has stored: {error}")
 
@@ -47,7 +47,7 @@ class GivenTokens:
             if "token_ids" in stored_turn:
                 turn.token_ids = stored_turn["token_ids"]
             elif chat:
-                text_ids = chat.encode_reply(turn.text, finished=not turn.truncated)
+                text_ids = chat.encode_reply(turn.text, add_stop_token=not turn.truncated)
                 turn.token_ids = _fit_to_length(text_ids, stored_turn.get("tokens"))
 
             if "added_ids" in stored_turn:  # These ids, such as a tool's result, came after the previous turn.

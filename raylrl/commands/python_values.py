@@ -20,7 +20,7 @@ from raylrl.config.overrides import Tree, merge, nested
 from raylrl.data.arrow import with_unpadded_calls
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import write_atomically
-from raylrl.models.files import cache_folder, private_folder
+from raylrl.models.files import cache_folder, private_cache_folder
 from raylrl.tasks.user_code import PICKLED
 
 # The keys whose value may be rows: data.train, data.train.NAME and data.train.NAME.path, and the same for data.eval.
@@ -185,7 +185,7 @@ def _user_modules(value: Any) -> list[ModuleType]:
 def _write_to_cache(name: str, content: bytes) -> str:
     """Writes a file, and returns its path. Its folder is named by its content, so that a resume finds the same path."""
     # This makes the cache's "python" folder readable only by this user, as a pickled function may hold an API key.
-    private_folder("python")
+    private_cache_folder("python")
     digest = hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
     file = cache_folder(f"python/{digest}") / name
     write_atomically(file, content)

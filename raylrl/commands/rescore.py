@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from raylrl.commands.sampled_rows import SampledRows
-from raylrl.console import one_line, say
+from raylrl.console import one_line_preview, say
 from raylrl.data.items import Item
 from raylrl.errors import CannotPlayBack, UsageError
 from raylrl.records import Reply, Row
@@ -171,7 +171,7 @@ def describe_changes(pairs: Sequence[SampleAndReply]) -> Iterator[str]:
         yield "The largest changes:"
     for sample, reply in changed_pairs[:MAX_CHANGES_SHOWN]:
         change = f"{format_score(sample['reward'])} -> {format_score(reply.reward)}"
-        yield f"  {change}  step {sample['step']}, row {sample['row_id']}: {one_line(reply.text)}"
+        yield f"  {change}  step {sample['step']}, row {sample['row_id']}: {one_line_preview(reply.text)}"
 
 
 def _old_and_new_means(pairs: Sequence[SampleAndReply]) -> dict[str, tuple[float | None, float | None]]:

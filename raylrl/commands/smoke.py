@@ -126,8 +126,8 @@ async def parity(policy: Policy) -> float:
     learner's log-probs of those tokens. A weight sync verifies only the engine's prefill, and this verifies decoding.
     """
     job = policy.job
-    # Any fixed text will do as the prompt. With `finished=False` it is tokenized without an end-of-turn token.
-    prompt_ids = job.chat(policy.name).encode_reply(PROBE_TEXT, finished=False)[:PARITY_TOKENS]
+    # Any fixed text will do as the prompt.
+    prompt_ids = job.chat(policy.name).encode_reply(PROBE_TEXT, add_stop_token=False)[:PARITY_TOKENS]
     request = Request(prompt_ids, n=PARITY_REPLIES, sampling=Sampling(max_tokens=PARITY_TOKENS), seed=0)
     gaps = []
     for index, engine in enumerate(policy.engines.serving()):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from statistics import fmean
 
-from raylrl.console import print_results, printable
+from raylrl.console import escape_control_characters, print_results
 from raylrl.errors import UsageError
 from raylrl.filesystem import absolute_place
 from raylrl.report.page.curves import RECENT_STEPS, Curve, describe_concerns, read_curves_by_stage
@@ -25,7 +25,7 @@ def main(words: Sequence[str]) -> None:
     if len(words) != 1:
         raise UsageError("Name a run: raylrl status RUN_DIR.")
     run_folder = absolute_place(words[0])
-    print_results(printable(line) for line in _status_lines(run_folder))
+    print_results(escape_control_characters(line) for line in _status_lines(run_folder))
 
 
 def _status_lines(run_folder: str) -> Iterator[str]:

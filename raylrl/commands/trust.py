@@ -7,7 +7,7 @@ run.
 
 from collections.abc import Sequence
 
-from raylrl.console import print_results, printable
+from raylrl.console import escape_control_characters, print_results
 from raylrl.errors import UsageError
 from raylrl.store.saved_run import SavedRun
 from raylrl.store.trust import find_likely_hazards
@@ -21,7 +21,7 @@ def main(words: Sequence[str]) -> None:
     for run in runs:
         stored_command = run.stored_command()
         stored_command.trust()
-        print_results([printable(f"Trusted: {run.path}")])
+        print_results([escape_control_characters(f"Trusted: {run.path}")])
         user_settings = stored_command.asked()  # These are the settings that the run's own user gave.
         # The run's task is not loaded, so some hazards can only be guessed from how their values look.
         print_results(f"  {hazard}" for hazard in find_likely_hazards(user_settings))

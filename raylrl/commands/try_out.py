@@ -21,7 +21,7 @@ from raylrl.commands.arguments import TryOptions, load_job
 from raylrl.commands.rescore import format_score, pair_with_replies, replies_from_samples
 from raylrl.config.data import TRAIN
 from raylrl.config.overrides import split_words
-from raylrl.console import print_results, printable, say
+from raylrl.console import escape_control_characters, print_results, say
 from raylrl.data.items import Item
 from raylrl.errors import RunError
 from raylrl.records import Episode, Reply
@@ -129,7 +129,7 @@ async def _score_again(worker: RolloutWorker, item: Item, episode: Episode) -> l
         for turn, turn_copy in zip(reply.turns, reply_copy.turns, strict=True):
             turn_copy.prompt_ids = turn.prompt_ids
             turn_copy.tokens = turn.tokens.copy()
-            turn_copy.sampling = turn.sampling
+            turn_copy.sampling_settings = turn.sampling_settings
     scored_copies = await worker.score(item, copies, episode.id)
     return [pair.reply for pair in pair_with_replies(samples, scored_copies)]
 
@@ -208,7 +208,7 @@ def _reply_heading(reply: Reply, previous_reward: float | None) -> str:
     for fault in (reply.judge_failure, reply.failure, reply.dropped):
         if fault:
             clauses.append(fault)
-    return printable("; ".join(clauses))
+    return escape_control_characters("; ".join(clauses))
 
 
 def _reply_body(reply: Reply) -> Iterator[str]:
@@ -230,6 +230,6 @@ def _reply_body(reply: Reply) -> Iterator[str]:
 
 def _labelled(label: str, text: str) -> str:
     """Returns `text` behind a label. Further lines are indented, so that a model cannot fake raylrl's output."""
-    lines = [printable(line) for line in text.splitlines()]
+    lines = [escape_control_characters(line) for line in text.splitlines()]
     indent = " " * LABEL_WIDTH + LABEL_GAP
     return label.rjust(LABEL_WIDTH) + LABEL_GAP + f"\n{indent}".join(lines)

@@ -10,10 +10,15 @@ A message is "unparsed" while it is still a dictionary as the data file holds it
 import re
 from typing import Any
 
-from raylrl.conversation.tools import has_nulls_for_unknown_parameters, parameters_of, read_schemas, unpadded_arguments
-from raylrl.conversation.turns import CALL_KEYS, ROLES, add_message, normalized_fields
+from raylrl.conversation.tools import (
+    has_nulls_for_unknown_parameters,
+    parameter_schema_of,
+    read_tool_schemas,
+    unpadded_arguments,
+)
+from raylrl.conversation.turns import ROLE_BY_SPELLING, TOOL_CALL_KEYS, add_message, normalized_fields
 from raylrl.conversation.types import Conversation, Turn
-from raylrl.values import as_label, as_text, describe, embedded_value, unpacked
+from raylrl.values import as_label, as_text, describe, embedded_value, parse_if_serialized
 
 # This matches a text that begins as a list of messages does, such as [{"role":
 START_OF_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
@@ -62,7 +67,7 @@ def _add_to_conversation(conversation: Conversation, fields: dict[str, Any], mes
             raise ValueError("the tools must be the first message")
         if "tools" not in fields:
             raise ValueError(f'message {message_number} has role "tools", and no list of them')
-        conversation.tools = read_schemas(fields["tools"])
+        conversation.tools = read_tool_schemas(fields["tools"])
     elif role == "prefill":
         # A prefill's content may have any form that an assistant's may, so it is read as an assistant's.
         prefill_turns: list[Turn] = []
@@ -86,7 +91,7 @@ def _remove_padding_from_calls(conversation: Conversation) -> None:
     for turn in conversation.turns:
         for call in turn.calls:
             function = call["function"]
-            parameters = parameters_of(function["name"], conversation.tools)
+            parameters = parameter_schema_of(function["name"], conversation.tools)
             if has_nulls_for_unknown_parameters(function["arguments"], parameters):
                 function["arguments"] = unpadded_arguments(function["arguments"], parameters)
 
@@ -103,7 +108,7 @@ def _add_tool_names_to_results(turns: list[Turn]) -> None:
                 turn.fields.setdefault("name", tool_name)
 
 
-def has_speakers(value: Any) -> bool:
+def looks_like_messages(value: Any) -> bool:
     """Returns whether `value` is a list of one or more objects, each of which has a key that names a speaker."""
     if not isinstance(value, list) or not value:
         return False
@@ -115,17 +120,17 @@ def messages_in(value: Any) -> list[Any] | None:
 
     The value may be one message, a list of messages, or such a list written as text.
     """
-    messages = [value] if isinstance(value, dict) else unpacked(value)
-    if not has_speakers(messages) or not any(role_of(message) for message in messages):
+    messages = [value] if isinstance(value, dict) else parse_if_serialized(value)
+    if not looks_like_messages(messages) or not any(standard_role_of(message) for message in messages):
         return None
-    content_or_call_keys = CONTENT_KEYS.union(CALL_KEYS)
+    content_or_call_keys = CONTENT_KEYS.union(TOOL_CALL_KEYS)
     for message in messages:
         if not _has_any_key(message, content_or_call_keys):
             return None
     return list(messages)
 
 
-def system_text(value: Any) -> str:
+def system_prompt_in(value: Any) -> str:
     """Returns the system prompt in a data row's `system` column, which holds text, messages or content parts."""
     if not isinstance(value, list | dict):
         return as_text(value)
@@ -133,10 +138,10 @@ def system_text(value: Any) -> str:
     return "\n\n".join(message["content"] for message in read_conversation(messages).messages())
 
 
-def role_of(message: dict[str, Any]) -> str | None:
+def standard_role_of(message: dict[str, Any]) -> str | None:
     """Returns the standard role of an unparsed message, such as "user" for "human". Returns None for an unknown one."""
     fields = normalized_fields(message, message_number=0)  # The number is only for errors, and none can arise here.
-    return ROLES.get(as_label(fields.get("role")))
+    return ROLE_BY_SPELLING.get(as_label(fields.get("role")))
 
 
 def _has_any_key(message: dict[Any, Any], keys: set[str]) -> bool:
@@ -149,4 +154,4 @@ def _parse_messages_from_text(text: str) -> Any:
     value = embedded_value(text)  # This is the list or dictionary that the text parses as, or None.
     if value is None and START_OF_MESSAGE_LIST.match(text):
         raise ValueError(f"messages is {describe(text)}, which begins as a conversation, and is cut short or broken")
-    return value if has_speakers(value) else None
+    return value if looks_like_messages(value) else None

@@ -11,7 +11,7 @@ the others' keys, with null values, and has taken their order of keys. For examp
 from typing import Any
 
 from raylrl.conversation.types import Schema, tool_call
-from raylrl.values import describe, unpacked
+from raylrl.values import describe, parse_if_serialized
 
 # A call's arguments are under one of these keys: OpenAI's, Llama's, Anthropic's or LangChain's.
 ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
@@ -20,25 +20,25 @@ PARAMETER_KEYS = ("parameters", "input_schema")  # A tool's parameters are under
 NULLABLE_SCHEMA_KEYS = ("default", "const")  # In a JSON schema, null means something only under these keys.
 
 
-def read_calls(value: Any, message_number: int) -> list[dict[str, Any]]:
+def read_tool_calls(value: Any, message_number: int) -> list[dict[str, Any]]:
     """Returns the tool calls in `value`, which is one call or a list of calls. Raises ValueError for a bad call."""
-    value = unpacked(value)
+    value = parse_if_serialized(value)
     calls = value if isinstance(value, list) else [value]
-    return [_read_call(unpacked(call), message_number) for call in calls]
+    return [_read_call(parse_if_serialized(call), message_number) for call in calls]
 
 
 def _read_call(call: Any, message_number: int) -> dict[str, Any]:
     if not isinstance(call, dict):
         raise _bad_call_error(call, message_number)
     # OpenAI nests the name and the arguments under "function". Other layouts have them in the call itself.
-    function = unpacked(call.get("function") or call)
+    function = parse_if_serialized(call.get("function") or call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _bad_call_error(call, message_number)
 
     arguments: Any = {}
     for key in ARGUMENT_KEYS:
         if function.get(key):
-            arguments = unpacked(function[key])
+            arguments = parse_if_serialized(function[key])
             break
     if not isinstance(arguments, dict):
         raise _bad_call_error(call, message_number)
@@ -55,14 +55,14 @@ def _bad_call_error(call: Any, message_number: int) -> ValueError:
     return ValueError(f"message {message_number} has the tool call {describe(call)}; expected a name and arguments")
 
 
-def read_schemas(value: Any) -> list[Schema]:
+def read_tool_schemas(value: Any) -> list[Schema]:
     """Returns tools in OpenAI's layout, which is {"type": "function", "function": {"name": ...}}.
 
     Each tool in `value` may be in that layout, in Anthropic's, or be a bare function: only the inner dictionary.
     """
-    elements = unpacked(value)
+    elements = parse_if_serialized(value)
     if isinstance(elements, list):
-        tools = [unpacked(element) for element in elements]
+        tools = [parse_if_serialized(element) for element in elements]
         if all(isinstance(tool, dict) for tool in tools):
             return [_read_schema(tool) for tool in tools]
     raise ValueError(f"tools is {describe(value)}; expected a list of schemas")
@@ -77,13 +77,13 @@ def _read_schema(tool: dict[str, Any]) -> Schema:
             del bare_function["type"]
         tool = {"type": "function", "function": bare_function}
 
-    function = unpacked(tool["function"])
+    function = parse_if_serialized(tool["function"])
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"the tool {describe(tool['function'])} has no name")
     standard_function = {}
     for key, value in function.items():
         if key in PARAMETER_KEYS:
-            standard_function["parameters"] = unpacked(value)
+            standard_function["parameters"] = parse_if_serialized(value)
         else:
             standard_function[key] = value
     return tool | {"function": standard_function}
@@ -132,7 +132,7 @@ def _reordered(fields: dict[str, Any], order: list[Any]) -> dict[str, Any]:
     return reordered
 
 
-def parameters_of(tool_name: str, tools: list[Schema]) -> Schema:
+def parameter_schema_of(tool_name: str, tools: list[Schema]) -> Schema:
     """Returns the JSON schema of the named tool's arguments. The schema is empty if `tools` has no such tool."""
     for tool in tools:
         parameters = tool["function"].get("parameters")

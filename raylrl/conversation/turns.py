@@ -13,7 +13,7 @@ import json
 import re
 from typing import Any
 
-from raylrl.conversation.tools import read_calls
+from raylrl.conversation.tools import read_tool_calls
 from raylrl.conversation.types import Attachment, Turn
 from raylrl.values import as_label, as_text, describe
 
@@ -36,12 +36,12 @@ def _role_by_spelling() -> dict[str, str]:
     return roles
 
 
-ROLES = _role_by_spelling()
+ROLE_BY_SPELLING = _role_by_spelling()
 SHAREGPT_KEY_BY_STANDARD_KEY = {"role": "from", "content": "value"}
 
 # Libraries give the same field different names.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-CALL_KEYS = ("tool_calls", "function_call")
+TOOL_CALL_KEYS = ("tool_calls", "function_call")
 WEIGHT_KEYS = ("weight", "loss_weight", "loss_mask", "step_loss_mask", "loss_scale", "loss", "train", "training")
 INVERTED_WEIGHT_KEY = "masked"  # In torchtune, a masked turn is one that is not taught.
 CHARACTER_WEIGHT_KEYS = ("train_detail", "training_detail", "train_details")  # Axolotl weights ranges of characters.
@@ -95,7 +95,7 @@ def add_message(turns: list[Turn], fields: dict[str, Any], message_number: int) 
         if content is not None or not may_lack_content:
             raise ValueError(f"message {message_number} has content {describe(content)}; expected text")
 
-    if speaker != "assistant" and (turn.calls or turn.reasoning or any(fields.get(key) for key in CALL_KEYS)):
+    if speaker != "assistant" and (turn.calls or turn.reasoning or any(fields.get(key) for key in TOOL_CALL_KEYS)):
         raise ValueError(f"message {message_number} has tool calls or reasoning, which only the assistant's can have")
 
     for key in ATTACHMENT_KEYS:
@@ -117,7 +117,7 @@ def add_message(turns: list[Turn], fields: dict[str, Any], message_number: int) 
 
 def _pop_role(fields: dict[str, Any], message_number: int) -> str:
     spelling = fields.pop("role", None)
-    role = ROLES.get(as_label(spelling))
+    role = ROLE_BY_SPELLING.get(as_label(spelling))
     if role is None:
         expected = 'expected "system", "user" or "assistant", or one that data.roles names'
         raise ValueError(f"message {message_number} has role {describe(spelling)}; {expected}")
@@ -175,10 +175,10 @@ def _move_reasoning_into_turn(turn: Turn, fields: dict[str, Any], message_number
 
 
 def _move_calls_into_turn(turn: Turn, fields: dict[str, Any], message_number: int) -> None:
-    for key in CALL_KEYS:
+    for key in TOOL_CALL_KEYS:
         calls = fields.pop(key, None)
         if calls:
-            turn.calls += read_calls(calls, message_number)
+            turn.calls += read_tool_calls(calls, message_number)
 
 
 def _add_calls_from_content(turn: Turn, content: Any, message_number: int) -> None:
@@ -188,7 +188,7 @@ def _add_calls_from_content(turn: Turn, content: Any, message_number: int) -> No
         if match:
             turn.reasoning = match["reasoning"].strip("\n")
             content = match["answer"]
-    turn.calls += read_calls(content, message_number)
+    turn.calls += read_tool_calls(content, message_number)
 
 
 def _merge_into_previous_turn(previous_turn: Turn, call_turn: Turn, message_number: int) -> None:
@@ -236,7 +236,7 @@ def _add_parts(turn: Turn, parts: list[dict[str, Any]], message_number: int) -> 
         elif part_type in REASONING_KEYS:
             turn.reasoning += _text_of_part(part, message_number)
         elif part_type in CALL_PART_TYPES:
-            turn.calls += read_calls(part.get("value") or part, message_number)
+            turn.calls += read_tool_calls(part.get("value") or part, message_number)
         elif part_type == "tool_result":
             result = {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
             add_message(tool_results, normalized_fields(result, message_number), message_number)

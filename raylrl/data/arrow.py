@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from raylrl.conversation.tools import ARGUMENT_KEYS, parameters_of, read_schemas, unpadded_arguments
+from raylrl.conversation.tools import ARGUMENT_KEYS, parameter_schema_of, read_tool_schemas, unpadded_arguments
 from raylrl.conversation.types import Schema
 from raylrl.records import Row
 
@@ -93,7 +93,7 @@ def with_unpadded_calls(row: Row, columns: Iterable[str]) -> Row:
     """Returns the row with the tool calls in these columns as they were before Arrow padded their arguments."""
     tools: list[Schema] = []
     with suppress(ValueError):  # A task that reads the tools reports what is wrong with them.
-        tools = read_schemas(row.get("tools") or [])
+        tools = read_tool_schemas(row.get("tools") or [])
     restored_row = dict(row)
     for name in columns:
         if name not in COLUMNS_OF_TOOL_SCHEMAS:
@@ -111,7 +111,7 @@ def _unpadded(value: Any, tools: list[Schema]) -> Any:
     for key, field in value.items():
         is_arguments_of_a_call = key in ARGUMENT_KEYS and isinstance(value.get("name"), str)
         if is_arguments_of_a_call:
-            tool_parameters = parameters_of(value["name"], tools)
+            tool_parameters = parameter_schema_of(value["name"], tools)
             restored[key] = unpadded_arguments(field, tool_parameters)
         else:
             restored[key] = _unpadded(field, tools)

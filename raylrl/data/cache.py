@@ -16,11 +16,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from raylrl.console import recorded, say
+from raylrl.console import recording_messages, say
 from raylrl.data.sequences import CHUNK_BYTES, memory_mapped
 from raylrl.errors import UsageError
 from raylrl.filesystem import write_atomically
-from raylrl.models.files import private_folder
+from raylrl.models.files import private_cache_folder
 
 T = TypeVar("T")
 ROW_CACHE_FOLDER = "rows"
@@ -44,7 +44,7 @@ def cached(key: str | None, compute: Callable[[], T], *, should_store: Callable[
         for message in messages:
             say(message)
         return value
-    with recorded() as messages:  # This collects every text that is passed to `say`.
+    with recording_messages() as messages:
         value = compute()
     if should_store(value):
         with suppress(OSError):
@@ -59,7 +59,7 @@ def _store(key: str, entry: object) -> None:
     parts = [memoryview(pickled_entry)]
     for buffer in buffers:
         parts.append(buffer.raw())
-    folder = private_folder(ROW_CACHE_FOLDER)
+    folder = private_cache_folder(ROW_CACHE_FOLDER)
     size = sum(len(part) for part in parts)
     if size > MAX_BYTES:
         return
@@ -73,7 +73,7 @@ def _store(key: str, entry: object) -> None:
 def _load(key: str) -> Any:
     """Returns the entry under `key`, or None if it is missing or damaged."""
     try:
-        file = private_folder(ROW_CACHE_FOLDER) / key
+        file = private_cache_folder(ROW_CACHE_FOLDER) / key
         with file.open("rb") as stream:
             if os.fstat(stream.fileno()).st_uid != os.getuid():  # Another user's pickle could run any code.
                 return None

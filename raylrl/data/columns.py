@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from raylrl.conversation.reading import has_speakers, messages_in, role_of, system_text
+from raylrl.conversation.reading import looks_like_messages, messages_in, standard_role_of, system_prompt_in
 from raylrl.data.arrow import ArrowRow
 from raylrl.data.attachments import check_is_only_text
 from raylrl.data.record import TableRow
 from raylrl.errors import did_you_mean
 from raylrl.records import Row
-from raylrl.values import unpacked
+from raylrl.values import parse_if_serialized
 
 ID_COLUMNS = ("id", "session_id")
 COMMON_COLUMNS = ("messages", *ID_COLUMNS)
@@ -144,12 +144,12 @@ def _find_mapped_column(task_name: str, asked_name: str, file_names: tuple[str, 
 
 def _with_system_message(row: Row) -> Row:
     """Returns the row with its `system` column as its first message, unless its messages have a system message."""
-    system = system_text(row["system"])
+    system = system_prompt_in(row["system"])
     if isinstance(row["system"], list | dict):
         row = row | {"system": system}
     for name in ("messages", SHAREGPT_COLUMN):
         turns = _turns_in(row.get(name))
-        if not turns or any(role_of(turn) == "system" for turn in turns):
+        if not turns or any(standard_role_of(turn) == "system" for turn in turns):
             continue
         is_sharegpt = "from" in turns[0]
         system_turn = {"from": "system", "value": system} if is_sharegpt else {"role": "system", "content": system}
@@ -159,8 +159,8 @@ def _with_system_message(row: Row) -> Row:
 
 def _turns_in(cell: object) -> list[Row]:
     """Returns the turns of a cell that holds a conversation. Plain text is one user turn. Other cells have none."""
-    turns: list[Row] = unpacked(cell)  # This parses a list that is written as text.
-    if has_speakers(turns):
+    turns: list[Row] = parse_if_serialized(cell)
+    if looks_like_messages(turns):
         return turns
     if isinstance(cell, str) and cell.strip():
         return [{"role": "user", "content": cell}]

@@ -12,13 +12,13 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from raylrl.conversation.reading import SPEAKER_KEYS, has_speakers
-from raylrl.conversation.turns import CALL_KEYS, REASONING_KEYS, ROLES, WEIGHT_KEYS
+from raylrl.conversation.reading import SPEAKER_KEYS, looks_like_messages
+from raylrl.conversation.turns import REASONING_KEYS, ROLE_BY_SPELLING, TOOL_CALL_KEYS, WEIGHT_KEYS
 from raylrl.data.columns import normalize_name
 from raylrl.data.record import Record
 from raylrl.errors import UsageError
 from raylrl.records import Row
-from raylrl.values import as_label, as_text, unpacked
+from raylrl.values import as_label, as_text, parse_if_serialized
 
 COLUMN_NAMES_BY_PART = {
     "session_id": ("sessionid", "conversationid", "dialogueid", "dialogid", "chatid"),
@@ -28,7 +28,7 @@ COLUMN_NAMES_BY_PART = {
 }
 """For each part of a turn, what its column may be called, without separators and in the order of preference."""
 REQUIRED_PARTS = ("session_id", "role", "content")
-MESSAGE_FIELDS = (*WEIGHT_KEYS, "masked", *REASONING_KEYS, *CALL_KEYS, "tool_call_id")
+MESSAGE_FIELDS = (*WEIGHT_KEYS, "masked", *REASONING_KEYS, *TOOL_CALL_KEYS, "tool_call_id")
 """The further columns that describe one turn. Any other column describes the whole conversation."""
 TURN_NUMBER = re.compile(r"\d+(\.\d+)?")  # pandas saves 2 as 2.0 once its column has a gap.
 EMPTY_CELLS = (None, "")
@@ -45,10 +45,10 @@ def map_speakers_to_roles(row: Row, roles: Mapping[str, str]) -> Row:
     role_by_speaker = {as_label(speaker): role for speaker, role in roles.items()}
     changed_columns: Row = {}
     for name, cell in row.items():
-        value = unpacked(cell)  # A table's cell may hold its messages as JSON text.
-        if has_speakers(value):
+        value = parse_if_serialized(cell)  # A table's cell may hold its messages as JSON text.
+        if looks_like_messages(value):
             changed_columns[name] = [_with_role(message, role_by_speaker) for message in value]
-        elif has_speakers([value]):  # The cell is a single message, such as a chosen answer.
+        elif looks_like_messages([value]):  # The cell is a single message, such as a chosen answer.
             message = _with_role(value, role_by_speaker)
             if message != value:
                 changed_columns[name] = message
@@ -143,7 +143,7 @@ def _as_one_row(turns: list[Row]) -> Row:
     messages = []
     for turn in turns:
         fields = _message_fields(turn)
-        has_tool_calls = any(key in fields for key in CALL_KEYS)
+        has_tool_calls = any(key in fields for key in TOOL_CALL_KEYS)
         if turn["content"] not in EMPTY_CELLS or has_tool_calls:
             messages.append({"role": turn["role"], "content": _content_of(turn["content"])} | fields)
     row["messages"] = messages
@@ -157,7 +157,7 @@ def _message_fields(turn: Row) -> Row:
         field = _field_in_column(name)
         if field and cell not in EMPTY_CELLS:
             fields[field] = cell
-    is_named_tool_result = turn.get("name") and ROLES.get(as_label(turn["role"])) == "tool"
+    is_named_tool_result = turn.get("name") and ROLE_BY_SPELLING.get(as_label(turn["role"])) == "tool"
     if is_named_tool_result:
         fields["name"] = turn["name"]
     return fields

@@ -23,7 +23,12 @@ from raylrl.errors import first_line
 from raylrl.learner.compiling import compile_for_any_size
 from raylrl.learner.packing import Pack, pack_examples
 from raylrl.models.architecture import AttentionLayer
-from raylrl.models.causal_attention import Scoring, as_wide_as, causal_attention, explicit_attention
+from raylrl.models.causal_attention import (
+    AttentionScoring,
+    causal_attention,
+    explicit_attention,
+    pad_value_to_key_width,
+)
 from raylrl.records import Example
 
 TREE_ATTENTION = "raylrl_tree"  # transformers knows `tree_attention` by this name.
@@ -41,10 +46,11 @@ A100_SHARED_BYTES = 163 * 1024
 TRIAL_WINDOW = 13
 TRIAL_SOFTCAP = 1.0
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Pack, Scoring], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor, Pack, AttentionScoring], Tensor]
 """Takes the query, [tokens, heads, dim], and the gathered key and value, [keys, key heads, dim].
 
-`Scoring` has the layer's scale, and any sliding window, soft cap and attention sinks. The result has the query's shape.
+`AttentionScoring` has the layer's scale, and any sliding window, soft cap and attention sinks. The result has the
+query's shape.
 """
 
 
@@ -65,8 +71,9 @@ def tree_attention(
     """
     dtype = value.dtype
     value_dim = value.shape[-1]
-    scoring = Scoring.of(query, options)
-    value = as_wide_as(key, value)  # Fused kernels refuse values that are narrower than keys, so those are padded.
+    scoring = AttentionScoring.of(query, options)
+    # Fused kernels refuse values that are narrower than keys, so those are padded.
+    value = pad_value_to_key_width(key, value)
     query = query.squeeze(0).transpose(0, 1)
     key = key.squeeze(0).transpose(0, 1)
     value = value.squeeze(0).transpose(0, 1)
@@ -83,7 +90,7 @@ def per_branch_attention(
     key: Tensor,
     value: Tensor,
     tree: Pack,
-    scoring: Scoring,
+    scoring: AttentionScoring,
     attend: Callable[..., Tensor] = causal_attention,
 ) -> Tensor:
     """A kernel that calls `attend` once for each branch. It runs on any device and in any dtype."""
@@ -96,7 +103,7 @@ def per_branch_attention(
     return torch.cat(outputs)
 
 
-def fused_attention(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: AttentionScoring) -> Tensor:
     """A kernel for CUDA that computes the whole pack at once: FlashAttention where it can, and else FlexAttention."""
     # FlashAttention supports sliding windows, but not a soft cap, sinks or very large heads.
     fits_flash = not scoring.softcap and scoring.sinks is None and query.shape[-1] <= MAX_FLASH_HEAD_DIM
@@ -105,7 +112,7 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scori
     return flex_attention_kernel(query, key, value, tree, scoring)
 
 
-def flash_attention_kernel(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+def flash_attention_kernel(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: AttentionScoring) -> Tensor:
     """A kernel that uses FlashAttention, which aligns its causal mask and window to the last key, as a branch needs."""
     from torch.nn.attention.varlen import varlen_attn
 
@@ -136,7 +143,7 @@ def _has_gqa_argument(function: Callable[..., Any]) -> bool:
     return "enable_gqa" in signature(function).parameters
 
 
-def flex_attention_kernel(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+def flex_attention_kernel(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: AttentionScoring) -> Tensor:
     """A kernel that uses FlexAttention. Each query sees one run of the gathered keys, so other blocks are skipped."""
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 

@@ -16,8 +16,8 @@ class ExpertLoad:
     """Counts the tokens that each expert gets. For a model without experts, it does nothing."""
 
     def __init__(self, model: Any, architecture: Architecture, device: torch.device) -> None:
-        # `architecture.experts` names a module for each layer that has experts. That module holds all of them.
-        self._layers = [model.get_submodule(name) for name in architecture.experts]
+        # Each layer that has experts has one module that holds all of them.
+        self._layers = [model.get_submodule(name) for name in architecture.expert_modules]
         self._counts = torch.zeros(len(self._layers), architecture.experts_in_layer, device=device)  # [layers, experts]
 
     @contextmanager

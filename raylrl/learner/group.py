@@ -26,7 +26,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import DamagedCheckpoint, RoleException, RoleFailure, RoleTimeout, RunError
 from raylrl.learner.mailbox import RECOVERABLE_ERRORS, Mailbox
 from raylrl.learner.ray_train import NODE_ID_LABEL, LearnerJob, configure_ray_train
-from raylrl.liveness import STORAGE, process_activity, ticks
+from raylrl.liveness import STORAGE_WORK, process_activity, progress_count
 from raylrl.records import Batch, Example, ForwardOutput
 from raylrl.store.checkpoints import SavedModel
 from raylrl.tasks.user_code import UserFunction
@@ -292,7 +292,7 @@ class LearnerGroup:
                 self.role, request, self.nodes
             )  # It words the error, with the request and the nodes.
             failure = failed_request.failure(RoleException, "failed", f":\n{answer}")
-            failure.is_of_learner = True
+            failure.happened_in_learner = True
             raise failure
 
     async def _wait(self, call: Any, timeout_key: str, request: str) -> Any:
@@ -310,7 +310,7 @@ class LearnerGroup:
         if timeout_key == "storage_s":
             # A checkpoint is written while later steps run. Their activity must not pass for progress in the writing,
             # so only the count of the worker's reads and writes is watched.
-            sign_of_progress = partial(ticks, STORAGE)
+            sign_of_progress = partial(progress_count, STORAGE_WORK)
         progress = partial(self._progress, sign_of_progress) if self._workers else None
         timeout_s = getattr(self._settings.timeouts, timeout_key)
         try:
@@ -324,7 +324,7 @@ class LearnerGroup:
                 progress=progress,
             )
         except RoleFailure as failure:
-            failure.is_of_learner = True
+            failure.happened_in_learner = True
             raise
 
     async def _progress(self, sign_of_progress: Callable[[], object]) -> object:
@@ -340,7 +340,7 @@ class LearnerGroup:
             [self._wait_for_death(), until_unhealthy(self._check_health), self._save_timeout]
         )
         if isinstance(failure, RoleFailure):
-            failure.is_of_learner = True
+            failure.happened_in_learner = True
         return failure
 
     async def _wait_for_death(self) -> RunError:

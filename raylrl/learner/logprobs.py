@@ -39,7 +39,7 @@ from raylrl.learner.packing import Pack
 from raylrl.learner.recurrent import TreeRecurrence, add_recurrence_argument, recurrence_fault
 from raylrl.models.architecture import Architecture
 from raylrl.models.logits import plain_logprobs, sampling_logits, use_fp32_head
-from raylrl.models.miniature import miniature_fault
+from raylrl.models.miniature import fast_path_fault_on_miniature
 from raylrl.records import Example
 
 if TYPE_CHECKING:  # DeepSpeed takes seconds to import, and only a learner's workers need it.
@@ -63,13 +63,14 @@ class FastPaths:
         if not isinstance(model.get_output_embeddings(), nn.Linear):
             reason = "its output head has an adapter"
             return FastPaths(packing_obstacle=reason, chunked_head_obstacle=reason)
-        packing_obstacle = Architecture.of(model).sharing_obstacle(max_length)
+        packing_obstacle = Architecture.of(model).prefix_sharing_obstacle(max_length)
         if not packing_obstacle:
-            packing_obstacle = miniature_fault(model.config, _packing_error)
+            packing_obstacle = fast_path_fault_on_miniature(model.config, _packing_error)
         if not packing_obstacle:  # The check of packing uses the chunked head too, so both have passed.
             return FastPaths()
         return FastPaths(
-            packing_obstacle=packing_obstacle, chunked_head_obstacle=miniature_fault(model.config, _chunked_head_error)
+            packing_obstacle=packing_obstacle,
+            chunked_head_obstacle=fast_path_fault_on_miniature(model.config, _chunked_head_error),
         )
 
     def __str__(self) -> str:
@@ -109,7 +110,7 @@ class LogProbModel(nn.Module):
 
         if self.is_packed:
             model.set_attn_implementation(TREE_ATTENTION)
-            if self.architecture.recurrent_layers:
+            if self.architecture.recurrent_layer_count:
                 add_recurrence_argument(model)
         else:
             self.notes.append(f"The learner {paths}.")
@@ -146,7 +147,7 @@ class LogProbModel(nn.Module):
         else:
             self.kernel = kernel
 
-        if self.architecture.recurrent_layers:
+        if self.architecture.recurrent_layer_count:
             fault = recurrence_fault(self.model, device, dtype)
             if fault:
                 self._uses_recurrent_kernels = False
@@ -156,7 +157,7 @@ class LogProbModel(nn.Module):
 
     def _attention_fault(self, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | None:
         """Returns what is wrong with `kernel` on the first kind of attention layer on which it fails, if any."""
-        kinds_of_layer = dict.fromkeys(self.architecture.attention)  # This drops repeats, and keeps the order.
+        kinds_of_layer = dict.fromkeys(self.architecture.attention_layers)  # This drops repeats, and keeps the order.
         for layer in kinds_of_layer:
             fault = kernel_fault(kernel, layer, device, dtype)
             if fault:
@@ -198,7 +199,7 @@ class LogProbModel(nn.Module):
         all_layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         # The layers before the first trained one are left alone, so that the backward pass still ends at that layer.
         layers = list(dropwhile(_is_frozen, all_layers))
-        has_special_layers = self.architecture.experts or self.architecture.recurrent_layers
+        has_special_layers = self.architecture.expert_modules or self.architecture.recurrent_layer_count
         if whole_layers and self.is_packed and not has_special_layers and self.sequence_parallel is None:
             return layers
         norms = []
@@ -251,7 +252,7 @@ class LogProbModel(nn.Module):
                 "kernel": self.kernel,
                 "sequence_parallel": self.sequence_parallel,
             }
-            if self.architecture.recurrent_layers:
+            if self.architecture.recurrent_layer_count:
                 tree_options["recurrence"] = TreeRecurrence(pack, uses_kernels=self._uses_recurrent_kernels)
         output = self.model.base_model(input_ids=own_part.input_ids[None], use_cache=False, **tree_options)
         hidden = output.last_hidden_state[0, own_part.predictor_indices]

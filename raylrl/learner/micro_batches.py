@@ -142,7 +142,7 @@ def _arrays_on_device(
     examples: list[Example], blanks: dict[str, np.ndarray], device: torch.device
 ) -> dict[str, Tensor]:
     """Returns each named array of `examples` as one tensor of the shape [trained, ...], and their final advantages."""
-    joined = join_arrays([example.trained for example in examples], blanks)
+    joined = join_arrays([example.trained_sequence for example in examples], blanks)
     arrays = {name: torch.tensor(values, device=device) for name, values in joined.items()}
     arrays[SAMPLER_LOGPROBS] = arrays[SAMPLER_LOGPROBS].float()
     if ADVANTAGES not in arrays:

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from raylrl.learner.replay import SamplingReplay
-from raylrl.models.prefix_sharing import shared_length
+from raylrl.models.prefix_sharing import shared_prefix_length
 from raylrl.records import Example
 
 MAX_KEYS_PER_TOKEN = 8
@@ -99,7 +99,7 @@ def plan_micro_batches(
     sequences = [examples[index].ids[:-1] for index in order]  # A last token is only a target, and is not stored.
     shared_lengths = [0]
     for previous, sequence in pairwise(sequences):
-        shared_lengths.append(shared_length(previous, sequence) if share_prefixes else 0)
+        shared_lengths.append(shared_prefix_length(previous, sequence) if share_prefixes else 0)
     branch_lengths = np.array([len(sequence) for sequence in sequences]) - shared_lengths
 
     # The row of all branches is cut into an equal part for each rank. A branch goes to the part that has its midpoint.
@@ -149,7 +149,7 @@ def pack_examples(examples: Sequence[Example], *, share_prefixes: bool = True) -
     stored_count = 0
     for example in examples:
         ids = example.ids[:-1]  # The last token is only a target, and is not stored.
-        shared_count = shared_length(previous_ids, ids) if share_prefixes else 0
+        shared_count = shared_prefix_length(previous_ids, ids) if share_prefixes else 0
         added_count = len(ids) - shared_count
         path = np.concatenate([path[:shared_count], np.arange(stored_count, stored_count + added_count)])
         stored_count += added_count

@@ -24,7 +24,7 @@ from raylrl.learner.sequence_parallel import SequenceParallel
 from raylrl.learner.tiling import tile_feed_forwards, tile_tokens
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.quantization import quantize_in_place
-from raylrl.models.weights import choose_trained, load_model, without_towers
+from raylrl.models.weights import load_model, set_trainable_parameters, without_vision_and_audio
 
 ADAPTER_NAME = "default"  # This is what PEFT calls a model's only LoRA adapter.
 
@@ -79,10 +79,10 @@ class PolicyModel(ZeroModel):
 
     def _load_pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
         """Returns the language model in `folder`, without any encoders that it has for pictures or sound."""
-        return without_towers(load_model(folder, dtype))
+        return without_vision_and_audio(load_model(folder, dtype))
 
     def _choose_trained(self, model: Any) -> None:
-        choose_trained(model, self._settings)  # This also adds any LoRA adapter.
+        set_trainable_parameters(model, self._settings)  # This also adds any LoRA adapter.
         if self._settings.quantization == "int4":
             quantize_in_place(model, self.device)
 
@@ -96,7 +96,7 @@ class PolicyModel(ZeroModel):
         if learner.sequence_parallel > 1:
             module.use_sequence_parallel(SequenceParallel(learner.sequence_parallel))
         if learner.tiled_mlp:  # Each feed-forward block then runs on one *tile*, a run of tokens, at a time.
-            block_names = module.architecture.feed_forwards
+            block_names = module.architecture.feed_forward_modules
             tile_feed_forwards(model, block_names, tile_tokens(learner.micro_batch_tokens))
             for name in block_names:
                 # ZeRO-3 gathers the weights of a "leaf" module once for each call, however many tiles a rank has.

@@ -16,7 +16,7 @@ from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.replica import SharedGpu
 from raylrl.cluster.resources import learner_resources
 from raylrl.config.settings import Settings
-from raylrl.imports import quick_imports
+from raylrl.imports import gc_paused_for_imports
 from raylrl.tasks.user_code import UserFunction
 
 NODE_ID_LABEL = "ray.io/node-id"  # Ray gives each node this label, by which an actor can be sent to that node.
@@ -53,7 +53,7 @@ class LearnerJob:
             self._trainer(storage).fit()
 
     def _trainer(self, storage: str) -> Any:
-        with quick_imports():  # This pauses the garbage collector, which slows large imports down.
+        with gc_paused_for_imports():
             from ray.train import FailureConfig, RunConfig
             from ray.train.torch import TorchConfig, TorchTrainer
             from ray.train.v2._internal.callbacks import DatasetsCallback
@@ -90,7 +90,7 @@ class LearnerJob:
         def run_in_each_worker() -> None:
             if not uses_gpus:
                 os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed chooses its device when it is imported.
-            with quick_imports():
+            with gc_paused_for_imports():
                 from raylrl.learner.worker import serve
 
             serve(*serve_arguments)

@@ -53,7 +53,7 @@ class SamplingReplay:
     @staticmethod
     def of(examples: Sequence[Example], device: torch.device) -> "SamplingReplay | None":
         """Returns the replay for a micro-batch of `examples`, or None if all were sampled without such settings."""
-        if not any(example.needs_replay for example in examples):
+        if not any(example.needs_sampling_replay for example in examples):
             return None
         contexts: list[tuple[int, int]] = []
         example_start = 0

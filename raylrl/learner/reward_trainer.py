@@ -13,9 +13,9 @@ from raylrl.config.models import ModelSettings
 from raylrl.learner.snapshot import gather_weights_on_rank_0
 from raylrl.learner.trainer import grad_norm_metrics
 from raylrl.learner.zero import ZeroModel
-from raylrl.models.classifier import Tokens, load_classifier, scores_of
-from raylrl.models.export import written_whole
-from raylrl.models.files import fetch
+from raylrl.models.classifier import RewardModelTokenizer, classifier_scores, load_classifier
+from raylrl.models.export import atomic_export_folder
+from raylrl.models.files import fetch_model_folder
 
 Pair = tuple[str, str]
 """A chosen text, and the rejected text that it was preferred to."""
@@ -29,7 +29,7 @@ class _ScoringModule(nn.Module):
         self.model = model
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        return scores_of(self.model, inputs)
+        return classifier_scores(self.model, inputs)
 
 
 class RewardTrainer(ZeroModel):
@@ -39,8 +39,9 @@ class RewardTrainer(ZeroModel):
     """
 
     def __init__(self, settings: ModelSettings, device: torch.device) -> None:
-        folder = fetch(str(settings.path), settings.revisions)  # This downloads the model if it is on the hub.
-        self._text_encoder = Tokens(folder, settings.max_model_len)
+        # This downloads the model if it is on the hub.
+        folder = fetch_model_folder(str(settings.path), settings.revisions)
+        self._text_encoder = RewardModelTokenizer(folder, settings.max_model_len)
         super().__init__(folder, settings, device)
 
     def _load_pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
@@ -60,7 +61,7 @@ class RewardTrainer(ZeroModel):
         # The check raises if, in every pair, the two texts differ only beyond the model's context. It is skipped for a
         # batch of one pair, because a single such pair is no reason to stop a run.
         if len(pairs) > 1:
-            self._text_encoder.check_told_apart(pairs)
+            self._text_encoder.check_texts_differ_within_context(pairs)
         encoded_pairs = [self._text_encoder.encode(list(pair)) for pair in pairs]
         rank = dist.get_rank()
         rank_count = dist.get_world_size()
@@ -105,7 +106,7 @@ class RewardTrainer(ZeroModel):
         if dist.get_rank() != 0:
             return
         model = self.module.model
-        with written_whole(destination) as folder:  # The destination appears only once every file is written.
+        with atomic_export_folder(destination) as folder:  # The destination appears only once every file is written.
             saved_names = model.state_dict().keys()  # This leaves out the buffers that are not persistent.
             buffers = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved_names}
             save_torch_state_dict(weights | buffers, folder)

@@ -21,7 +21,7 @@ from transformers import AttentionInterface
 
 from raylrl.learner.attention import tree_attention
 from raylrl.learner.packing import Pack
-from raylrl.models.causal_attention import as_wide_as
+from raylrl.models.causal_attention import pad_value_to_key_width
 
 
 class SequenceParallel:
@@ -100,7 +100,7 @@ def split_attention(
     # Ulysses gathers the position ids from all ranks. Our attention reads them from the tree, so only one id is passed.
     options["position_ids"] = options["tree"].position_ids[None, :1]
     ulysses = _ulysses(sequence_parallel.group, heads, key_heads, head_dim)
-    output, _ = ulysses(module, query, key, as_wide_as(key, value), mask, **options)  # Narrow values are padded.
+    output, _ = ulysses(module, query, key, pad_value_to_key_width(key, value), mask, **options)
     return output.view(1, tokens, heads, head_dim)[..., :value_dim], None
 
 

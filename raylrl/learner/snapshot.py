@@ -21,7 +21,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import StorageError
 from raylrl.filesystem import Store
 from raylrl.learner.zero import Fragment, ZeroModel
-from raylrl.models.export import export_dtype, write_model
+from raylrl.models.export import export_dtype, write_export
 from raylrl.store import shards
 from raylrl.store.checkpoints import SavedModel, Shard, ShardKind
 from raylrl.store.shards import Slice
@@ -146,7 +146,7 @@ def export_model(
     """Writes the model as a Hugging Face folder. Every rank must call this, to gather the weights. Rank 0 writes."""
     weights = gather_weights_on_rank_0(model, export_dtype(settings, model.dtype))
     if dist.get_rank() == 0:
-        write_model(weights, name, settings, destination, **metadata)
+        write_export(weights, name, settings, destination, **metadata)
 
 
 def gather_weights_on_rank_0(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from raylrl.models.architecture import is_within
+from raylrl.models.architecture import is_within_modules
 
 MAX_TILE_TOKENS = 1024
 
@@ -30,7 +30,7 @@ def tile_feed_forwards(model: Any, blocks: tuple[str, ...], tokens: int) -> None
     for name, module in model.named_modules():
         if name in blocks:
             module.forward = partial(_forward_in_tiles, module, tokens)
-        elif type(module).__name__.endswith("Norm") and not is_within(name, blocks):
+        elif type(module).__name__.endswith("Norm") and not is_within_modules(name, blocks):
             # A norm costs next to nothing to compute again, and would otherwise keep an fp32 copy of its input.
             module.forward = partial(checkpoint, type(module).forward, module, use_reentrant=False)
 

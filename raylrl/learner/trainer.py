@@ -163,7 +163,7 @@ class Trainer:
             return
         needs_old_logprobs = not examples[0].has_token_advantages  # Per-token advantages come with old log-probs.
         # This is decided from the whole batch, and not from this rank's share, so that all ranks stay in step.
-        needs_replay = any(example.needs_replay for example in examples)
+        needs_replay = any(example.needs_sampling_replay for example in examples)
         if not needs_old_logprobs and not needs_replay:
             return
         for micro_batch in micro_batches:

@@ -33,8 +33,8 @@ from raylrl.learner.reward_trainer import RewardTrainer
 from raylrl.learner.snapshot import export_model, restore_checkpoint, take_snapshot
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
-from raylrl.models.merge import model_folder
-from raylrl.models.offload import Offload, tensors_of
+from raylrl.models.merge import merged_model_folder
+from raylrl.models.offload import Offload, tensors_reachable_from
 from raylrl.records import ForwardOutput
 from raylrl.store.checkpoints import SavedModel
 from raylrl.sync.channel import keep_nccl_log
@@ -79,7 +79,7 @@ class _CommonCommands:
         if self._offload is None:
             self._offload = Offload(self.model.device)
         self._are_weights_on_device = keeps_weights
-        all_tensors = tensors_of(self.model)  # This finds the gradients and the optimizer's state too.
+        all_tensors = tensors_reachable_from(self.model)  # This finds the gradients and the optimizer's state too.
         staying_tensors = self.model.weight_tensors() if keeps_weights else []
         self._offload.move_out(all_tensors, keep=staying_tensors)
         release_freed_memory()
@@ -131,7 +131,7 @@ class Learner(_CommonCommands):
         self.name = name
         self.settings = settings.models[name]
         value_lr_factor = settings.ppo.value_lr_factor if settings.algo == "ppo" else None  # Only PPO has a value head.
-        self.model = PolicyModel(model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
+        self.model = PolicyModel(merged_model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
         custom_loss = CustomLoss(loss, settings) if loss else None
         self.trainer = Trainer(self.model, settings, self.settings.learner.micro_batch_tokens, custom_loss)
         self.transports = LocalTransports()

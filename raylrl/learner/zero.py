@@ -24,8 +24,8 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import merge
 from raylrl.learner.precision import MasterWeights, dither_
-from raylrl.liveness import tick
-from raylrl.models.files import fingerprint
+from raylrl.liveness import record_progress
+from raylrl.models.files import file_or_weights_digest
 from raylrl.models.gpu_allocator import prepare_allocator
 from raylrl.models.weights import compute_dtype, stored_dtype, trained_shapes, trained_tensors
 from raylrl.records import derive_seed
@@ -177,7 +177,7 @@ class ZeroModel(ABC):
     def _dither_master_weights(self, folder: Path) -> None:
         """Moves the master weights slightly off bf16's grid, so that small updates reach the model from the start."""
         # The seed is a digest of the model's files. So if a trained model is trained further, it gets new offsets.
-        model_seed = fingerprint(str(folder))
+        model_seed = file_or_weights_digest(str(folder))
         for fragment in self.fragments():
             seed = derive_seed(model_seed, fragment.name)
             dither_(fragment.master_weights().values, fragment.start, seed)
@@ -186,7 +186,7 @@ class ZeroModel(ABC):
 
     def forward(self, inputs: Any) -> Any:
         """Returns the module's output for `inputs`."""
-        tick("forward")  # This tells the driver's watchdog that the process is working, and does not hang.
+        record_progress("forward")  # This tells the driver's watchdog that the process is working, and does not hang.
         outputs = self.engine(inputs)
         if self.zero_stage == 3 and not torch.is_grad_enabled():
             # ZeRO-3 prefetches weights by a trace that it records of one pass. A trace that lacks the backward pass

@@ -32,7 +32,7 @@ class AttentionLayer:
     """If set, a tanh squeezes the attention scores to between minus and plus this bound."""
     has_sinks: bool = False
     """Whether each head's softmax has a further, learned score, whose weight goes to no value."""
-    latent: int | None = None
+    latent_cache_elements: int | None = None
     """With latent attention, the number of elements that vLLM caches for a token in place of its keys and values."""
 
 
@@ -40,22 +40,22 @@ class AttentionLayer:
 class Architecture:
     """What a model is made of. Modules are given by their dotted names, such as model.layers.0.mlp."""
 
-    attention: tuple[AttentionLayer, ...]
-    recurrent_layers: int
+    attention_layers: tuple[AttentionLayer, ...]
+    recurrent_layer_count: int
     """The number of layers that mix tokens by a convolution or a recurrence, and not by attention."""
-    recurrent_state: int
+    recurrent_state_elements: int
     """The number of elements that all the recurrent layers together keep for one sequence."""
-    feed_forwards: tuple[str, ...]
+    feed_forward_modules: tuple[str, ...]
     """Each layer's feed-forward block, which contains any routers and experts."""
-    experts: tuple[str, ...]
+    expert_modules: tuple[str, ...]
     """The modules that hold routed experts. Each mixture-of-experts layer has one."""
-    routers: tuple[str, ...]
+    router_modules: tuple[str, ...]
     """The gates beside the experts: the gate that chooses experts, and any gate that weights a shared expert."""
     experts_in_layer: int
     experts_per_token: int
-    towers: tuple[str, ...]
+    vision_and_audio_modules: tuple[str, ...]
     """The vision and audio modules of a multimodal model, which text never reaches."""
-    folded: tuple[str, ...]
+    modules_folded_by_vllm: tuple[str, ...]
     """The projections that vLLM merges into other weights on loading, and so cannot apply a LoRA adapter to."""
     logit_scale: float
     """The factor by which the model multiplies its head's output."""
@@ -85,29 +85,35 @@ class Architecture:
                 attention_layers.append(_attention_layer(layer_config, layer_type, has_sinks))
 
         towers = _tower_names(model)
-        text_module_names = [name for name, _ in model.named_modules() if not is_within(name, towers)]
+        text_module_names = [name for name, _ in model.named_modules() if not is_within_modules(name, towers)]
         experts = tuple(name for name in text_module_names if name.endswith(".experts"))
-        logit_multiplier = first_of(config, "logit_scale", "lm_head_multiplier") or 1
-        logit_divisor = first_of(config, "logits_scaling") or 1
+        logit_multiplier = first_numeric_attribute(config, "logit_scale", "lm_head_multiplier") or 1
+        logit_divisor = first_numeric_attribute(config, "logits_scaling") or 1
         return Architecture(
-            attention=tuple(attention_layers),
-            recurrent_layers=len(recurrent_configs),
-            recurrent_state=sum(_recurrent_state_size(layer_config) for layer_config in recurrent_configs),
-            feed_forwards=tuple(name for name in text_module_names if FEED_FORWARD_NAME.search(name)),
-            experts=experts,
-            routers=_router_names(text_module_names, experts),
-            experts_in_layer=first_of(config, "num_local_experts", "n_routed_experts", "num_experts") or 0,
-            experts_per_token=first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 0,
-            towers=towers,
-            folded=tuple(name for name in text_module_names if _is_folded_by_vllm(model, name)),
+            attention_layers=tuple(attention_layers),
+            recurrent_layer_count=len(recurrent_configs),
+            recurrent_state_elements=sum(_recurrent_state_size(layer_config) for layer_config in recurrent_configs),
+            feed_forward_modules=tuple(name for name in text_module_names if FEED_FORWARD_NAME.search(name)),
+            expert_modules=experts,
+            router_modules=_router_names(text_module_names, experts),
+            experts_in_layer=first_numeric_attribute(config, "num_local_experts", "n_routed_experts", "num_experts")
+            or 0,
+            experts_per_token=first_numeric_attribute(
+                config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"
+            )
+            or 0,
+            vision_and_audio_modules=towers,
+            modules_folded_by_vllm=tuple(name for name in text_module_names if _is_folded_by_vllm(model, name)),
             logit_scale=logit_multiplier / logit_divisor,
-            logit_softcap=first_of(config, "final_logit_softcapping", "logits_soft_cap"),
-            max_positions=context_length(config.to_dict()) or first_of(config, "max_position_embeddings") or 0,
+            logit_softcap=first_numeric_attribute(config, "final_logit_softcapping", "logits_soft_cap"),
+            max_positions=context_length(config.to_dict())
+            or first_numeric_attribute(config, "max_position_embeddings")
+            or 0,
             rope_limit=_rope_limit(config),
             unknown_layers=tuple(sorted(set(layer_types) - KNOWN_LAYERS)),
         )
 
-    def sharing_obstacle(self, max_length: int | None) -> str | None:
+    def prefix_sharing_obstacle(self, max_length: int | None) -> str | None:
         """Returns why sequences of up to `max_length` tokens cannot share the computation of a common prefix.
 
         Returns None if the config shows no such reason.
@@ -119,14 +125,14 @@ class Architecture:
             return f"its rotary embedding changes beyond {self.rope_limit} tokens, and its max_model_len is above that"
         return None
 
-    def splitting_obstacle(self, workers: int) -> str | None:
+    def sequence_parallel_obstacle(self, workers: int) -> str | None:
         """Returns why the model cannot be trained with sequence parallelism over `workers`, or None if it can.
 
         Each worker takes a stretch of a sequence's tokens, except in attention, where it takes a share of the heads.
         """
-        if self.recurrent_layers:
+        if self.recurrent_layer_count:
             return "its recurrent layers need a sequence's tokens in one place"
-        for layer in self.attention:
+        for layer in self.attention_layers:
             heads_divide = layer.heads % workers == 0
             # Where there are fewer key heads than workers, each key head is repeated for several workers.
             key_heads_divide = layer.key_heads % workers == 0 or workers % layer.key_heads == 0
@@ -136,22 +142,22 @@ class Architecture:
         return None
 
     @property
-    def features(self) -> list[str]:
+    def features_beyond_llama(self) -> list[str]:
         """What the model has that a Llama lacks, in words."""
         presence_by_feature = {
-            "sliding windows": any(layer.window for layer in self.attention),
-            "soft caps": self.logit_softcap or any(layer.softcap for layer in self.attention),
-            "sinks": any(layer.has_sinks for layer in self.attention),
-            "latent attention": any(layer.latent for layer in self.attention),
+            "sliding windows": any(layer.window for layer in self.attention_layers),
+            "soft caps": self.logit_softcap or any(layer.softcap for layer in self.attention_layers),
+            "sinks": any(layer.has_sinks for layer in self.attention_layers),
+            "latent attention": any(layer.latent_cache_elements for layer in self.attention_layers),
             "a scaled head": self.logit_scale != 1,
-            "recurrent layers": self.recurrent_layers,
-            "experts": self.experts,
-            "a vision tower": self.towers,
+            "recurrent layers": self.recurrent_layer_count,
+            "experts": self.expert_modules,
+            "a vision tower": self.vision_and_audio_modules,
         }
         return [feature for feature, is_present in presence_by_feature.items() if is_present]
 
 
-def first_of(config: Any, *names: str) -> Any:
+def first_numeric_attribute(config: Any, *names: str) -> Any:
     """Returns the value of the first of these attributes of `config` that is a number, or None.
 
     Model families give the same number different names, such as `num_experts` and `n_routed_experts`.
@@ -163,7 +169,7 @@ def first_of(config: Any, *names: str) -> Any:
     return None
 
 
-def is_within(name: str, modules: tuple[str, ...]) -> bool:
+def is_within_modules(name: str, modules: tuple[str, ...]) -> bool:
     """Returns whether the module or tensor called `name` is one of `modules`, or lies inside one of them."""
     prefixes = tuple(f"{module_name}." for module_name in modules)
     return f"{name}.".startswith(prefixes)
@@ -187,27 +193,27 @@ def _layer_types(config: Any, layer_configs: list[Any]) -> list[str]:
     listed_types = getattr(config, "layer_types", None)
     if listed_types:
         return list(listed_types)
-    has_window = any(first_of(layer_config, "sliding_window") for layer_config in layer_configs)
+    has_window = any(first_numeric_attribute(layer_config, "sliding_window") for layer_config in layer_configs)
     common_type = "sliding_attention" if has_window else "full_attention"
     return [common_type] * len(layer_configs)
 
 
 def _attention_layer(config: Any, layer_type: str, has_sinks: bool) -> AttentionLayer:
-    heads = first_of(config, "num_attention_heads") or 1
-    latent_size = first_of(config, "kv_lora_rank")
+    heads = first_numeric_attribute(config, "num_attention_heads") or 1
+    latent_size = first_numeric_attribute(config, "kv_lora_rank")
     if latent_size:  # The key's rotary part is cached beside the compressed keys and values.
         latent_size += config.qk_rope_head_dim
     window = None
     if layer_type == "sliding_attention":
-        window = first_of(config, "sliding_window")
+        window = first_numeric_attribute(config, "sliding_window")
     return AttentionLayer(
         heads=heads,
-        key_heads=first_of(config, "num_key_value_heads") or heads,
-        head_dim=first_of(config, "qk_head_dim", "head_dim") or config.hidden_size // heads,
+        key_heads=first_numeric_attribute(config, "num_key_value_heads") or heads,
+        head_dim=first_numeric_attribute(config, "qk_head_dim", "head_dim") or config.hidden_size // heads,
         window=window,
-        softcap=first_of(config, "attn_logit_softcapping"),
+        softcap=first_numeric_attribute(config, "attn_logit_softcapping"),
         has_sinks=has_sinks,
-        latent=latent_size,
+        latent_cache_elements=latent_size,
     )
 
 
@@ -216,9 +222,11 @@ def _recurrent_state_size(config: Any) -> int:
 
     The layer keeps the state of its recurrence, and the last few inputs of the convolution that feeds the recurrence.
     """
-    stated_width = first_of(config, "linear_conv_kernel_dim", "conv_L_cache", "mamba_d_conv", "conv_kernel")
+    stated_width = first_numeric_attribute(
+        config, "linear_conv_kernel_dim", "conv_L_cache", "mamba_d_conv", "conv_kernel"
+    )
     convolution_width = stated_width or DEFAULT_CONVOLUTION_WIDTH
-    value_heads = first_of(config, "linear_num_value_heads")
+    value_heads = first_numeric_attribute(config, "linear_num_value_heads")
     if value_heads:
         # This is linear attention with the delta rule, as in Qwen3-Next. It has a key-by-value matrix for each head,
         # and convolves its queries, keys and values.
@@ -227,8 +235,8 @@ def _recurrent_state_size(config: Any) -> int:
         matrices_size = value_channels * config.linear_key_head_dim
         return matrices_size + convolution_width * (2 * key_channels + value_channels)
     # A state-space layer has a state for each channel. A layer that only convolves has no such state.
-    channels = config.hidden_size * (first_of(config, "mamba_expand", "expand") or 1)
-    state_per_channel = first_of(config, "mamba_d_state", "ssm_state_size", "state_size") or 0
+    channels = config.hidden_size * (first_numeric_attribute(config, "mamba_expand", "expand") or 1)
+    state_per_channel = first_numeric_attribute(config, "mamba_d_state", "ssm_state_size", "state_size") or 0
     return int(channels * (convolution_width + state_per_channel))
 
 
@@ -257,7 +265,7 @@ def _tower_names(model: Any) -> tuple[str, ...]:
     towers = []
     for name in name_by_module.values():
         is_beside_text_model = _parent_name(name) in ancestors_of_text and name not in ancestors_of_text
-        if is_beside_text_model and not is_within(name, text_names):
+        if is_beside_text_model and not is_within_modules(name, text_names):
             towers.append(name)
     return tuple(towers)
 

@@ -29,7 +29,7 @@ QUERIES_PER_BLOCK = 112
 MAX_MASKED_QUERIES = 256
 
 
-class Scoring(NamedTuple):
+class AttentionScoring(NamedTuple):
     """How one layer turns the products of queries and keys into attention weights."""
 
     scale: float
@@ -41,10 +41,10 @@ class Scoring(NamedTuple):
     """[heads]: a further score in each head's softmax, whose weight goes to no value."""
 
     @staticmethod
-    def of(query: Tensor, options: Mapping[str, Any]) -> "Scoring":
+    def of(query: Tensor, options: Mapping[str, Any]) -> "AttentionScoring":
         """Returns the scoring that `options`, the keyword arguments of a transformers attention function, describe."""
         head_dim = query.shape[-1]
-        return Scoring(
+        return AttentionScoring(
             scale=options.get("scaling") or head_dim**-0.5,
             window=options.get("sliding_window"),
             softcap=options.get("softcap"),
@@ -67,7 +67,7 @@ class Scoring(NamedTuple):
         return weights_with_sink[..., :-1]
 
 
-def as_wide_as(key: Tensor, value: Tensor) -> Tensor:
+def pad_value_to_key_width(key: Tensor, value: Tensor) -> Tensor:
     """Returns `value`, padded with zeros to the last dimension of `key`.
 
     Latent attention has narrower values than keys, which fused kernels refuse.
@@ -78,7 +78,7 @@ def as_wide_as(key: Tensor, value: Tensor) -> Tensor:
     return value
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scoring: AttentionScoring) -> Tensor:
     """Returns the attention's output, in the shape of `query`.
 
     query: [queries, heads, dim]; key and value: [keys, key heads, dim].
@@ -109,7 +109,7 @@ def _sdpa_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> 
     return output[0].transpose(0, 1)
 
 
-def explicit_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+def explicit_attention(query: Tensor, key: Tensor, value: Tensor, scoring: AttentionScoring) -> Tensor:
     """Computes `causal_attention` by the plain formula, in fp32. It holds a score for every query with every key."""
     key_positions = torch.arange(len(key), device=key.device)
     query_positions = key_positions[len(key) - len(query) :]
@@ -126,7 +126,7 @@ def explicit_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scori
     return output.flatten(1, 2).to(query.dtype)
 
 
-def _explicit_attention_in_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+def _explicit_attention_in_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: AttentionScoring) -> Tensor:
     """Runs `explicit_attention` on each block of queries, with only the keys that the block can see."""
     key = key.float()
     value = value.float()

@@ -31,13 +31,19 @@ from raylrl.conversation.types import Message, tool_call
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.messages import split_prefill, uses_tools
 from raylrl.models.context import usable_context
-from raylrl.models.files import base_and_adapter, load_tokenizer
-from raylrl.models.reasoning import ENDS_WITH_OPEN_THINK_TAG, REASONING_TOKENS, THINK_TAGS, with_think_tags
+from raylrl.models.files import fetch_base_and_adapter, load_tokenizer
+from raylrl.models.reasoning import ALL_FAMILIES_REASONING_TOKENS, ENDS_WITH_OPEN_THINK_TAG, THINK_TAGS, with_think_tags
 from raylrl.models.stop_tokens import find_stop_ids
-from raylrl.models.template import MARKER, PROBE_PROMPT, ChatTemplate, spelled_out, with_calls
+from raylrl.models.template import (
+    MARKER_CHARACTER,
+    PROBE_PROMPT,
+    ChatTemplate,
+    content_and_tool_calls_as_text,
+    with_tool_turns_as_text,
+)
 from raylrl.models.text_encoder import HiddenSpellings, TextEncoder, pattern_to_hide
-from raylrl.models.tool_calls import CallReader, Parsed
-from raylrl.models.written_turns import split_off_final_stop, written_turn
+from raylrl.models.tool_calls import ParsedReply, ToolCallReader
+from raylrl.models.written_turns import render_and_split_last_turn, split_off_final_stop
 from raylrl.records import digest
 
 # A text has no more tokens than bytes, except that some tokenizers put a space before the text, which may be one more
@@ -51,15 +57,15 @@ ADD_DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages 
 class Chat:
     """The tokenizer, chat template, stop tokens and context length of a model whose files raylrl loads itself."""
 
-    def __init__(self, name: str, model: ModelSettings, *, is_generic: bool = False) -> None:
+    def __init__(self, name: str, model: ModelSettings, *, from_tokenizer_json_only: bool = False) -> None:
         """`name` is the model's key under `models` in the settings.
 
-        With `is_generic`, the tokenizer is built from tokenizer.json alone, which is faster. Such a
+        With `from_tokenizer_json_only`, the tokenizer is built from tokenizer.json alone, which is faster. Such a
         tokenizer lacks any code that is specific to the model family, so no model may be given its tokens.
         """
         self.name = name
-        self.tokenizer = load_tokenizer(model, is_generic=is_generic)
-        folder, _ = base_and_adapter(model, weights=False)
+        self.tokenizer = load_tokenizer(model, from_tokenizer_json_only=from_tokenizer_json_only)
+        folder, _ = fetch_base_and_adapter(model, download_weights=False)
         self._vocabulary_size = len(self.tokenizer)
         self._template_kwargs = model.chat_template_kwargs
 
@@ -90,15 +96,15 @@ class Chat:
 
         # Think tags that are not special tokens need no care, as decoding keeps them.
         ordinary_think_tags = set(THINK_TAGS) - set(self._special_tokens)
-        reasoning_tokens = set(REASONING_TOKENS) - ordinary_think_tags
+        reasoning_tokens = set(ALL_FAMILIES_REASONING_TOKENS) - ordinary_think_tags
         self._reasoning_ids = {added_token_ids[token] for token in reasoning_tokens if token in added_token_ids}
 
     @cached_property
-    def vocabulary(self) -> str:
+    def vocabulary_digest(self) -> str:
         """A digest of the vocabulary. Models with the same digest can read each other's tokens."""
         return digest(self.tokenizer.get_vocab())
 
-    def tokenizer_with_default(self, system_prompt: str) -> Any:
+    def tokenizer_with_default_system_prompt(self, system_prompt: str) -> Any:
         """Returns a tokenizer whose chat template adds `system_prompt` to a conversation that has no system message.
 
         The default is written into the template's own code, so it applies in any server that loads the tokenizer.
@@ -193,13 +199,13 @@ class Chat:
 
     # Answers that were written in advance
 
-    def encode_reply(self, text: str, *, finished: bool = True) -> list[int]:
-        """Returns the ids of a reply's text alone, and a stop token if the reply is `finished`.
+    def encode_reply(self, text: str, *, add_stop_token: bool = True) -> list[int]:
+        """Returns the ids of a reply's text alone, and a stop token if the reply is `add_stop_token`.
 
         These ids are for counting or probing. `encode_demonstration` gives the ids to train on.
         """
         ids = self._encoder.encode_text(text)
-        if finished:
+        if add_stop_token:
             return ids + self.stop_ids[:1]
         return ids
 
@@ -216,11 +222,13 @@ class Chat:
         else:
             hidden = HiddenSpellings()
             safe_conversation = self._hide_in_demonstration(conversation, hidden)
-            prompt, answer_text, stop_token = written_turn(self.template, safe_conversation, self._stop_tokens)
+            prompt, answer_text, stop_token = render_and_split_last_turn(
+                self.template, safe_conversation, self._stop_tokens
+            )
 
         # The prompt is tokenised both with the answer and without it, to find where the answer's tokens begin. No token
         # spans a special one, so only the prompt's tail, from its last special token on, has to be tokenised twice.
-        tail_start = 0 if self._is_raw else self._encoder.last_boundary(prompt)
+        tail_start = 0 if self._is_raw else self._encoder.last_special_token_start(prompt)
         prompt_tail = prompt[tail_start:]
         prompt_start_ids = self._encode(prompt[:tail_start], hidden) if tail_start else []
         tail_and_answer_ids = self._encode(prompt_tail + answer_text + stop_token, hidden)
@@ -241,7 +249,7 @@ class Chat:
         """Returns the text and any stop token of an answer that continues a raw, templated or prefilled prompt."""
         if "tool_calls" in answer and not self._is_raw:
             raise ValueError("an answer with tool calls needs a prompt of messages that ends before the assistant's")
-        text, stop_token = split_off_final_stop(with_calls(answer), self._stop_tokens)
+        text, stop_token = split_off_final_stop(content_and_tool_calls_as_text(answer), self._stop_tokens)
         reasoning = answer.get("reasoning_content")
         if reasoning:
             opening_tag = "" if ENDS_WITH_OPEN_THINK_TAG.search(prompt) else "<think>\n"
@@ -285,7 +293,7 @@ class Chat:
             if token_id in added_tokens:
                 spellings.append(added_tokens[token_id].content)
             else:
-                spellings.append(self.decode([token_id], markup=True))
+                spellings.append(self.decode([token_id], keep_special_tokens=True))
         return spellings
 
     def _missing_stop_ids(self, history: list[Message], answer: Message) -> list[int]:
@@ -314,7 +322,7 @@ class Chat:
         next generation prompt.
         """
         if self._is_raw:
-            turns = spelled_out(messages) if uses_tools(history) else messages
+            turns = with_tool_turns_as_text(messages) if uses_tools(history) else messages
             return self._encoder.encode_continued_text("".join(f"\n\n{turn['content']}" for turn in turns))
 
         ids = self._ids_after_reply(history, messages)
@@ -334,7 +342,7 @@ class Chat:
     def _ids_after_reply(self, history: list[Message], messages: list[Message]) -> list[int]:
         """Returns the ids of all that the template writes after a reply to `history`, if `messages` follow the reply.
 
-        A dummy turn that holds `MARKER` is rendered in the reply's place, and only the text after that
+        A dummy turn that holds `MARKER_CHARACTER` is rendered in the reply's place, and only the text after that
         character is taken. So a template that rewrites earlier turns changes no token that has been sampled.
         """
         hidden = HiddenSpellings()
@@ -343,7 +351,7 @@ class Chat:
 
         def ids_after_marker(marked_reply: Message) -> list[int]:
             text = self.template.render([*earlier_turns, marked_reply, *later_turns]) + prefill
-            _, marker, text_after_marker = text.rpartition(MARKER)
+            _, marker, text_after_marker = text.rpartition(MARKER_CHARACTER)
             if not marker:
                 return []
             return self._encoder.encode_rendered(text_after_marker, hidden, is_continuation=True)
@@ -355,48 +363,48 @@ class Chat:
             marked_calls = []
             for result in tool_results:
                 tool_name = result.get("name", "f")
-                dummy_arguments = {"a": MARKER}
+                dummy_arguments = {"a": MARKER_CHARACTER}
                 marked_calls.append(tool_call(tool_name, dummy_arguments, result.get("tool_call_id", "")))
             ids = ids_after_marker({"role": "assistant", "content": "", "tool_calls": marked_calls})
             for index, token_id in enumerate(ids):
                 if token_id in self.stop_ids:  # The ids before this one are the rest of the last marked call.
                     return ids[index:]
 
-        ids = ids_after_marker({"role": "assistant", "content": MARKER})
+        ids = ids_after_marker({"role": "assistant", "content": MARKER_CHARACTER})
         if not ids:
             raise ValueError(f"the chat template of {self.name} leaves out the assistant's earlier turns")
         return ids
 
     # Reading replies
 
-    def decode(self, ids: list[int], *, markup: bool = False) -> str:
-        """Returns the text of `ids`, with its special tokens if `markup` is set.
+    def decode(self, ids: list[int], *, keep_special_tokens: bool = False) -> str:
+        """Returns the text of `ids`, with its special tokens if `keep_special_tokens` is set.
 
         Otherwise the special tokens are dropped, but those that mark reasoning become <think> and </think>.
         """
         # An embedding often has spare rows beyond the vocabulary, and a model can sample those.
         if max(ids, default=0) >= self._vocabulary_size:
             ids = [token_id for token_id in ids if token_id < self._vocabulary_size]
-        if not markup and self._reasoning_ids and not self._reasoning_ids.isdisjoint(ids):
-            tagged_text = with_think_tags(self.decode(ids, markup=True))
+        if not keep_special_tokens and self._reasoning_ids and not self._reasoning_ids.isdisjoint(ids):
+            tagged_text = with_think_tags(self.decode(ids, keep_special_tokens=True))
             return self._special_but_not_think_pattern.sub("", tagged_text)
-        return str(self.tokenizer.decode(ids, skip_special_tokens=not markup))
+        return str(self.tokenizer.decode(ids, skip_special_tokens=not keep_special_tokens))
 
-    def read_calls(self, ids: list[int], tools: list[dict[str, Any]], prefill: str = "") -> Parsed:
+    def read_calls(self, ids: list[int], tools: list[dict[str, Any]], prefill: str = "") -> ParsedReply:
         """Returns the text, reasoning and tool calls of a sampled reply. `prefill` is the text before `ids`."""
         text_length = len(ids)
         if ids[-1] in self.stop_ids:
             text_length -= 1
-        text = self.decode(ids[:text_length], markup=True)
-        stop_token = self.decode(ids[text_length:], markup=True)
+        text = self.decode(ids[:text_length], keep_special_tokens=True)
+        stop_token = self.decode(ids[text_length:], keep_special_tokens=True)
         parsed = self.call_reader.read(prefill + text, stop_token, tools)
         content_without_special_tokens = self._special_token_pattern.sub("", parsed.content)
         return replace(parsed, content=content_without_special_tokens)
 
     @cached_property
-    def call_reader(self) -> CallReader:
+    def call_reader(self) -> ToolCallReader:
         """The parser for this model's tool calls. Raises UsageError if no known parser can read them."""
-        return CallReader.for_model(self.template, self._stop_tokens, self._response_template, self._model_type)
+        return ToolCallReader.for_model(self.template, self._stop_tokens, self._response_template, self._model_type)
 
 
 def _is_templated(messages: list[Message]) -> bool:

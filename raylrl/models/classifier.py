@@ -20,7 +20,7 @@ from raylrl.models.weights import load_model
 UNLIMITED_LENGTH = 2**31
 
 
-class Tokens:
+class RewardModelTokenizer:
     """Tokenises and pads a reward model's texts. A string such as "<|im_end|>" in a text stays ordinary text."""
 
     def __init__(self, folder: Path, max_length: int | None) -> None:
@@ -31,18 +31,18 @@ class Tokens:
         self.max_length: int = min(limit for limit in limits if limit)
         self.pad_id = _choose_pad_id(config, self.tokenizer)
 
-    def encode(self, texts: list[str], *, cut: bool = True) -> list[list[int]]:
-        """Returns each text's token ids. With `cut`, a text that is too long loses its end.
+    def encode(self, texts: list[str], *, truncate: bool = True) -> list[list[int]]:
+        """Returns each text's token ids. With `truncate`, a text that is too long loses its end.
 
         A text that has no tokens gets one padding token, so that the model has something to score.
         """
-        if cut:
+        if truncate:
             encoded = self.tokenizer(texts, split_special_tokens=True, truncation=True, max_length=self.max_length)
         else:
             encoded = self.tokenizer(texts, split_special_tokens=True, verbose=False)  # No warning on length.
         return [ids or [self.pad_id] for ids in encoded["input_ids"]]
 
-    def check_told_apart(self, groups: Sequence[Sequence[str]]) -> None:
+    def check_texts_differ_within_context(self, groups: Sequence[Sequence[str]]) -> None:
         """Raises PromptTooLong if, in every group, the texts differ only beyond the model's context.
 
         A group is the texts whose scores are compared, such as the replies to one prompt.
@@ -87,6 +87,6 @@ def load_classifier(folder: Path, dtype: torch.dtype, pad_id: int) -> Any:
     return model
 
 
-def scores_of(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+def classifier_scores(model: Any, inputs: dict[str, Tensor]) -> Tensor:
     """Returns the classifier's raw logit for each sequence, in fp32: [sequences]."""
     return model(**inputs).logits[:, 0].float()

@@ -19,15 +19,15 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.filesystem import Store, is_url, write_atomically
 from raylrl.models.files import (
-    DESCRIPTION_FILES,
-    EXPORT_MARKER,
-    base_and_adapter,
+    CONFIG_AND_TOKENIZER_FILES,
+    EXPORT_METADATA_FILE,
     base_location,
     export_metadata,
-    fingerprint,
+    fetch_base_and_adapter,
+    file_or_weights_digest,
     has_weights,
     is_weight_file,
-    private_folder,
+    private_cache_folder,
     sampled_digest,
     tokenizer_folder,
     weight_files,
@@ -38,16 +38,16 @@ Digests = dict[str, str]
 """Each part's digest, by the part's name. A part that is not at hand, such as weights on the hub, is left out."""
 
 # These are the names of the parts.
-WEIGHTS = "weights"
-SAMPLED_WEIGHTS = "sampled weights"  # This digest covers only small samples from the files of weights.
-CONFIG = "config"
-ADAPTER = "adapter"
-TOKENIZER = "tokenizer"
-TEMPLATE = "chat template"
+WEIGHTS_PART = "weights"
+SAMPLED_WEIGHTS_PART = "sampled weights"  # This digest covers only small samples from the files of weights.
+CONFIG_PART = "config"
+ADAPTER_PART = "adapter"
+TOKENIZER_PART = "tokenizer"
+TEMPLATE_PART = "chat template"
 
 # Under these keys, an export's metadata hold the start's digests and the revisions of its hub repositories.
-START_DIGESTS = "start_digests"
-START_REVISIONS = "start_revisions"
+START_DIGESTS_KEY = "start_digests"
+START_REVISIONS_KEY = "start_revisions"
 
 VOCABULARY_FILES = [
     "tokenizer.json",
@@ -71,26 +71,26 @@ def model_digests(model: ModelSettings) -> Digests:
 
     If the settings give a chat template, that template is digested in place of the tokenizer's.
     """
-    base, adapter = base_and_adapter(model, weights=False)
+    base, adapter = fetch_base_and_adapter(model, download_weights=False)
     digests = _base_digests(base, base_location(model))
     if adapter:
         adapter_weights = _matching_files(adapter, ADAPTER_WEIGHT_FILES)
         if adapter_weights:
-            digests[ADAPTER] = digest([_names_and_digests(adapter_weights), _adapter_config(adapter)])
+            digests[ADAPTER_PART] = digest([_names_and_digests(adapter_weights), _adapter_config(adapter)])
 
     folder = tokenizer_folder(base, adapter)
     tokenizer_config = _json_without_provenance(folder / "tokenizer_config.json")
     template_in_config = tokenizer_config.pop("chat_template", None)
     stop_ids = _json_without_provenance(base / "generation_config.json").get("eos_token_id")
     vocabulary_files = _matching_files(folder, VOCABULARY_FILES)
-    digests[TOKENIZER] = digest([_names_and_digests(vocabulary_files), tokenizer_config, stop_ids])
+    digests[TOKENIZER_PART] = digest([_names_and_digests(vocabulary_files), tokenizer_config, stop_ids])
 
     if model.chat_template:
         # If the setting names a file, the file's contents are digested. Otherwise the setting's own text is.
-        digests[TEMPLATE] = fingerprint(model.chat_template) or digest(model.chat_template)
+        digests[TEMPLATE_PART] = file_or_weights_digest(model.chat_template) or digest(model.chat_template)
     else:
         template_files = _matching_files(folder, TEMPLATE_FILES)
-        digests[TEMPLATE] = digest([_names_and_digests(template_files), template_in_config])
+        digests[TEMPLATE_PART] = digest([_names_and_digests(template_files), template_in_config])
     return digests
 
 
@@ -103,7 +103,7 @@ def changed_parts(before: Mapping[str, str], now: Mapping[str, str]) -> list[str
     for part, old_digest in before.items():
         if part not in now or now[part] == old_digest:
             continue
-        reported_part = WEIGHTS if part == SAMPLED_WEIGHTS else part
+        reported_part = WEIGHTS_PART if part == SAMPLED_WEIGHTS_PART else part
         if reported_part not in changed:
             changed.append(reported_part)
     return changed
@@ -111,10 +111,10 @@ def changed_parts(before: Mapping[str, str], now: Mapping[str, str]) -> list[str
 
 def check_adapter_has_its_base(model: ModelSettings) -> None:
     """Raises UsageError if the model's adapter is an export that was trained over another base than the model has."""
-    base, adapter = base_and_adapter(model, weights=False)
+    base, adapter = fetch_base_and_adapter(model, download_weights=False)
     if not adapter:
         return
-    digests_in_training = export_metadata(model).get(START_DIGESTS)
+    digests_in_training = export_metadata(model).get(START_DIGESTS_KEY)
     if not digests_in_training:
         return
     location = base_location(model)
@@ -123,11 +123,11 @@ def check_adapter_has_its_base(model: ModelSettings) -> None:
         raise UsageError(
             f"The adapter {model.adapter or model.path} was trained over another base: the {' and the '.join(changed)} "
             f"of {location} differ from that one's. Give that base as the model's path, and this folder as its adapter."
-            f' To try the adapter on another base, remove "{START_DIGESTS}" from its {EXPORT_MARKER}.'
+            f' To try the adapter on another base, remove "{START_DIGESTS_KEY}" from its {EXPORT_METADATA_FILE}.'
         )
 
 
-def start_of(model: ModelSettings) -> dict[str, Any] | None:
+def training_start_settings(model: ModelSettings) -> dict[str, Any] | None:
     """Returns the settings (`path`, `adapter` and any `revisions`) of the model that an export's RL began with.
 
     Returns None if no start is recorded. Raises UsageError if the start has changed since, in anything but its chat
@@ -139,14 +139,14 @@ def start_of(model: ModelSettings) -> dict[str, Any] | None:
         return None
     # The metadata may come with a downloaded model, so they are not trusted to set anything but these keys.
     start = {"path": recorded_start.get("path"), "adapter": recorded_start.get("adapter")}
-    recorded_revisions = metadata.get(START_REVISIONS)
+    recorded_revisions = metadata.get(START_REVISIONS_KEY)
     if recorded_revisions:
         start["revisions"] = recorded_revisions | model.revisions
 
-    recorded_digests = metadata.get(START_DIGESTS)
+    recorded_digests = metadata.get(START_DIGESTS_KEY)
     if recorded_digests:
         current_digests = model_digests(model.model_copy(update=start))
-        changed = [part for part in changed_parts(recorded_digests, current_digests) if part != TEMPLATE]
+        changed = [part for part in changed_parts(recorded_digests, current_digests) if part != TEMPLATE_PART]
         if changed:
             raise UsageError(
                 f"{model.path} was trained from {start['path']}, whose {' and '.join(changed)} changed since. "
@@ -157,8 +157,8 @@ def start_of(model: ModelSettings) -> dict[str, Any] | None:
 
 def folder_digest(folder: Path) -> str:
     """Returns one digest of all that transformers or peft reads in a model's folder, which must have its weights."""
-    small_files = _matching_files(folder, DESCRIPTION_FILES + TEMPLATE_FILES)
-    files = [file for file in small_files if file.name != EXPORT_MARKER]
+    small_files = _matching_files(folder, CONFIG_AND_TOKENIZER_FILES + TEMPLATE_FILES)
+    files = [file for file in small_files if file.name != EXPORT_METADATA_FILE]
     if (folder / "config.json").exists():
         files += weight_files(folder)
     files += _matching_files(folder, ADAPTER_WEIGHT_FILES)
@@ -170,32 +170,32 @@ def file_digest(file: Path) -> str:
     real_file = file.resolve()
     status = file.stat()
     if status.st_size < REMEMBERED_BYTES:
-        return str(fingerprint(str(file)))
+        return str(file_or_weights_digest(str(file)))
     if real_file.parent.name == "blobs" and SHA256_IN_HEX.fullmatch(real_file.name):
         return real_file.name  # The hub's cache names a large file by its SHA-256.
 
     # A program can set a file's mtime back, but not its ctime.
     cache_key = digest([str(real_file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     with suppress(OSError):  # The digest may not be cached yet.
-        return (private_folder("digests") / cache_key).read_text()
-    sha256 = str(fingerprint(str(file)))
+        return (private_cache_folder("digests") / cache_key).read_text()
+    sha256 = str(file_or_weights_digest(str(file)))
     with suppress(OSError):
-        write_atomically(private_folder("digests") / cache_key, sha256.encode())
+        write_atomically(private_cache_folder("digests") / cache_key, sha256.encode())
     return sha256
 
 
 def _base_digests(base: Path, location: str) -> Digests:
     """Returns the digests of a base model's config and weights. `base` is the local copy of the model at `location`."""
-    digests = {CONFIG: digest(_json_without_provenance(base / "config.json"))}
+    digests = {CONFIG_PART: digest(_json_without_provenance(base / "config.json"))}
     if is_url(location):
         # Only small pieces of a bucket's weights are read, so that the driver does not have to download them.
         bucket = Store(location)
         sizes = {name: entry.size for name, entry in bucket.list_entries().items() if is_weight_file(name)}
-        digests[SAMPLED_WEIGHTS] = sampled_digest(sizes, bucket.open_seekable)
+        digests[SAMPLED_WEIGHTS_PART] = sampled_digest(sizes, bucket.open_seekable)
     elif has_weights(base):
-        digests[SAMPLED_WEIGHTS] = str(fingerprint(str(base)))
+        digests[SAMPLED_WEIGHTS_PART] = str(file_or_weights_digest(str(base)))
     if has_weights(base):
-        digests[WEIGHTS] = digest(_names_and_digests(weight_files(base)))
+        digests[WEIGHTS_PART] = digest(_names_and_digests(weight_files(base)))
     return digests
 
 

@@ -24,26 +24,31 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError, StorageError, first_line
 from raylrl.filesystem import Store, is_url, retry_storage
 from raylrl.models.chat import Chat
-from raylrl.models.digests import START_DIGESTS, START_REVISIONS, model_digests
-from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder, copy_side_files
-from raylrl.models.merge import model_folder, needs_merge, save_merged
+from raylrl.models.digests import START_DIGESTS_KEY, START_REVISIONS_KEY, model_digests
+from raylrl.models.files import (
+    EXPORT_METADATA_FILE,
+    cache_folder,
+    copy_generation_and_processor_configs,
+    fetch_base_and_adapter,
+)
+from raylrl.models.merge import merged_model_folder, needs_merge, save_merged
 from raylrl.models.weight_files import WeightFiles
-from raylrl.models.weights import choose_trained, empty_model, stored_dtype
+from raylrl.models.weights import meta_device_model, set_trainable_parameters, stored_dtype
 
 METADATA_FORMAT_VERSION = 1
 # Files with a higher number are uploaded later. Any other file counts as 0, and so comes first.
-UPLOAD_ORDER = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
+UPLOAD_ORDER = {"config.json": 1, "adapter_config.json": 1, EXPORT_METADATA_FILE: 2}
 
 
 def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dtype:
     """Returns the dtype to export in: fp32 for an adapter or a model stored in fp32, and else `computed_in`."""
-    stored_in = stored_dtype(model_folder(settings))
+    stored_in = stored_dtype(merged_model_folder(settings))
     if settings.lora.rank or stored_in == torch.float32:
         return torch.float32
     return computed_in
 
 
-def write_model(
+def write_export(
     weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **metadata: Any
 ) -> None:
     """Writes the export of the model called `name`. `metadata` go into its raylrl.json.
@@ -51,18 +56,18 @@ def write_model(
     `weights` are the trained tensors, in the dtype that `export_dtype` gives. To save memory, this
     function may empty `weights`.
     """
-    base = model_folder(settings)
+    base = merged_model_folder(settings)
     system_prompt = str(metadata.get("system_prompt") or "")
-    tokenizer = Chat(name, settings).tokenizer_with_default(system_prompt)
+    tokenizer = Chat(name, settings).tokenizer_with_default_system_prompt(system_prompt)
 
     metadata["is_raw"] = settings.chat_template == "none"
     metadata["chat_template_kwargs"] = settings.chat_template_kwargs
     # Any "start" holds the start's `path` and `adapter`. Digests that the caller gives override those computed here.
     start_settings = settings.model_copy(update=metadata.get("start"))
-    metadata[START_DIGESTS] = model_digests(start_settings) | metadata.get(START_DIGESTS, {})
-    metadata[START_REVISIONS] = settings.revisions
+    metadata[START_DIGESTS_KEY] = model_digests(start_settings) | metadata.get(START_DIGESTS_KEY, {})
+    metadata[START_REVISIONS_KEY] = settings.revisions
 
-    with written_whole(destination, **metadata) as folder:
+    with atomic_export_folder(destination, **metadata) as folder:
         if not settings.lora.rank:
             _save_all_weights(weights, base, folder)
         elif not needs_merge(settings):
@@ -86,23 +91,23 @@ def _save_all_weights(weights: dict[str, Tensor], base: Path, folder: Path) -> N
     # In a mixture of experts, each expert's weight is a view of one fused tensor. A file cannot hold views, so every
     # tensor is copied. Popping a tensor from `weights` frees it once it has been copied.
     popped_weights = ((name, weights.pop(name)) for name in list(weights))
-    stored_tensors = WeightFiles(base).updated(popped_weights)
+    stored_tensors = WeightFiles(base).stored_tensors_updated_with(popped_weights)
     copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in stored_tensors}
     save_torch_state_dict(copies, folder)
     config.save_pretrained(folder)
-    copy_side_files(base, folder)
+    copy_generation_and_processor_configs(base, folder)
 
 
 def _portable_base_name(settings: ModelSettings) -> str:
     """Returns how an exported adapter names its base: by its absolute folder, or else by its hub id or URL."""
     if Path(str(settings.path)).expanduser().is_dir():
-        base_folder, _ = base_and_adapter(settings)
+        base_folder, _ = fetch_base_and_adapter(settings)
         return str(base_folder)
     return str(settings.path)
 
 
 @contextmanager
-def written_whole(destination: str | Path, **metadata: object) -> Iterator[Path]:
+def atomic_export_folder(destination: str | Path, **metadata: object) -> Iterator[Path]:
     """Yields a local folder to write an export in, and afterwards moves or uploads that folder to `destination`.
 
     `metadata` are added as raylrl.json. The export appears whole or not at all, and replaces any earlier export.
@@ -116,7 +121,7 @@ def written_whole(destination: str | Path, **metadata: object) -> Iterator[Path]
         staging_folder.mkdir(parents=True)
         yield staging_folder
         metadata_json = json.dumps({"format": METADATA_FORMAT_VERSION, **metadata})
-        (staging_folder / EXPORT_MARKER).write_text(metadata_json + "\n")
+        (staging_folder / EXPORT_METADATA_FILE).write_text(metadata_json + "\n")
         if not is_url(destination):
             _replace_folder(Path(destination), staging_folder)
             return
@@ -161,8 +166,8 @@ def _upload_position(file_name: str) -> int:
 
 def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base_name: str, folder: Path) -> None:
     """Saves `weights` as a peft adapter whose config names `base_name` as its base model."""
-    model = empty_model(model_folder(settings))
-    peft_config = choose_trained(model, settings)
+    model = meta_device_model(merged_model_folder(settings))
+    peft_config = set_trainable_parameters(model, settings)
     peft_config.base_model_name_or_path = base_name
     peft_config.revision = settings.revisions.get(base_name)
     weights = _add_text_model_names(model, peft_config, weights)

@@ -4,7 +4,7 @@ A model's `path` is a local folder, the id of a Hugging Face hub repository, or 
 remote model once. The path holds either a whole model, with a config.json, or a peft adapter, with an
 adapter_config.json that names its *base* model. `revisions` maps a hub id to the commit or branch to use.
 
-With `weights=False`, a function downloads and requires only the small files, such as the config and tokenizer.
+With `download_weights=False`, a function downloads and requires only the small files, such as the config and tokenizer.
 """
 
 import hashlib
@@ -22,18 +22,18 @@ from typing import Any, BinaryIO
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, did_you_mean, first_line
 from raylrl.filesystem import Store, is_url
-from raylrl.imports import quick_imports
-from raylrl.liveness import locked
+from raylrl.imports import gc_paused_for_imports
+from raylrl.liveness import file_lock
 from raylrl.records import derive_seed, digest
 
 CONFIG_FILES = ("config.json", "adapter_config.json")
-DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+CONFIG_AND_TOKENIZER_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 SAFETENSORS_FILES = ["*.safetensors"]
 PICKLED_WEIGHT_FILES = ["pytorch_model*.bin", "adapter_model.bin"]
 UNSHARDED_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 UNWANTED_FILES = ["*/*", "consolidated*"]  # These are copies of the weights for other libraries.
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
-EXPORT_MARKER = "raylrl.json"  # raylrl adds this file to every model that it has trained.
+EXPORT_METADATA_FILE = "raylrl.json"  # raylrl adds this file to every model that it has trained.
 
 SAMPLES_PER_FILE = 64
 BYTES_PER_SAMPLE = 2**12
@@ -48,7 +48,7 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def private_folder(name: str) -> Path:
+def private_cache_folder(name: str) -> Path:
     """Returns a folder of the cache that only this user can read or write. It is for data rows and for pickles."""
     folder = cache_folder(name)
     if folder.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
@@ -59,12 +59,12 @@ def private_folder(name: str) -> Path:
 # Finding and downloading
 
 
-def fetch(path: str, revisions: Mapping[str, str], *, weights: bool = True) -> Path:
+def fetch_model_folder(path: str, revisions: Mapping[str, str], *, download_weights: bool = True) -> Path:
     """Returns the local folder of the model at `path`. A hub model needs no network once its files are cached."""
-    folder = _download_from_bucket(path, weights) if is_url(path) else Path(path).expanduser()
+    folder = _download_from_bucket(path, download_weights) if is_url(path) else Path(path).expanduser()
     if folder.is_dir():
-        if not _is_complete(folder, weights):
-            required_files = "config.json or weights" if weights else "config.json"
+        if not _is_complete(folder, download_weights):
+            required_files = "config.json or weights" if download_weights else "config.json"
             raise UsageError(f"{path} is not a model's folder: it lacks {required_files}.")
         return folder.resolve()
     if path.startswith((".", "/", "~")):
@@ -73,29 +73,33 @@ def fetch(path: str, revisions: Mapping[str, str], *, weights: bool = True) -> P
     # `path` must be a hub id. The lock lets only one of the node's processes download it.
     revision = revisions.get(path)
     hash_of_path = derive_seed(path)
-    with locked(cache_folder("locks") / f"{hash_of_path}.lock"):
-        cached_folder = _find_in_hub_cache(path, revision, weights)
+    with file_lock(cache_folder("locks") / f"{hash_of_path}.lock"):
+        cached_folder = _find_in_hub_cache(path, revision, download_weights)
         if cached_folder:
             return cached_folder
-        return _download_from_hub(path, revision, weights)
+        return _download_from_hub(path, revision, download_weights)
 
 
-def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Path, Path | None]:
+def fetch_base_and_adapter(model: ModelSettings, *, download_weights: bool = True) -> tuple[Path, Path | None]:
     """Returns the local folders of the base model and of any adapter to merge into it, downloading them if need be.
 
     The adapter is `model.adapter`, or else `model.path` if that path holds an adapter.
     """
     assert model.path is not None
-    folder = fetch(model.path, model.revisions, weights=weights)
+    folder = fetch_model_folder(model.path, model.revisions, download_weights=download_weights)
     if (folder / "config.json").exists():
-        adapter = fetch(model.adapter, model.revisions, weights=weights) if model.adapter else None
+        adapter = (
+            fetch_model_folder(model.adapter, model.revisions, download_weights=download_weights)
+            if model.adapter
+            else None
+        )
         return folder, adapter
 
     base_path, revisions = _base_named_by(folder, model)
     if model.adapter:
         raise UsageError(f"{model.path} is itself an adapter, so {model.adapter} cannot go on top of it.")
     try:
-        return fetch(base_path, revisions, weights=weights), folder
+        return fetch_model_folder(base_path, revisions, download_weights=download_weights), folder
     except UsageError as error:
         raise type(error)(
             f"{model.path} is an adapter, and its base model does not load. {error} "
@@ -105,7 +109,7 @@ def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Pat
 
 def base_location(model: ModelSettings) -> str:
     """Returns the folder, URL or hub id of the base model, as the settings or the adapter's config name it."""
-    folder = fetch(str(model.path), model.revisions, weights=False)
+    folder = fetch_model_folder(str(model.path), model.revisions, download_weights=False)
     if (folder / "config.json").exists():
         return str(model.path)
     base_path, _ = _base_named_by(folder, model)
@@ -114,7 +118,7 @@ def base_location(model: ModelSettings) -> str:
 
 def hub_commits(model: ModelSettings) -> dict[str, str]:
     """Returns the commit that this node uses for each of the model's hub repositories, by the repository's id."""
-    base, adapter = base_and_adapter(model, weights=False)
+    base, adapter = fetch_base_and_adapter(model, download_weights=False)
     if not adapter:
         folder_by_path = {str(model.path): base}
     elif model.adapter:
@@ -142,7 +146,7 @@ def _base_named_by(adapter: Path, model: ModelSettings) -> tuple[str, dict[str, 
     return base_path, adapter_revisions | model.revisions
 
 
-def _download_from_bucket(url: str, weights: bool) -> Path:
+def _download_from_bucket(url: str, download_weights: bool) -> Path:
     """Returns a local copy of a bucket's folder. If any file in the bucket changes, a new copy is made."""
     bucket = Store(url)
     size_and_time_by_name = {}
@@ -150,15 +154,15 @@ def _download_from_bucket(url: str, weights: bool) -> Path:
         if entry.is_file:
             size_and_time_by_name[name] = (entry.size, entry.mtime_ns)
     folder = cache_folder(f"buckets/{digest([url, size_and_time_by_name])}")
-    with locked(folder.with_suffix(".lock")):
+    with file_lock(folder.with_suffix(".lock")):
         for name in size_and_time_by_name:
-            is_wanted = weights or any(fnmatch(name, pattern) for pattern in DESCRIPTION_FILES)
+            is_wanted = download_weights or any(fnmatch(name, pattern) for pattern in CONFIG_AND_TOKENIZER_FILES)
             if is_wanted and not (folder / name).exists():
                 bucket.download(name, folder / name)
     return folder
 
 
-def _find_in_hub_cache(repo: str, revision: str | None, weights: bool) -> Path | None:
+def _find_in_hub_cache(repo: str, revision: str | None, download_weights: bool) -> Path | None:
     """Returns the repository's folder in the hub's local cache, or None unless that has all the files that we need."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -172,18 +176,18 @@ def _find_in_hub_cache(repo: str, revision: str | None, weights: bool) -> Path |
         folder = Path(config_file).parent
         has_tokenizer = any((folder / name).exists() for name in TOKENIZER_FILES)
         is_adapter = (folder / "adapter_config.json").exists()
-        if (has_tokenizer or is_adapter) and _is_complete(folder, weights):
+        if (has_tokenizer or is_adapter) and _is_complete(folder, download_weights):
             return folder
     return None
 
 
-def _download_from_hub(repo: str, revision: str | None, weights: bool) -> Path:
+def _download_from_hub(repo: str, revision: str | None, download_weights: bool) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
     # Each batch of files is downloaded only if the model is still incomplete. The small files come first, so that
     # complete weights mean a complete model.
-    batches = [DESCRIPTION_FILES]
-    if weights:
+    batches = [CONFIG_AND_TOKENIZER_FILES]
+    if download_weights:
         batches += [SAFETENSORS_FILES, PICKLED_WEIGHT_FILES]
     try:
         repo_files = set(list_repo_files(repo, revision=revision))
@@ -194,18 +198,18 @@ def _download_from_hub(repo: str, revision: str | None, weights: bool) -> Path:
             commit = folder.name
             for patterns in batches:
                 snapshot_download(repo, revision=commit, allow_patterns=patterns, ignore_patterns=UNWANTED_FILES)
-                if _is_complete(folder, weights):
+                if _is_complete(folder, download_weights):
                     return folder
     except Exception as error:  # The hub's client raises many unrelated types.
         raise UsageError(f"{repo} is no folder, nor a hub model that loads: {first_line(error)}") from None
     raise UsageError(f"The hub repository {repo} holds no model that transformers can load.")
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
-    """Returns whether the folder has a config and, if `weights` is set, all of its weights."""
+def _is_complete(folder: Path, needs_weights: bool) -> bool:
+    """Returns whether the folder has a config and, if `needs_weights` is set, all of its weights."""
     if not any((folder / name).exists() for name in CONFIG_FILES):
         return False
-    return not weights or has_weights(folder)
+    return not needs_weights or has_weights(folder)
 
 
 # Reading what the files say
@@ -221,18 +225,18 @@ def tokenizer_folder(base: Path, adapter: Path | None) -> Path:
     return base
 
 
-def load_tokenizer(model: ModelSettings, *, is_generic: bool = False) -> Any:
+def load_tokenizer(model: ModelSettings, *, from_tokenizer_json_only: bool = False) -> Any:
     """Returns the model's tokenizer, with the `special_tokens` of its settings added.
 
-    With `is_generic`, the tokenizer is built from tokenizer.json alone, if that file exists. This saves the
-    seconds in which AutoTokenizer imports torch.
+    With `from_tokenizer_json_only`, the tokenizer is built from tokenizer.json alone, if that file exists. This saves
+    the seconds in which AutoTokenizer imports torch.
     """
-    base, adapter = base_and_adapter(model, weights=False)
+    base, adapter = fetch_base_and_adapter(model, download_weights=False)
     folder = tokenizer_folder(base, adapter)
-    with quick_imports():  # This pauses the garbage collector, which would slow the import.
+    with gc_paused_for_imports():
         import transformers
 
-        if is_generic and (folder / "tokenizer.json").exists():
+        if from_tokenizer_json_only and (folder / "tokenizer.json").exists():
             tokenizer_class: Any = transformers.PreTrainedTokenizerFast
         else:
             tokenizer_class = transformers.AutoTokenizer
@@ -255,8 +259,8 @@ def load_tokenizer(model: ModelSettings, *, is_generic: bool = False) -> Any:
 
 def is_fine_tuned(model: ModelSettings) -> bool:
     """Returns whether the model has an adapter, or is one that raylrl has trained."""
-    base, adapter = base_and_adapter(model, weights=False)
-    return adapter is not None or (base / EXPORT_MARKER).exists()
+    base, adapter = fetch_base_and_adapter(model, download_weights=False)
+    return adapter is not None or (base / EXPORT_METADATA_FILE).exists()
 
 
 def export_metadata(model: ModelSettings) -> dict[str, Any]:
@@ -264,14 +268,14 @@ def export_metadata(model: ModelSettings) -> dict[str, Any]:
 
     There, `start` holds the `path` and `adapter` that RL began with, and `split` says which rows that run held out.
     """
-    base, adapter = base_and_adapter(model, weights=False)
-    metadata_file = (adapter or base) / EXPORT_MARKER
+    base, adapter = fetch_base_and_adapter(model, download_weights=False)
+    metadata_file = (adapter or base) / EXPORT_METADATA_FILE
     return _read_json(metadata_file) if metadata_file.exists() else {}
 
 
 def is_reward_model(model: ModelSettings) -> bool:
     """Returns whether the model is a sequence classifier with one output."""
-    config_file = fetch(str(model.path), model.revisions, weights=False) / "config.json"
+    config_file = fetch_model_folder(str(model.path), model.revisions, download_weights=False) / "config.json"
     config = _read_json(config_file) if config_file.exists() else {}
     class_names = config.get("architectures") or []
     if not any(name.endswith("ForSequenceClassification") for name in class_names):
@@ -283,7 +287,7 @@ def is_reward_model(model: ModelSettings) -> bool:
 
 def stored_quantization(model: ModelSettings) -> str | None:
     """Returns the method by which the base model's files are quantised, or None if they are not."""
-    base, _ = base_and_adapter(model, weights=False)
+    base, _ = fetch_base_and_adapter(model, download_weights=False)
     quantization_config = _read_json(base / "config.json").get("quantization_config")
     if not quantization_config:
         return None
@@ -291,7 +295,7 @@ def stored_quantization(model: ModelSettings) -> str | None:
     return quantization_config.get("quant_method", "bitsandbytes")
 
 
-def copy_side_files(source: Path, destination: Path) -> None:
+def copy_generation_and_processor_configs(source: Path, destination: Path) -> None:
     """Copies the sampling defaults and any processor's settings, which neither a config nor a tokenizer saves."""
     for file in (*source.glob("generation_config.json"), *source.glob("*processor_config.json")):
         shutil.copyfile(file, destination / file.name)
@@ -332,7 +336,7 @@ def _shards_listed_in(index_file: Path) -> list[Path]:
     return sorted({index_file.parent / shard_name for shard_name in shard_by_tensor.values()})
 
 
-def fingerprint(path: str | None) -> str | None:
+def file_or_weights_digest(path: str | None) -> str | None:
     """Returns a file's SHA-256, or a digest of samples from a folder's weights, or None if `path` does not exist."""
     if not path:
         return None

@@ -4,7 +4,7 @@ torch takes memory from the GPU in *segments*. An ordinary segment has a fixed s
 tensor of at most that size. Every batch that is a little longer than the last then takes new memory, until the process
 holds the whole GPU. An *expandable* segment grows in place instead.
 
-If the user has chosen a kind of segment in $PYTORCH_ALLOC_CONF, only `ordinary_segments` overrides it.
+If the user has chosen a kind of segment in $PYTORCH_ALLOC_CONF, only `non_expandable_segments` overrides it.
 """
 
 import os
@@ -36,7 +36,7 @@ def limit_gpu_memory(device: torch.device, max_gb: float) -> None:
     torch.cuda.set_per_process_memory_fraction(min(fraction, 1.0), device.index)
 
 
-def ordinary_segments() -> AbstractContextManager[None]:
+def non_expandable_segments() -> AbstractContextManager[None]:
     """Returns a context in which new tensors get ordinary segments, so that another process can map them.
 
     Sharing an expandable segment takes a system call that containers forbid.

@@ -8,7 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from raylrl.errors import UsageError, first_line
-from raylrl.models.architecture import Architecture, is_within
+from raylrl.models.architecture import Architecture, is_within_modules
 
 if TYPE_CHECKING:  # The settings need pydantic, and the learner's benchmark imports this file without it.
     from raylrl.config.trained_model import Lora
@@ -29,11 +29,11 @@ def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, task_type="CAUSAL_LM")
 
     # vLLM merges a *folded* projection into another weight on loading, so it could not apply an adapter there.
-    has_layers_to_skip = (architecture.experts or architecture.folded) and not adapts_routers
+    has_layers_to_skip = (architecture.expert_modules or architecture.modules_folded_by_vllm) and not adapts_routers
     full_names = []
     if has_layers_to_skip and not lora.targets:
-        skipped_modules = architecture.routers + architecture.folded
-        full_names = [name for name in linear_names if not is_within(name, skipped_modules)]
+        skipped_modules = architecture.router_modules + architecture.modules_folded_by_vllm
+        full_names = [name for name in linear_names if not is_within_modules(name, skipped_modules)]
         if layer_numbers:
             full_names = [name for name in full_names if _is_in_layers(name, layer_numbers)]
         config.target_modules = set(full_names)
@@ -52,7 +52,7 @@ def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
         raise UsageError(f"lora.targets does not fit this model: {first_line(error)}") from None
 
     # The config is now rewritten to name what was adapted, so that whoever loads the saved adapter adapts the same.
-    if full_names or architecture.towers:
+    if full_names or architecture.vision_and_audio_modules:
         # A full name includes its layer's number. But peft has moved any targets that are fused experts to
         # `target_parameters`, and those still need `layers_to_transform`.
         config.layers_to_transform = layer_numbers if config.target_parameters else None

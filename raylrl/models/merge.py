@@ -18,13 +18,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
-from raylrl.liveness import locked
+from raylrl.liveness import file_lock
 from raylrl.models.digests import check_adapter_has_its_base, folder_digest
 from raylrl.models.files import (
-    EXPORT_MARKER,
-    base_and_adapter,
+    EXPORT_METADATA_FILE,
     cache_folder,
-    copy_side_files,
+    copy_generation_and_processor_configs,
+    fetch_base_and_adapter,
     load_tokenizer,
     stored_quantization,
 )
@@ -43,9 +43,9 @@ FOLDER_NAME_LENGTH = 16
 BITS_DROPPED_BY_BF16 = 16  # A bf16 value is the upper half of an fp32 value's bits.
 
 
-def model_folder(model: ModelSettings) -> Path:
+def merged_model_folder(model: ModelSettings) -> Path:
     """Returns a folder with the model's full weights, dequantised and merged if they need to be."""
-    base, adapter = base_and_adapter(model)
+    base, adapter = fetch_base_and_adapter(model)
     check_adapter_has_its_base(model)
     # Quantised files are used as they are, unless the `quantization` setting asks for "none" or "int4".
     stored_method = stored_quantization(model) if model.quantization else None
@@ -66,7 +66,7 @@ def model_folder(model: ModelSettings) -> Path:
 
 def needs_merge(model: ModelSettings) -> bool:
     """Returns whether the model has an adapter, or has more tokens than its embeddings have rows."""
-    base, adapter = base_and_adapter(model, weights=False)
+    base, adapter = fetch_base_and_adapter(model, download_weights=False)
     if adapter:
         return True
     if not model.special_tokens:
@@ -76,8 +76,8 @@ def needs_merge(model: ModelSettings) -> bool:
 
 
 def int4_folder(model: ModelSettings) -> Path:
-    """Returns a folder with the weights of `model_folder`, quantised to the 4 bits that vLLM reads."""
-    full_weights = model_folder(model)
+    """Returns a folder with the weights of `merged_model_folder`, quantised to the 4 bits that vLLM reads."""
+    full_weights = merged_model_folder(model)
     return _convert_once(model, "int4", [full_weights], partial(save_int4, model, full_weights))
 
 
@@ -90,7 +90,7 @@ def _convert_once(model: ModelSettings, conversion: str, sources: list[Path], sa
     root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
     root.mkdir(parents=True, exist_ok=True)
     folder = root / digest([conversion, model.special_tokens, source_digests])[:FOLDER_NAME_LENGTH]
-    with locked(folder.with_suffix(".lock")):
+    with file_lock(folder.with_suffix(".lock")):
         if not folder.exists():
             # Any process may get here first. If the learner does, the conversion must not advance its random number
             # generator, or the initial values of its new adapters would depend on which process came first.
@@ -125,7 +125,7 @@ def save_merged(base: Path, adapter: Path | None, tokenizer: Any, destination: P
     _resize_embeddings(model, max(len(tokenizer), _embedding_rows(model)))
     model.save_pretrained(destination)
     tokenizer.save_pretrained(destination)
-    copy_side_files(base, destination)
+    copy_generation_and_processor_configs(base, destination)
     if not adapter:
         return
 
@@ -163,7 +163,7 @@ def _attach_adapter(model: Any, adapter: Path) -> Any:
 
     with warnings.catch_warnings():
         # An adapter that raylrl has exported may hold each tensor under its name in the text model too.
-        if (adapter / EXPORT_MARKER).exists():
+        if (adapter / EXPORT_METADATA_FILE).exists():
             warnings.filterwarnings("ignore", "Found unexpected adapter keys")
         return PeftModel.from_pretrained(model, adapter, torch_device="cpu")
 

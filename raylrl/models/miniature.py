@@ -18,7 +18,7 @@ import transformers
 from transformers import AutoConfig
 
 from raylrl.errors import first_line
-from raylrl.models.weights import auto_class, with_cpu_kernels, without_dropout, without_towers
+from raylrl.models.weights import auto_class, with_cpu_kernels, without_dropout, without_vision_and_audio
 
 VOCABULARY_SIZE = 384
 MAX_HEADS = 4
@@ -75,7 +75,7 @@ def random_model(config: Any, seed: int = 0) -> Any:
     return with_cpu_kernels(without_dropout(model)).eval()
 
 
-def miniature_fault(config: Any, measure_error: Callable[[Any], float]) -> str | None:
+def fast_path_fault_on_miniature(config: Any, measure_error: Callable[[Any], float]) -> str | None:
     """Returns why a fast path cannot be trusted with a model that has `config`, or None if it can.
 
     `measure_error` is given the miniature, and returns how far the fast path is from plain transformers on it.
@@ -93,10 +93,10 @@ def miniature_fault(config: Any, measure_error: Callable[[Any], float]) -> str |
 
 @cache
 def _cached_fault(config_json: str, measure_error: Callable[[Any], float]) -> str | None:
-    """Does the work of `miniature_fault`. The miniature's config is given as JSON, so that it can be a cache's key."""
+    """Does the work of `fast_path_fault_on_miniature`. The config is given as JSON, so that it can be a cache's key."""
     for seed in SEEDS:
         config = AutoConfig.for_model(**json.loads(config_json))
-        miniature = without_towers(random_model(config, seed))
+        miniature = without_vision_and_audio(random_model(config, seed))
         with torch.device("cpu"):
             error = measure_error(miniature)
         if error <= MAX_ERROR:

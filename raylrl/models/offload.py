@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from raylrl.liveness import tick
+from raylrl.liveness import record_progress
 from raylrl.models.files import cache_folder
 
 MIN_BYTES = 1024  # Smaller tensors, such as counters and flags, stay on the device.
@@ -24,10 +24,10 @@ MIN_BYTES = 1024  # Smaller tensors, such as counters and flags, stay on the dev
 PIECE_BYTES = 2**23
 # This option of torch's allocator stops that rounding above 1 MB. It is for pinned memory that other code allocates,
 # such as the copy that vLLM makes of its weights in its sleep mode.
-EXACT_PINNED_SIZES = "pinned_max_round_threshold_mb:1"
+EXACT_PINNED_SIZES_OPTION = "pinned_max_round_threshold_mb:1"
 
 
-def tensors_of(*roots: object) -> Iterator[Tensor]:
+def tensors_reachable_from(*roots: object) -> Iterator[Tensor]:
     """Yields every tensor that can be reached from `roots` through attributes and containers, gradients included."""
     to_visit = list(roots)
     visited_by_id: dict[int, object] = {}  # Holding each object keeps its id from being reused.
@@ -85,7 +85,7 @@ class Offload:
                 self._append_to_file(storage)
             self._emptied.append(_EmptiedStorage(storage, size_bytes, host_pieces))
             storage.resize_(0)
-            tick("offload")  # This shows the driver that the process is working, and not hung.
+            record_progress("offload")  # This shows the driver that the process is working, and not hung.
         if self._is_cuda:
             torch.cuda.synchronize()
             torch.cuda.ipc_collect()  # This frees memory that was shared with other processes, and that they released.
@@ -102,7 +102,7 @@ class Offload:
             else:
                 for device_piece, host_piece in zip(_pieces_of(storage), host_pieces, strict=True):
                     device_piece.copy_(host_piece, non_blocking=True)
-            tick("offload")
+            record_progress("offload")
         if self._is_cuda:
             torch.cuda.synchronize()
         if self._file:

@@ -19,7 +19,7 @@ def opens_reasoning(chat: Chat, prompt_ids: list[int], prefill: str = "") -> boo
     """
     most_prefill_tokens = len(prefill.encode())  # A text has no more tokens than bytes.
     tokens_to_decode = MAX_TAG_TOKENS + most_prefill_tokens
-    ending = chat.decode(prompt_ids[-tokens_to_decode:], markup=True)
+    ending = chat.decode(prompt_ids[-tokens_to_decode:], keep_special_tokens=True)
     ending_before_prefill = ending.rstrip().removesuffix(prefill.strip())
     # Some families have other tags, such as Mistral's [THINK], which are turned into <think> first.
     ending_with_standard_tags = with_think_tags(ending_before_prefill)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
+def shared_prefix_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
     """Returns the number of tokens with which both sequences begin."""
     shorter_length = min(len(first), len(second))
     differing_positions = np.flatnonzero(np.not_equal(first[:shorter_length], second[:shorter_length]))

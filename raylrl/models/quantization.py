@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from raylrl.models.architecture import Architecture, is_within
+from raylrl.models.architecture import Architecture, is_within_modules
 
 GROUP_SIZE = 32
 LEVEL_BITS = 4
 SCALE_BITS = 16
-BITS = LEVEL_BITS + SCALE_BITS / GROUP_SIZE  # This includes the weight's share of a scale.
+INT4_BITS_PER_WEIGHT = LEVEL_BITS + SCALE_BITS / GROUP_SIZE  # This includes the weight's share of a scale.
 LEVEL_OFFSET = 8  # A level from -8 to 7 is stored as a number from 0 to 15.
 LOW_HALF_OF_BYTE = 0x0F
 MIN_SCALE = 2**-100  # A group of zeros would otherwise be divided by zero.
@@ -56,21 +56,21 @@ class Dequantize(nn.Module):
         return groups.sub_(LEVEL_OFFSET).mul_(self.scales[..., None]).flatten(-2)
 
 
-def quantizable(model: Any) -> list[str]:
+def quantizable_weight_names(model: Any) -> list[str]:
     """Returns the names of the weights to quantise, which are those of the decoder's linear layers and experts.
 
     Embeddings, the head, routers, adapters, and the modules for pictures or sound stay unquantised.
     """
     architecture = Architecture.of(model)
     head_modules = set(model.get_output_embeddings().modules())
-    routers_and_towers = architecture.routers + architecture.towers
+    routers_and_towers = architecture.router_modules + architecture.vision_and_audio_modules
     names = []
     for module_name, module in model.named_modules():
-        if module in head_modules or ".lora_" in module_name or is_within(module_name, routers_and_towers):
+        if module in head_modules or ".lora_" in module_name or is_within_modules(module_name, routers_and_towers):
             continue
         for parameter_name, parameter in module.named_parameters(recurse=False):
             is_linear_weight = parameter.ndim == 2 and isinstance(module, nn.Linear)
-            is_fused_experts = parameter.ndim == 3 and is_within(module_name, architecture.experts)
+            is_fused_experts = parameter.ndim == 3 and is_within_modules(module_name, architecture.expert_modules)
             if (is_linear_weight or is_fused_experts) and _fits_vllm_tiles(parameter):
                 names.append(f"{module_name}.{parameter_name}")
     return names
@@ -87,7 +87,7 @@ def quantize_in_place(model: Any, device: torch.device | str) -> None:
 
     The weights go to the device one at a time, so the device never holds the whole model unquantised.
     """
-    for full_name in quantizable(model):
+    for full_name in quantizable_weight_names(model):
         module_name, _, parameter_name = full_name.rpartition(".")
         module = model.get_submodule(module_name)
         weight = getattr(module, parameter_name)

@@ -15,10 +15,10 @@ from transformers import Mxfp4Config
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
-from raylrl.models.files import copy_side_files, load_tokenizer
-from raylrl.models.quantization import VLLM_SCHEME, quantizable, quantize
+from raylrl.models.files import copy_generation_and_processor_configs, load_tokenizer
+from raylrl.models.quantization import VLLM_SCHEME, quantizable_weight_names, quantize
 from raylrl.models.weight_files import WeightFiles
-from raylrl.models.weights import empty_model, load_model
+from raylrl.models.weights import load_model, meta_device_model
 
 # This matches the names of the scales that an FP8 model stores for its weights, activations and key-value cache.
 FP8_SCALE_NAME = re.compile(r"_scale_inv$|(weight|input|activation|\.[kv])_scale$")
@@ -65,7 +65,7 @@ def _save_from_mxfp4(model: ModelSettings, source: Path, destination: Path) -> N
     dequantized_model._weight_conversions = None
     dequantized_model.save_pretrained(destination)
     load_tokenizer(model).save_pretrained(destination)
-    copy_side_files(source, destination)
+    copy_generation_and_processor_configs(source, destination)
 
 
 # The keys are values of a config's `quant_method`.
@@ -75,11 +75,11 @@ DEQUANTIZERS = {"fp8": _save_from_fp8, "mxfp4": _save_from_mxfp4}
 def save_int4(model: ModelSettings, source: Path, destination: Path) -> None:
     """Saves the model with its quantizable weights in 4 bits, in the layout of the compressed-tensors library."""
     files = WeightFiles(source)
-    names_to_quantize = set(quantizable(empty_model(source)))
+    names_to_quantize = set(quantizable_weight_names(meta_device_model(source)))
     tensors = {}
     unquantized_modules = ["lm_head"]
     for name, tensor in files.stored_tensors():
-        name_in_model = files.loaded_as.get(name)
+        name_in_model = files.model_name_by_stored_name.get(name)
         if name_in_model not in names_to_quantize:
             tensors[name] = tensor
             if tensor.ndim == 2:  # It may be a linear layer, which vLLM expects in 4 bits unless it is listed.
@@ -118,7 +118,7 @@ def _save_model(
         config["quantization_config"] = quantization_config
     (destination / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
     load_tokenizer(model).save_pretrained(destination)
-    copy_side_files(source, destination)
+    copy_generation_and_processor_configs(source, destination)
 
 
 def _read_config(folder: Path) -> Any:

@@ -19,7 +19,7 @@ THINK_TAG_BY_OTHER_TAG = {
     "<channel|>": "</think>",  # Gemma 4 writes only this, if the prompt has opened the channel.
 }
 # Any of these tokens shows that a reply has reasoning. The first opens a channel in gpt-oss, and the second in Gemma 4.
-REASONING_TOKENS = ("<|channel|>", "<|channel>", *THINK_TAG_BY_OTHER_TAG, *THINK_TAGS)
+ALL_FAMILIES_REASONING_TOKENS = ("<|channel|>", "<|channel>", *THINK_TAG_BY_OTHER_TAG, *THINK_TAGS)
 # A whole channel of reasoning, in gpt-oss's format or in Gemma 4's. A reply that was cut off lacks the channel's end.
 REASONING_CHANNEL = re.compile(
     r"<\|channel\|>analysis<\|message\|>(?P<gpt_oss_reasoning>.*?)(?P<gpt_oss_end><\|end\|>|\Z)"
@@ -30,7 +30,7 @@ REASONING_CHANNEL = re.compile(
 CHANNEL_HEADER = re.compile(r"(<\|start\|>assistant[^<]*)?<\|channel\|>[^<]*(<\|constrain\|>[^<]*)?<\|message\|>")
 
 
-def with_reasoning_apart(message: Message, prompt: str = "") -> Message:
+def with_reasoning_in_own_field(message: Message, prompt: str = "") -> Message:
     """Returns an assistant's message with any reasoning moved from its text to `reasoning_content`.
 
     Any other message is returned unchanged. The text may lack the opening tag if `prompt` ends with that tag.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raylrl.models.template import MARKER, ChatTemplate
+from raylrl.models.template import MARKER_CHARACTER, ChatTemplate
 
 
 def find_stop_ids(template: ChatTemplate, tokenizer: Any, configured_ids: int | list[int] | None) -> list[int]:
@@ -29,12 +29,12 @@ def _end_of_turn_id(template: ChatTemplate, tokenizer: Any) -> int | None:
     A base model that was fine-tuned with a chat template stops at this token, but its configs list only the EOS.
     """
     # The marker is a character that no template writes. It stands for the reply, so the text after it closes a reply.
-    exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARKER}]
+    exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARKER_CHARACTER}]
     try:
         text = template.render(exchange, add_generation_prompt=False)
     except ValueError:  # The template refuses this conversation.
         return None
-    if MARKER not in text:
+    if MARKER_CHARACTER not in text:
         return None
     closing_text = _text_after_marker(text).strip()
     closing_ids = tokenizer.encode(closing_text, add_special_tokens=False)
@@ -55,10 +55,10 @@ def _closes_every_reply(template: ChatTemplate, closing_text: str) -> bool:
     Some templates add a token after the last reply only.
     """
     question = {"role": "user", "content": "a"}
-    text = template.render([question, {"role": "assistant", "content": MARKER}, question])
+    text = template.render([question, {"role": "assistant", "content": MARKER_CHARACTER}, question])
     return _text_after_marker(text).lstrip().startswith(closing_text)
 
 
 def _text_after_marker(text: str) -> str:
-    _, _, ending = text.rpartition(MARKER)
+    _, _, ending = text.rpartition(MARKER_CHARACTER)
     return ending

@@ -17,9 +17,9 @@ from jinja2 import TemplateError
 
 from raylrl.conversation.turns import REASONING_KEYS
 from raylrl.conversation.types import Message, tool_call
-from raylrl.messages import without_system
+from raylrl.messages import with_system_merged_into_user
 
-MARKER = "\ufdd2"  # This is a Unicode non-character, so no template writes it of its own accord.
+MARKER_CHARACTER = "\ufdd2"  # This is a Unicode non-character, so no template writes it of its own accord.
 
 # The conversation that probes use: one tool is offered, the user asks for a call, and the assistant makes it.
 PROBE_TOOL_NAME = "probe_tool"
@@ -58,14 +58,14 @@ class ChatTemplate:
         """
         options = self._options | messages[0].get("chat_template_kwargs", {})
         if self._needs_tools_as_text(messages):
-            messages = spelled_out(messages)
+            messages = with_tool_turns_as_text(messages)
         if self.is_raw:
             return "\n\n".join(message["content"] for message in messages)
         if messages[0]["role"] == "tools":
             options["tools"] = messages[0]["tools"]
             messages = messages[1:]
         if messages[0]["role"] == "system" and not self._shows_system:
-            messages = without_system(messages)
+            messages = with_system_merged_into_user(messages)
         self._check_later_system_messages(messages, options)
         return self._adapt_and_apply(messages, add_generation_prompt, options)
 
@@ -87,14 +87,14 @@ class ChatTemplate:
         """Whether the template shows a turn's `reasoning_content`. Some templates do so only before a tool call."""
         plain_answer: Message = {"role": "assistant", "content": "a"}
         for turn in (PROBE_CALL_TURN, plain_answer):
-            marked_turn = turn | {"reasoning_content": MARKER}
-            if MARKER in self._probe([PROBE_QUESTION, marked_turn], add_generation_prompt=False):
+            marked_turn = turn | {"reasoning_content": MARKER_CHARACTER}
+            if MARKER_CHARACTER in self._probe([PROBE_QUESTION, marked_turn], add_generation_prompt=False):
                 return True
         return False
 
     @cached_property
     def _shows_system(self) -> bool:
-        return MARKER in self._probe([{"role": "system", "content": MARKER}, PROBE_QUESTION])
+        return MARKER_CHARACTER in self._probe([{"role": "system", "content": MARKER_CHARACTER}, PROBE_QUESTION])
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -102,9 +102,11 @@ class ChatTemplate:
 
     @cached_property
     def _shows_calls(self) -> bool:
-        marked_call = tool_call(PROBE_TOOL_NAME, {"word": MARKER}, PROBE_CALL_ID)
+        marked_call = tool_call(PROBE_TOOL_NAME, {"word": MARKER_CHARACTER}, PROBE_CALL_ID)
         marked_turn = PROBE_CALL_TURN | {"tool_calls": [marked_call]}
-        return MARKER in self._probe([PROBE_QUESTION, marked_turn], add_generation_prompt=False, tools=PROBE_TOOLS)
+        return MARKER_CHARACTER in self._probe(
+            [PROBE_QUESTION, marked_turn], add_generation_prompt=False, tools=PROBE_TOOLS
+        )
 
     @cached_property
     def _needs_content_as_parts(self) -> bool:
@@ -113,11 +115,11 @@ class ChatTemplate:
         def shows_marker(content: Any) -> bool:
             messages = [{"role": "user", "content": content}]
             try:
-                return MARKER in self._apply(messages, add_generation_prompt=True, options=self._options)
+                return MARKER_CHARACTER in self._apply(messages, add_generation_prompt=True, options=self._options)
             except ValueError:
                 return False
 
-        return not shows_marker(MARKER) and shows_marker([{"type": "text", "text": MARKER}])
+        return not shows_marker(MARKER_CHARACTER) and shows_marker([{"type": "text", "text": MARKER_CHARACTER}])
 
     def _probe(self, messages: list[Message], add_generation_prompt: bool = True, **options: Any) -> str:
         """Returns the text of a probe's messages. It is empty if the template is raw or refuses them."""
@@ -134,7 +136,7 @@ class ChatTemplate:
             if index == 0 or message["role"] != "system" or not message["content"].strip():
                 continue
             # A single marker may be in the messages already, as callers mark a turn with one.
-            double_marker = MARKER * 2
+            double_marker = MARKER_CHARACTER * 2
             marked_messages = list(messages)
             marked_messages[index] = message | {"content": double_marker}
             text = self._adapt_and_apply(marked_messages, add_generation_prompt=True, options=options)
@@ -203,7 +205,7 @@ def _call_answered_by(result: Message, calls: list[dict[str, Any]]) -> dict[str,
     return calls[0]
 
 
-def spelled_out(messages: list[Message]) -> list[Message]:
+def with_tool_turns_as_text(messages: list[Message]) -> list[Message]:
     """Returns the messages with their tools, calls and results as plain text, for a template that knows no tools."""
     turns: list[Message] = []
     for role, consecutive_messages in groupby(messages, lambda message: message["role"]):
@@ -215,7 +217,7 @@ def spelled_out(messages: list[Message]) -> list[Message]:
             continue
         for message in consecutive_messages:
             other_fields = {key: value for key, value in message.items() if key != "tool_calls"}
-            turns.append(other_fields | {"content": with_calls(message)})
+            turns.append(other_fields | {"content": content_and_tool_calls_as_text(message)})
 
     if messages[0]["role"] == "tools":
         tool_list = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in messages[0]["tools"])
@@ -224,7 +226,7 @@ def spelled_out(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def with_calls(message: Message) -> str:
+def content_and_tool_calls_as_text(message: Message) -> str:
     """Returns a message's text, followed by each of its tool calls as JSON between <tool_call> tags."""
     text = str(message["content"])
     for call in message.get("tool_calls", []):

@@ -18,7 +18,7 @@ from typing import Any
 
 from raylrl.conversation.types import Message
 from raylrl.errors import PromptTooLong
-from raylrl.models.template import MARKER
+from raylrl.models.template import MARKER_CHARACTER
 
 # These are Unicode non-characters, which are reserved for a program's own use.
 PLACEHOLDER_START = "\ufdd0"
@@ -43,7 +43,7 @@ def pattern_to_hide(spellings: Iterable[str]) -> re.Pattern[str]:
     a placeholder, and the marker that is put into a conversation to find a position in the template's output.
     """
     longest_first = sorted(spellings, key=len, reverse=True)
-    alternatives = [re.escape(spelling) for spelling in (*longest_first, PLACEHOLDER_START, MARKER)]
+    alternatives = [re.escape(spelling) for spelling in (*longest_first, PLACEHOLDER_START, MARKER_CHARACTER)]
     return re.compile("|".join(alternatives))
 
 
@@ -120,7 +120,7 @@ class TextEncoder:
             return bos + ids
         return ids
 
-    def last_boundary(self, text: str) -> int:
+    def last_special_token_start(self, text: str) -> int:
         """Returns the index at which the last special token near the end of `text` begins, or 0 if there is none.
 
         The text before that index and the text from it on can be tokenised separately, with no change in the ids.

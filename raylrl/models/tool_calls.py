@@ -24,7 +24,7 @@ from raylrl.models.template import (
     PROBE_TOOLS,
     ChatTemplate,
 )
-from raylrl.models.written_turns import written_turn
+from raylrl.models.written_turns import render_and_split_last_turn
 
 ResponseTemplate = dict[str, Any]
 
@@ -34,19 +34,19 @@ MAX_FAULT_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedReply:
     """A reply, split into its text, its tool calls and its reasoning."""
 
     content: str
     calls: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """The tool's name and the arguments of each call."""
     thinking: str | None = None
-    fault: str | None = None
+    parse_error: str | None = None
     """If the reply has a call that cannot be parsed, this says why. `content` is then the whole reply."""
 
 
 @dataclass(frozen=True)
-class CallReader:
+class ToolCallReader:
     """Parses the replies of one model."""
 
     response_template: ResponseTemplate
@@ -61,7 +61,7 @@ class CallReader:
         stop_tokens: Sequence[str],
         preferred_template: ResponseTemplate | None,
         model_type: str,
-    ) -> "CallReader":
+    ) -> "ToolCallReader":
         """Returns the first reader that reads back a call which `chat_template` has written, or raises UsageError.
 
         `preferred_template` is any response template from the settings or the tokenizer, and is tried first.
@@ -71,14 +71,14 @@ class CallReader:
         prompt_messages_alone = chat_template.render(PROBE_PROMPT, add_generation_prompt=False)
         generation_prompt = prompt.removeprefix(commonprefix([prompt, prompt_messages_alone]))
         try:
-            call = written_turn(chat_template, [*PROBE_PROMPT, PROBE_CALL_TURN], stop_tokens)
+            call = render_and_split_last_turn(chat_template, [*PROBE_PROMPT, PROBE_CALL_TURN], stop_tokens)
         except ValueError as error:
             raise UsageError(f"{name} cannot be given tools, as {error}.") from None
         opening_match = CALL_OPENING.search(call.text)
         call_opening = opening_match.group() if opening_match else None
 
         for candidate in _candidate_templates(preferred_template, model_type):
-            reader = CallReader(_with_all_text_kept(candidate), generation_prompt, call_opening)
+            reader = ToolCallReader(_with_all_text_kept(candidate), generation_prompt, call_opening)
             parsed = reader.read(call.text, call.stop_token, PROBE_TOOLS)
             if parsed.calls == [(PROBE_TOOL_NAME, PROBE_ARGUMENTS)]:
                 return reader
@@ -87,18 +87,18 @@ class CallReader:
             f"Set models.{name}.response_template to a response template for transformers."
         )
 
-    def read(self, text: str, stop_token: str, tools: list[dict[str, Any]]) -> Parsed:
+    def read(self, text: str, stop_token: str, tools: list[dict[str, Any]]) -> ParsedReply:
         """Parses a reply, which is `text` followed by `stop_token`. `tools` are the schemas of the tools on offer."""
         # Most formats would take the stop token for text, but some need it to close a call.
         parsed = self._parse(text.rstrip(), tools)
-        if not parsed.fault:
+        if not parsed.parse_error:
             return parsed
         parsed_with_stop = self._parse(text + stop_token, tools)
-        if parsed_with_stop.fault:
+        if parsed_with_stop.parse_error:
             return parsed
         return parsed_with_stop
 
-    def _parse(self, text: str, tools: list[dict[str, Any]]) -> Parsed:
+    def _parse(self, text: str, tools: list[dict[str, Any]]) -> ParsedReply:
         from transformers.utils.chat_parsing import parse_response
 
         try:
@@ -111,13 +111,13 @@ class CallReader:
             calls = [_name_and_arguments(raw_call) for raw_call in raw_calls]
         except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
             cause = first_line(error.__cause__ or error)
-            return Parsed(text, fault=cause[:MAX_FAULT_CHARACTERS])
+            return ParsedReply(text, parse_error=cause[:MAX_FAULT_CHARACTERS])
 
         content = message.get("content") or ""
         if self.call_opening and self.call_opening in content:
-            return Parsed(text, fault="it is not in the format that was asked for")
+            return ParsedReply(text, parse_error="it is not in the format that was asked for")
         thinking = message.get("thinking") or message.get("reasoning_content")
-        return Parsed(content.strip(), calls, thinking)
+        return ParsedReply(content.strip(), calls, thinking)
 
 
 def _candidate_templates(preferred_template: ResponseTemplate | None, model_type: str) -> Iterator[ResponseTemplate]:

@@ -18,9 +18,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.modeling_utils import load_state_dict
 
 from raylrl.errors import RunError
-from raylrl.models.architecture import Architecture, is_within
+from raylrl.models.architecture import Architecture, is_within_modules
 from raylrl.models.files import weight_files
-from raylrl.models.weights import empty_model, tied_names
+from raylrl.models.weights import meta_device_model, tied_tensor_aliases
 
 # This matches a name up to its first number, such as "model.layers.3." in "model.layers.3.mlp.up_proj.weight".
 LAYER_PREFIX = re.compile(r".*?\.\d+\.")
@@ -30,23 +30,23 @@ class WeightFiles:
     """The files of weights in one model's folder. The constructor reads only the tensors' names."""
 
     def __init__(self, folder: Path) -> None:
-        self._model = empty_model(folder, with_towers=True)
+        self._model = meta_device_model(folder, keep_vision_and_audio=True)
         self._file_by_stored_name: dict[str, Path] = {}
         for file in weight_files(folder):
             for stored_name in load_state_dict(str(file), "meta"):  # The meta device reads no values.
                 self._file_by_stored_name[stored_name] = file
-        self.names = set(self._file_by_stored_name)
+        self.stored_names = set(self._file_by_stored_name)
         """The stored names."""
 
-        self._first_name_by_tied_name = tied_names(self._model)
+        self._first_name_by_tied_name = tied_tensor_aliases(self._model)
         """For a model with a tied head, this is {"lm_head.weight": "model.embed_tokens.weight"}."""
-        self._towers = Architecture.of(self._model).towers  # These are the vision and audio modules.
+        self._towers = Architecture.of(self._model).vision_and_audio_modules
         model_tensors = self._model.state_dict()
         self._model_names = set(model_tensors)
 
-        self.loaded_as: dict[str, str] = {}
+        self.model_name_by_stored_name: dict[str, str] = {}
         """For each stored tensor that transformers loads, the name of the model's tensor that it becomes, or joins."""
-        self._stored_names = defaultdict[str, list[str]](list)
+        self._stored_names_by_model_name = defaultdict[str, list[str]](list)
         """The stored names of each model tensor. The list is empty if the tensor is converted, or is not stored."""
         self._match_names(model_tensors)
 
@@ -63,9 +63,9 @@ class WeightFiles:
                 model_name = stored_name
                 converter_pattern = None
             if model_name in model_tensors:
-                self.loaded_as[stored_name] = model_name
+                self.model_name_by_stored_name[stored_name] = model_name
                 if not converter_pattern:
-                    self._stored_names[model_name].append(stored_name)
+                    self._stored_names_by_model_name[model_name].append(stored_name)
         # `from_pretrained` would have recorded the transforms here, which is where `revert_weight_conversion` looks.
         self._model._weight_conversions = [transform for transform in transforms if transform.was_used()]
 
@@ -73,7 +73,7 @@ class WeightFiles:
         """Yields the name and the value of every tensor in the files."""
         return self._read(self._file_by_stored_name)
 
-    def updated(
+    def stored_tensors_updated_with(
         self, tensors: Iterable[tuple[str, Tensor]], *, for_engine: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields the name and value of each tensor as the files would hold it, with new values taken from `tensors`.
@@ -89,10 +89,10 @@ class WeightFiles:
 
         remaining_names = []
         for stored_name in self._file_by_stored_name:
-            model_name = self.loaded_as.get(stored_name)
+            model_name = self.model_name_by_stored_name.get(stored_name)
             if model_name in replaced_names:
                 continue
-            if for_engine and (model_name is None or is_within(model_name, self._towers)):
+            if for_engine and (model_name is None or is_within_modules(model_name, self._towers)):
                 continue
             remaining_names.append(stored_name)
         yield from self._read(remaining_names)
@@ -105,15 +105,15 @@ class WeightFiles:
         if unknown_names:  # Skipping such a tensor would silently leave an untrained weight in its place.
             raise RunError(f"{self._model.name_or_path} has no tensor that {min(unknown_names)} could replace.")
         for tied_name, first_name in self._first_name_by_tied_name.items():
-            if first_name in layer and (for_engine or self._stored_names[tied_name]):
+            if first_name in layer and (for_engine or self._stored_names_by_model_name[tied_name]):
                 layer[tied_name] = layer[first_name]
         replaced_names.update(layer)
 
         tensors_to_convert = {}
         for model_name, tensor in layer.items():
-            if not self._stored_names[model_name]:
+            if not self._stored_names_by_model_name[model_name]:
                 tensors_to_convert[model_name] = tensor
-            for stored_name in self._stored_names[model_name]:
+            for stored_name in self._stored_names_by_model_name[model_name]:
                 yield stored_name, tensor
         if tensors_to_convert:
             yield from revert_weight_conversion(self._model, tensors_to_convert).items()

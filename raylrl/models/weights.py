@@ -25,7 +25,7 @@ from transformers import (
 )
 
 from raylrl.errors import UsageError
-from raylrl.models.architecture import Architecture, first_of
+from raylrl.models.architecture import Architecture, first_numeric_attribute
 from raylrl.models.lora import add_lora
 
 if TYPE_CHECKING:  # The settings need pydantic, and the learner's benchmark imports this file without it.
@@ -83,7 +83,7 @@ def load_model(
     """
     config_changes = config_changes or {}
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **config_changes)
-    attention_soft_cap = first_of(config.get_text_config(), "attn_logit_softcapping")
+    attention_soft_cap = first_numeric_attribute(config.get_text_config(), "attn_logit_softcapping")
     if attention_soft_cap:
         options["attn_implementation"] = "eager"  # SDPA would silently ignore the soft cap on the attention scores.
     if model_class is None:
@@ -148,28 +148,28 @@ def _zero_noise_attributes(module_or_config: Any) -> None:
             attributes[name] = 0.0
 
 
-def without_towers(model: Any) -> Any:
+def without_vision_and_audio(model: Any) -> Any:
     """Removes a multimodal model's vision and audio modules, its *towers*, and returns the model.
 
     Text never reaches the towers. When the trained model is saved, they are copied from the original files.
     """
-    for name in Architecture.of(model).towers:
+    for name in Architecture.of(model).vision_and_audio_modules:
         model.set_submodule(name, torch.nn.Identity())
     return model
 
 
-def empty_model(folder: Path, *, with_towers: bool = False) -> Any:
+def meta_device_model(folder: Path, *, keep_vision_and_audio: bool = False) -> Any:
     """Returns the model on torch's meta device, where tensors have shapes but no values.
 
-    Any vision and audio modules are removed, unless `with_towers` is set.
+    Any vision and audio modules are removed, unless `keep_vision_and_audio` is set.
     """
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
         model = auto_class(config).from_config(config)
-    return model if with_towers else without_towers(model)
+    return model if keep_vision_and_audio else without_vision_and_audio(model)
 
 
-def choose_trained(model: Any, settings: ModelSettings) -> Any:
+def set_trainable_parameters(model: Any, settings: ModelSettings) -> Any:
     """Changes the model in place, so that only the tensors that the settings train require gradients.
 
     With LoRA, this adds the adapters, freezes all else, and returns the peft config. Without LoRA, it returns None,
@@ -178,16 +178,16 @@ def choose_trained(model: Any, settings: ModelSettings) -> Any:
     if settings.lora.rank:
         return add_lora(model, settings.lora, adapts_routers=settings.train_routers)
     if not settings.train_routers:
-        for name in Architecture.of(model).routers:
+        for name in Architecture.of(model).router_modules:
             model.get_submodule(name).requires_grad_(False)
     return None
 
 
-def idle_lora_targets(folder: Path, settings: ModelSettings) -> list[str]:
+def ineffective_lora_targets(folder: Path, settings: ModelSettings) -> list[str]:
     """Returns the entries of `lora.targets` that add nothing to the adapter. peft silently ignores those."""
 
     def adapter_shapes(targets: list[str]) -> Shapes:
-        model = empty_model(folder)
+        model = meta_device_model(folder)
         lora = settings.lora.model_copy(update={"targets": targets})
         add_lora(model, lora, adapts_routers=settings.train_routers)
         return trained_shapes(model)
@@ -219,7 +219,7 @@ def trained_shapes(model: Any) -> Shapes:
     return {name: tuple(getattr(tensor, "ds_shape", tensor.shape)) for name, tensor in trained_tensors(model).items()}
 
 
-def tied_names(model: Any) -> dict[str, str]:
+def tied_tensor_aliases(model: Any) -> dict[str, str]:
     """Maps each alias of a tied tensor to the tensor's first name, which is the name that `trained_tensors` uses.
 
     For example, a model with a tied head gives {"lm_head.weight": "model.embed_tokens.weight"}.

@@ -15,14 +15,14 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from raylrl.conversation.types import Message
-from raylrl.models.reasoning import ENDS_WITH_OPEN_THINK_TAG, with_reasoning_apart
-from raylrl.models.template import MARKER, PROBE_CALL_TURN, PROBE_PROMPT, ChatTemplate
+from raylrl.models.reasoning import ENDS_WITH_OPEN_THINK_TAG, with_reasoning_in_own_field
+from raylrl.models.template import MARKER_CHARACTER, PROBE_CALL_TURN, PROBE_PROMPT, ChatTemplate
 
 # A template whose reasoning is switched off ends its prompt by closing an empty reasoning.
 ENDS_WITH_CLOSED_REASONING = re.compile(r"(</think>|<channel\|>)\s*\Z")
 # A marker is a character that no template writes, so it can be found again in a template's output. A single marker
 # marks the end of the history, and this double marker stands for a part of the turn.
-TURN_MARKER = MARKER * 2
+TURN_MARKER = MARKER_CHARACTER * 2
 
 # This caches the results of `_probe_reasoning_before_call`.
 _reasoning_format_by_template: WeakKeyDictionary[ChatTemplate, str] = WeakKeyDictionary()
@@ -37,13 +37,15 @@ class WrittenTurn(NamedTuple):
     """The spelling of the stop token after `text`. It is empty if the template writes none."""
 
 
-def written_turn(template: ChatTemplate, conversation: list[Message], stop_tokens: Sequence[str]) -> WrittenTurn:
+def render_and_split_last_turn(
+    template: ChatTemplate, conversation: list[Message], stop_tokens: Sequence[str]
+) -> WrittenTurn:
     """Returns the text of the conversation's last message, and the prompt that would ask the model for that message."""
     *history, original_turn = conversation
     if template.reads_reasoning:
-        history = [with_reasoning_apart(message) for message in history]
+        history = [with_reasoning_in_own_field(message) for message in history]
     prompt = template.render(history)
-    turn = with_reasoning_apart(original_turn, prompt)
+    turn = with_reasoning_in_own_field(original_turn, prompt)
     full_text = _render_with_history(template, history, turn, prompt)
 
     # If removing a part of the turn changes nothing in the text, the template has left that part out.
@@ -81,7 +83,7 @@ def _restore_reasoning(
 
     Many templates drop the reasoning of every finished turn. Other templates have no field for reasoning at all.
     """
-    reasoning = with_reasoning_apart(original_turn, prompt)["reasoning_content"].strip()
+    reasoning = with_reasoning_in_own_field(original_turn, prompt)["reasoning_content"].strip()
     if ENDS_WITH_OPEN_THINK_TAG.search(prompt):
         return prompt + reasoning + _closing_think_tag(prompt) + _answer_part(template, history, full_text, prompt)
     if ENDS_WITH_CLOSED_REASONING.search(prompt):
@@ -127,7 +129,7 @@ def _probe_reasoning_before_call(template: ChatTemplate) -> str:
     if not text_without_reasoning.startswith(prompt) or not text_with_reasoning.startswith(prompt):
         return ""
     call_text = text_without_reasoning.removeprefix(prompt)
-    if not text_with_reasoning.endswith(call_text) or MARKER not in text_with_reasoning:
+    if not text_with_reasoning.endswith(call_text) or MARKER_CHARACTER not in text_with_reasoning:
         return ""
     return text_with_reasoning.removeprefix(prompt).removesuffix(call_text)
 
@@ -170,11 +172,11 @@ def _render_with_history(template: ChatTemplate, history: list[Message], turn: M
 
     # A marker at the end of the history's last message shows where the two texts can be spliced.
     *earlier_messages, last_message = history
-    marked_history = [*earlier_messages, last_message | {"content": last_message["content"] + MARKER}]
+    marked_history = [*earlier_messages, last_message | {"content": last_message["content"] + MARKER_CHARACTER}]
     marked_prompt = template.render(marked_history)
     marked_full_text = template.render([*marked_history, turn], add_generation_prompt=False)
-    _, marker_in_prompt, prompt_ending = marked_prompt.partition(MARKER)
-    _, marker_in_full_text, full_text_ending = marked_full_text.partition(MARKER)
+    _, marker_in_prompt, prompt_ending = marked_prompt.partition(MARKER_CHARACTER)
+    _, marker_in_full_text, full_text_ending = marked_full_text.partition(MARKER_CHARACTER)
     if not (marker_in_prompt and marker_in_full_text and prompt.endswith(prompt_ending)):
         raise _cannot_render_error(template)
     return prompt.removesuffix(prompt_ending) + full_text_ending

@@ -7,17 +7,17 @@ neither NumPy nor torch.
 """
 
 from raylrl.records.batch import Batch, Example, ForwardOutput
-from raylrl.records.episode import SET_ASIDE, UNAPPLIED, Episode, Row, Usage
+from raylrl.records.episode import SET_ASIDE_COUNTER, UNAPPLIED_COUNTER_PREFIX, Episode, Row, Usage
 from raylrl.records.hashing import derive_seed, digest
 from raylrl.records.reply import Reply, training_reward, without_reasoning
 from raylrl.records.requests import ChatQuery, ChatResult, Completion, Request, VerdictFormat
-from raylrl.records.results import BertScore, BusySpans, Execution, Health, Metrics, Span, Status
+from raylrl.records.results import BertScore, BusySpans, Execution, ExecutionStatus, Health, Metrics, Span
 from raylrl.records.tokens import SAMPLER_LOGPROBS, TokenSequence
 
 __all__ = [
     "SAMPLER_LOGPROBS",
-    "SET_ASIDE",
-    "UNAPPLIED",
+    "SET_ASIDE_COUNTER",
+    "UNAPPLIED_COUNTER_PREFIX",
     "Batch",
     "BertScore",
     "BusySpans",
@@ -27,6 +27,7 @@ __all__ = [
     "Episode",
     "Example",
     "Execution",
+    "ExecutionStatus",
     "ForwardOutput",
     "Health",
     "Metrics",
@@ -34,7 +35,6 @@ __all__ = [
     "Request",
     "Row",
     "Span",
-    "Status",
     "TokenSequence",
     "Usage",
     "VerdictFormat",

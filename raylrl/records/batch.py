@@ -58,7 +58,7 @@ class Example:
         return len(self.ids) - self.prompt_length - observed_tokens
 
     @property
-    def trained(self) -> TokenSequence:
+    def trained_sequence(self) -> TokenSequence:
         """The tokens that get a loss, with their arrays."""
         import numpy as np
 
@@ -66,7 +66,7 @@ class Example:
         return TokenSequence(trained_ids, self.arrays)
 
     @property
-    def needs_replay(self) -> bool:
+    def needs_sampling_replay(self) -> bool:
         """Whether the sampler's log-probs were taken after top-k, top-p or a repetition penalty.
 
         The learner then has to *replay* those settings on its own logits, to compare its log-probs with the sampler's.

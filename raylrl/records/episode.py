@@ -13,13 +13,13 @@ from raylrl.records.requests import ChatResult
 Row = dict[str, Any]
 """One row of the data, by column name."""
 
-UNAPPLIED = "endpoint/unapplied/"
+UNAPPLIED_COUNTER_PREFIX = "endpoint/unapplied/"
 """Begins a key of `Episode.counts`. The rest of the key names a field that raylrl's endpoint ignored in a request.
 
 The endpoint is the OpenAI-style server through which a user's own agent samples from a model.
 """
 
-SET_ASIDE = "rows/set_aside"
+SET_ASIDE_COUNTER = "rows/set_aside"
 """The key of `Episode.counts` that marks a row whose rollouts kept failing."""
 
 
@@ -28,8 +28,8 @@ class Usage:
     """How one frozen (untrained) model, such as a judge, served an episode. `+=` adds another `Usage` to this one."""
 
     calls: int = 0
-    """How many answers the model was asked for, not counting those that were `reused`."""
-    reused: int = 0
+    """How many answers the model was asked for, not counting those that were `reused_answers`."""
+    reused_answers: int = 0
     """How many answers were copied from an identical query, so that the model was not asked again."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -41,7 +41,7 @@ class Usage:
 
     The last two count whether the judge preferred the same reply when it was shown the pair in both orders.
     """
-    judged: list[Reply] = field(default_factory=list)
+    judged_replies: list[Reply] = field(default_factory=list)
     """The replies that the model was asked to judge."""
     notes: list[str] = field(default_factory=list)
     """Remarks about the model that the user should be shown."""
@@ -49,7 +49,7 @@ class Usage:
     def add(self, answers: ChatResult) -> None:
         """Counts the result of one query."""
         if answers.is_reused:
-            self.reused += len(answers.completions)
+            self.reused_answers += len(answers.completions)
             return
         self.calls += len(answers.completions)
         self.prompt_tokens += answers.prompt_tokens
@@ -79,9 +79,9 @@ class Episode:
     replies: list[Reply]
     counts: Counter[str] = field(default_factory=Counter)
     """How often each event happened in the rollout, by the name of its metric."""
-    answers: int = 0
+    frozen_reply_count: int = 0
     """How often a frozen model answered a prompt of the task's own, as opposed to judging a reply."""
-    failure: str | None = None
+    abort_reason: str | None = None
     """A description of the failed call that cut the rollout short, if one did."""
     usage: dict[str, Usage] = field(default_factory=dict)
     """The use of each frozen model, by the model's name."""
@@ -91,7 +91,7 @@ class Episode:
     """By model, how many prompt tokens its engines found in their cache. A prompt counts once for each completion."""
     prefill_tokens: Counter[str] = field(default_factory=Counter)
     """By model, how many prompt tokens its engines had to compute."""
-    identity: str = ""
+    row_identity: str = ""
     """A digest of what the row asks. It depends neither on the row's format nor on its place in the file."""
 
     def __getstate__(self) -> dict[str, Any]:

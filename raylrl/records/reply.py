@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from raylrl.conversation.answers import answer_in
 from raylrl.conversation.types import Message
 from raylrl.list_table import ListTable
-from raylrl.messages import as_turns
+from raylrl.messages import prompt_as_messages
 from raylrl.records.tokens import SAMPLER_LOGPROBS, TEACHER_LOGPROBS, TokenSequence
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class Reply:
     teacher_logprobs: _TokenField[float] = field(default=_TokenField(TEACHER_LOGPROBS, is_array=True), kw_only=True)
     """In distillation, the teacher's log-prob of each token of this turn."""
 
-    sampling: Sampling | None = None
+    sampling_settings: Sampling | None = None
     starts_in_reasoning: bool = field(default=False, kw_only=True)
     """Whether the chat template opened the reasoning for the model, so that `text` has no opening tag."""
     earlier: list[Reply] = field(default_factory=list, kw_only=True, repr=False)
@@ -158,7 +158,7 @@ class Reply:
         """
         if self.earlier:
             raise ValueError("a trajectory of several turns cannot be moved to another prompt")
-        self.prompt = as_turns(messages)
+        self.prompt = prompt_as_messages(messages)
         self.prompt_ids = []
         self.tokens = replace(self.tokens, arrays={})
         return self

@@ -75,7 +75,7 @@ class ChatQuery:
     pattern: str | None = None
     """A regular expression that each answer must match, for constrained decoding."""
     verdict_format: VerdictFormat | None = None
-    key: str | None = None
+    verdict_cache_key: str | None = None
     """The key in the cache of verdicts, if this query is to a judge. A later query with that key reuses the verdict."""
     stop: Sequence[str] = ()
     """Strings that end an answer. They are passed only to a hosted model."""

@@ -6,7 +6,7 @@ A *pool* is the set of Ray actors that do one job, such as one model's engines. 
 from dataclasses import dataclass, field
 from typing import Literal
 
-Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
+ExecutionStatus = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
 """How a sandboxed program ended: well, with an error, or by exceeding the limit that is named."""
 
 Metrics = dict[str, float | None]
@@ -22,7 +22,7 @@ BusySpans = dict[str, dict[int, list[Span]]]
 class Execution:
     """How a program ended in the sandbox. A program that exceeded a limit has neither files nor figures."""
 
-    status: Status
+    status: ExecutionStatus
     exit_code: int
     """The program's exit code, which is negative if a signal ended it."""
     stdout: str
@@ -48,7 +48,7 @@ class Health:
 
     outage: str | None = None
     """Why the server that the replica forwards to is down, if it is down."""
-    load: float = 0.0
+    load_over_capacity: float = 0.0
     """The replica's work as a multiple of its capacity. Above 1, work is queueing inside the replica.
 
     This stays 0 for a replica whose only limit is the number of calls that it may be sent at once.

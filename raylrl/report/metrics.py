@@ -180,11 +180,11 @@ def _model_usage_metrics(usages: list[Usage]) -> Metrics:
     # A judge that compares two replies votes for "A", the reply that is shown first, or for "B". It sees each pair in
     # both orders, and the orders "agree" if the same reply wins in both.
     votes = total.votes
-    lengths = [len(reply.text) for reply in total.judged]  # `judged` has the replies that the model was asked about.
-    has_failed = [bool(reply.judge_failure) for reply in total.judged]
+    lengths = [len(reply.text) for reply in total.judged_replies]
+    has_failed = [bool(reply.judge_failure) for reply in total.judged_replies]
     return {
         "calls": total.calls,
-        "reused": total.reused,
+        "reused": total.reused_answers,
         "prompt_tokens": total.prompt_tokens,
         "completion_tokens": total.completion_tokens,
         "failures": total.failures.total(),
@@ -194,7 +194,7 @@ def _model_usage_metrics(usages: list[Usage]) -> Metrics:
         "order_agreement": _share(votes["orders agreed"], others=votes["orders differed"]),
         "first_position_rate": _share(votes["A"], others=votes["B"]),
         "abstention_rate": _share(votes["abstained"], others=votes["A"] + votes["B"]),
-        "length_reward_correlation": length_reward_correlation(usage.judged for usage in usages),
+        "length_reward_correlation": length_reward_correlation(usage.judged_replies for usage in usages),
         "length_failure_correlation": _correlation(lengths, has_failed),
     }
 
@@ -246,5 +246,5 @@ def usage_summary(name: str, usage: Usage) -> str:
         failures += f" ({causes})"
     return (
         f"{name}: {usage.calls} calls, {usage.prompt_tokens} + {usage.completion_tokens} tokens, "
-        f"{usage.reused} verdicts reused, {failures}."
+        f"{usage.reused_answers} verdicts reused, {failures}."
     )

@@ -228,7 +228,7 @@ class Report:
                 known_notes = self._total_usage_by_model[model].notes
                 new_notes = [note for note in usage.notes if note not in known_notes]
                 # The lists of latencies and of judged replies are left out, as they would grow throughout the run.
-                self._total_usage_by_model[model] += replace(usage, latencies_s=[], judged=[], notes=new_notes)
+                self._total_usage_by_model[model] += replace(usage, latencies_s=[], judged_replies=[], notes=new_notes)
                 for note in new_notes:
                     say(note)
 

@@ -18,7 +18,7 @@ from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import START
 from raylrl.conversation.types import Message
 from raylrl.errors import CallExpired, PromptTooLong, UsageError, did_you_mean
-from raylrl.messages import as_turns
+from raylrl.messages import prompt_as_messages
 from raylrl.records import Reply, derive_seed
 from raylrl.rollout.endpoint import OpenEndpoint
 from raylrl.rollout.judges import JudgingContext
@@ -180,7 +180,7 @@ class ModelClient(Sampler):
         replies = await super().sample(messages, n, pattern=pattern, **capped_sampling.model_dump())
         for reply in replies:
             # The loss and the overlong penalty read `max_tokens` from here. They need the run's limit, not the cap.
-            reply.sampling = uncapped_sampling
+            reply.sampling_settings = uncapped_sampling
         return replies
 
     async def extend(
@@ -199,7 +199,7 @@ class ModelClient(Sampler):
         the trajectory has `max_total_tokens` after its first prompt, this returns `reply` itself, with the `ending`
         "tokens".
         """
-        new_messages = as_turns(messages)
+        new_messages = prompt_as_messages(messages)
         roles_to_cut = ("tool", "user") if cut_to_fit else ("tool",)
         if cut_to_fit:
             self.require_hosted("cut_to_fit")

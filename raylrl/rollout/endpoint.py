@@ -16,7 +16,7 @@ from raylrl.config.models import Sampling
 from raylrl.conversation.answers import OPENING_TAG, split_reasoning
 from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
-from raylrl.records import UNAPPLIED, Reply
+from raylrl.records import UNAPPLIED_COUNTER_PREFIX, Reply
 from raylrl.rollout.cutting import cut_to_fit
 from raylrl.rollout.openai_api import ADVICE_BY_UNSERVED_FIELD, ApiError, ChatRequest, JsonObject, completion_body
 from raylrl.rollout.openai_server import EndpointSession, shared_server
@@ -197,7 +197,7 @@ class OpenEndpoint:
             changes = request.model_dump(include={"temperature", "top_p"}, exclude_none=True)
         sampling = self._sampler.sampling_with(changes)
         for field in request.unapplied_fields(sampling.model_dump()):
-            self._episode.counts[UNAPPLIED + field] += 1
+            self._episode.counts[UNAPPLIED_COUNTER_PREFIX + field] += 1
         return sampling
 
     def _refuse_unsupported(self, request: ChatRequest) -> None:

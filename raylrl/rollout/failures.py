@@ -35,12 +35,12 @@ def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
     last_places = _last_place_by_source(episodes)
     scored_models = {model for _, model in last_places}
     for episode in episodes:
-        if not episode.failure:
+        if not episode.abort_reason:
             continue
         timed_out_groups = {(reply.model, reply.group) for reply in episode.replies if reply.failure == "timeout"}
         for reply in episode.replies:
             # When an error cuts a rollout short, the worker drops the blameless replies with that error's text.
-            is_dropped_by_failure = reply.dropped == episode.failure
+            is_dropped_by_failure = reply.dropped == episode.abort_reason
             is_beside_culprit = (reply.model, reply.group) in timed_out_groups
             if is_dropped_by_failure and is_beside_culprit and reply.model in scored_models:
                 last_place = last_places.get((episode.source, reply.model))

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import job_resources
-from raylrl.imports import quick_imports
+from raylrl.imports import gc_paused_for_imports
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
@@ -47,7 +47,7 @@ class LocalPools(PoolClient):
         """Builds and starts the object that one of the pool's Ray actors would hold."""
         recipe = ModelPools(self._job).service(pool)  # This names the object's class, and has its arguments.
         module_name, _, class_name = recipe.import_path.partition(":")
-        with quick_imports():  # This pauses the garbage collector, which would slow large imports.
+        with gc_paused_for_imports():
             service_class = getattr(import_module(module_name), class_name)
             service = service_class(*recipe.arguments)
         await service.start()

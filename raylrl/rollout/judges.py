@@ -257,7 +257,7 @@ class JudgingContext(EpisodeState, ABC):
     def _note_judged(self, replies: Sequence[Reply], model: str) -> None:
         """Notes in the usage of the judge `model` that it is asked about these replies."""
         usage = self.usage[model]
-        usage.judged += [reply for reply in replies if reply not in usage.judged]
+        usage.judged_replies += [reply for reply in replies if reply not in usage.judged_replies]
 
     def _next_key(self, prompt: list[Message], subject: object = None) -> str:
         """Returns the key for a verdict: a digest of the prompt, and of how often it has been asked about `subject`.

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, TypeAdapter, ValidationError
 
 from raylrl.conversation.types import Message
-from raylrl.messages import as_messages, joined_parts
+from raylrl.messages import as_messages, join_text_parts
 
 JsonObject = dict[str, Any]
 
@@ -182,7 +182,7 @@ class ChatRequest(BaseModel):
             text_messages = []
             for message in self.messages:
                 # A content may be a list of text parts. They are joined with newlines, as vLLM's server joins them.
-                text = joined_parts(message.get("content") or "", separator="\n")
+                text = join_text_parts(message.get("content") or "", separator="\n")
                 text_messages.append(message | {"content": text})
             return as_messages(text_messages)  # This checks the messages, and raises ValueError for a bad one.
         except ValueError as error:

@@ -18,7 +18,7 @@ from collections.abc import Collection, Mapping, Sequence
 from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import CAUSED_BY_OUTAGE, RunError
-from raylrl.records import SET_ASIDE, Episode, Reply
+from raylrl.records import SET_ASIDE_COUNTER, Episode, Reply
 
 
 class OutageWatch:
@@ -77,14 +77,14 @@ class OutageWatch:
     def record_step(self, episodes: Sequence[Episode]) -> str | None:
         """Returns why the step's episodes must not be trained on, or None if they may. Call it once for each step."""
         # A row that was set aside for crashing again and again says nothing of the judge.
-        episodes = [episode for episode in episodes if not episode.counts[SET_ASIDE]]
+        episodes = [episode for episode in episodes if not episode.counts[SET_ASIDE_COUNTER]]
         replies = []
         for episode in episodes:
             replies += episode.replies
         judge_failures = [reply.judge_failure for reply in replies if reply.judge_failure]
         failures = list(judge_failures)
-        if all(episode.failure for episode in episodes):  # Not one rollout ran to its end.
-            failures += [str(episode.failure) for episode in episodes]
+        if all(episode.abort_reason for episode in episodes):  # Not one rollout ran to its end.
+            failures += [str(episode.abort_reason) for episode in episodes]
 
         has_usable_verdict = any(self._has_usable_new_verdict(reply) for reply in replies)
         if has_usable_verdict or _has_direct_answers(episodes) or _mostly_reuses_verdicts(episodes):
@@ -136,8 +136,8 @@ def _has_direct_answers(episodes: Sequence[Episode]) -> bool:
     A task may use a directly sampled model as its judge, and its answers then show that the judge is up. But the
     model may also be a simulated user, so its answers must not hide the failures of a real judge.
     """
-    finished_episodes = [episode for episode in episodes if not episode.failure]
-    if not any(episode.answers for episode in finished_episodes):
+    finished_episodes = [episode for episode in episodes if not episode.abort_reason]
+    if not any(episode.frozen_reply_count for episode in finished_episodes):
         return False
     replies = []
     for episode in finished_episodes:
@@ -155,7 +155,7 @@ def _mostly_reuses_verdicts(episodes: Sequence[Episode]) -> bool:
     for episode in episodes:
         for usage in episode.usage.values():
             failures_by_kind += usage.failures
-            reused_count += usage.reused
+            reused_count += usage.reused_answers
     # Failures such as a lost connection, a timeout or a rate limit do point to an outage.
     if not failures_by_kind or not CAUSED_BY_OUTAGE.isdisjoint(failures_by_kind):
         return False

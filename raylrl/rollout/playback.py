@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from raylrl.conversation.types import Message
 from raylrl.errors import CannotPlayBack, ModelFailure
-from raylrl.messages import as_turns
+from raylrl.messages import prompt_as_messages
 from raylrl.records import ChatResult, Completion, Reply
 from raylrl.rollout.context import EpisodeContext, ModelClient
 from raylrl.rollout.pool_client import PoolClient
@@ -109,7 +109,7 @@ class PlayedModel(ModelClient):
     async def continue_from(
         self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
     ) -> list[Reply]:
-        return self._play_first_turns(dialogue_with_reply(reply, as_turns(messages)), n, parent=reply)
+        return self._play_first_turns(dialogue_with_reply(reply, prompt_as_messages(messages)), n, parent=reply)
 
     async def extend(
         self,

@@ -128,7 +128,7 @@ class SlotFiller:
 
     def _has_nothing_to_train_on(self, episode: Episode) -> bool:
         """Returns whether the episode has no reply to train on, although neither it nor a judge has failed."""
-        if episode.failure or any(reply.judge_failure for reply in episode.replies):
+        if episode.abort_reason or any(reply.judge_failure for reply in episode.replies):
             return False
         for reply in episode.replies:
             if reply.model in self._policies and reply.reward is not None and not reply.dropped:

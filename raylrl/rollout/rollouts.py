@@ -28,7 +28,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import RoleFailure, RunError
-from raylrl.records import UNAPPLIED, BusySpans, Episode, Row
+from raylrl.records import UNAPPLIED_COUNTER_PREFIX, BusySpans, Episode, Row
 from raylrl.rollout.episode import NO_RL_STEP
 from raylrl.rollout.heartbeats import Heartbeats
 from raylrl.rollout.model_pools import ModelPools
@@ -159,8 +159,12 @@ class Rollouts:
 
     def _report_unapplied_fields(self, episode: Episode) -> None:
         """Tells the user, once for each field, that the endpoint ignored a field of an agent's requests."""
-        # The endpoint counts each such field in the episode, under the prefix UNAPPLIED.
-        fields = {key.removeprefix(UNAPPLIED) for key in episode.counts if key.startswith(UNAPPLIED)}
+        # The endpoint counts each such field in the episode, under the prefix UNAPPLIED_COUNTER_PREFIX.
+        fields = {
+            key.removeprefix(UNAPPLIED_COUNTER_PREFIX)
+            for key in episode.counts
+            if key.startswith(UNAPPLIED_COUNTER_PREFIX)
+        }
         new_fields = fields - self._reported_unapplied_fields
         if new_fields:
             self._reported_unapplied_fields |= new_fields

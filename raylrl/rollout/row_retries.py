@@ -20,7 +20,7 @@ from raylrl.config.supervision import RecoverySettings
 from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import CallFailed, ReplicaFailure, RunError, TaskError
-from raylrl.records import SET_ASIDE, Episode
+from raylrl.records import SET_ASIDE_COUNTER, Episode
 from raylrl.rollout.outage import OutageWatch
 
 T = TypeVar("T")
@@ -94,8 +94,8 @@ class RowRetries:
                 row_id=item.id,
                 row=item.row,
                 replies=[],
-                counts=Counter({SET_ASIDE: 1}),
-                failure=str(error),
+                counts=Counter({SET_ASIDE_COUNTER: 1}),
+                abort_reason=str(error),
                 source=item.source,
             )
 

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any
 from raylrl.config.models import START, Sampling
 from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
-from raylrl.messages import as_turns, split_prefill, uses_tools
+from raylrl.messages import prompt_as_messages, split_prefill, uses_tools
 from raylrl.models.chat import Chat
 from raylrl.models.open_reasoning import opens_reasoning
-from raylrl.models.tool_calls import Parsed
+from raylrl.models.tool_calls import ParsedReply
 from raylrl.records import ChatQuery, ChatResult, Reply, Request, VerdictFormat, without_reasoning
 from raylrl.rollout.episode import EpisodeState
 from raylrl.tasks.verdicts import complete_verdicts
@@ -67,14 +67,14 @@ class Sampler:
         self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
     ) -> list[Reply]:
         """Returns `n` replies to the dialogue of `reply` followed by `messages`, as a group of their own."""
-        new_messages = as_turns(messages)
+        new_messages = prompt_as_messages(messages)
         query = ChatQuery(dialogue_with_reply(reply, new_messages), n, self.sampling_with(sampling))
         replies = await self._sample_replies(query, self.next_prompt_ids(reply, new_messages), parent=reply.id)
         return self.episode.add_group(replies)
 
     async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
         """Returns the next turn after `reply` and `messages`. The new turn then stands for the whole dialogue."""
-        new_messages = as_turns(messages)
+        new_messages = prompt_as_messages(messages)
         try:
             prompt = dialogue_with_reply(reply, new_messages)
             prompt_ids = self.next_prompt_ids(reply, new_messages)
@@ -138,7 +138,7 @@ class Sampler:
 
     def prompt_for_model(self, messages: Sequence[Message] | str) -> list[Message]:
         """Returns the prompt as the model gets it. A policy, and its frozen copy, get the run's system prompt."""
-        turns = as_turns(messages)
+        turns = prompt_as_messages(messages)
         if self._is_policy_or_start_copy(self.name):
             return self.episode.job.with_system_prompt(turns)
         return turns
@@ -160,7 +160,7 @@ class Sampler:
         query = ChatQuery(prompt, n=1, sampling=sampling.capped(max_tokens), stop=stop)
         (reply,) = await self._sample_replies(query, ids, dialogue_id=dialogue_id)
         # The loss and the overlong penalty read `max_tokens` from here. They need the run's limit, not the lowered one.
-        reply.sampling = sampling
+        reply.sampling_settings = sampling
         return reply
 
     async def verdicts(
@@ -210,11 +210,11 @@ class Sampler:
         prompt_ids = reply.prompt_ids or self._encode_prompt(reply.prompt)
         return prompt_ids + reply.token_ids + added_ids
 
-    def read_calls(self, reply: Reply) -> Parsed:
+    def read_calls(self, reply: Reply) -> ParsedReply:
         """Returns the reply split into its text and its tool calls. It has no calls if its prompt offered no tools."""
         tools = reply.prompt[0].get("tools")  # A prompt's first message holds the schemas of any tools.
         if not tools:
-            return Parsed(reply.text)
+            return ParsedReply(reply.text)
         return self.chat.read_calls(reply.token_ids, tools, reply.prefill)
 
     def require_hosted(self, method: str) -> None:
@@ -278,7 +278,7 @@ class Sampler:
                 prompt=query.messages,
                 prompt_ids=prompt_ids,
                 tokens=completion.tokens.copy(),  # Greedy completions may all share one sequence.
-                sampling=query.sampling,
+                sampling_settings=query.sampling,
                 starts_in_reasoning=starts_in_reasoning,
             )
             replies.append(reply)

@@ -6,7 +6,15 @@ An `Item` is a data row with its id and the key of its data source. A "hook" is 
 
 from raylrl.data.checks import to_json
 from raylrl.data.items import Item
-from raylrl.errors import CannotPlayBack, ModelFailure, SandboxFailure, TaskError, UsageError, errors_in, ours_in
+from raylrl.errors import (
+    CannotPlayBack,
+    ModelFailure,
+    SandboxFailure,
+    TaskError,
+    UsageError,
+    flatten_exception_group,
+    raylrl_error_in,
+)
 from raylrl.tasks.user_code import users_traceback
 
 ROW_LEVEL_ERRORS = (ModelFailure, SandboxFailure)  # If the task lets one of these errors escape, the run goes on.
@@ -19,7 +27,7 @@ def error_to_report(error: BaseException, hook: str, item: Item) -> Exception:
     An error of raylrl's own is taken out of any exception group around it. Any other becomes a `TaskError` that shows
     the user's part of the traceback, and the row.
     """
-    raylrl_error = ours_in(error)  # This is None unless `error` is, or contains, one of raylrl's own errors.
+    raylrl_error = raylrl_error_in(error)
     if raylrl_error is None:
         raylrl_error = _wrapped_playback_refusal(error)
     if raylrl_error is None:
@@ -34,7 +42,7 @@ def error_to_report(error: BaseException, hook: str, item: Item) -> Exception:
 
 def _as_task_error(error: BaseException, hook: str, item: Item) -> TaskError:
     """Returns a `TaskError` that shows the user's part of the traceback, and the start of the row."""
-    members = errors_in(error)  # These are the members of an exception group, or else the error itself.
+    members = flatten_exception_group(error)
     if all(repr(member) == repr(members[0]) for member in members):
         error = members[0]  # Each reply of a group often meets the same bug, which is then shown once.
     row_text = to_json(item.row)
@@ -49,11 +57,11 @@ def _wrapped_playback_refusal(error: BaseException) -> CannotPlayBack | None:
     raylrl raises that error when given replies cannot stand in for sampled ones. An agent framework may catch it
     and raise an error of its own, which should not be reported as a bug in the task.
     """
-    errors = errors_in(error)
+    errors = flatten_exception_group(error)
     for candidate in errors:  # The list grows as this loop runs.
         if isinstance(candidate, CannotPlayBack):
             return candidate
         if candidate.__context__ is not None:
             # An error that was taken out of its group has that group as its context, so it can turn up again.
-            errors += [earlier for earlier in errors_in(candidate.__context__) if earlier not in errors]
+            errors += [earlier for earlier in flatten_exception_group(candidate.__context__) if earlier not in errors]
     return None

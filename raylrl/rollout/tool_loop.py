@@ -15,7 +15,7 @@ from raylrl.config.models import Sampling
 from raylrl.conversation.types import Message, tool_call
 from raylrl.errors import PromptTooLong
 from raylrl.messages import split_prefill
-from raylrl.models.tool_calls import Parsed
+from raylrl.models.tool_calls import ParsedReply
 from raylrl.records import Reply, digest
 from raylrl.rollout.cutting import cut_to_fit
 from raylrl.rollout.sampler import Sampler
@@ -45,8 +45,8 @@ def trajectory_token_limit(reply: Reply, max_total_tokens: int | None) -> int | 
 
 async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: ToolLoopLimits) -> Reply:
     """Continues a trajectory from its first turn, `reply`. Returns its last turn, with its `ending` and metrics."""
-    assert reply.sampling is not None  # A reply that was sampled always records its sampling settings.
-    sampling = reply.sampling
+    assert reply.sampling_settings is not None  # A reply that was sampled always records its sampling settings.
+    sampling = reply.sampling_settings
     max_trajectory_tokens = trajectory_token_limit(reply, limits.tokens)
     call_count = 0
     error_count = 0
@@ -57,11 +57,11 @@ async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: To
             break
 
         reply_message = as_assistant_message(reply, parsed)
-        if parsed.fault:  # The reply has a tool call that cannot be parsed.
+        if parsed.parse_error:
             # The error is sent with the role "user". The assistant's message has no valid tool call, and some chat
             # templates refuse a "tool" message that does not follow a call.
             results: list[Message] = [
-                {"role": "user", "content": f"Error: your tool call cannot be read: {parsed.fault}"}
+                {"role": "user", "content": f"Error: your tool call cannot be read: {parsed.parse_error}"}
             ]
             error_count += 1
         else:
@@ -82,14 +82,14 @@ async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: To
     return reply
 
 
-def _ending_of(reply: Reply, parsed: Parsed, max_turns: int, max_trajectory_tokens: int | None) -> str | None:
+def _ending_of(reply: Reply, parsed: ParsedReply, max_turns: int, max_trajectory_tokens: int | None) -> str | None:
     """Returns why the trajectory ends with this turn, or None if the turn's tool calls should be answered."""
     if reply.truncated:  # The turn was cut off, either by the trajectory's budget or by the limit on one turn.
         has_spent_budget = (
             max_trajectory_tokens is not None and len(reply.prompt_ids) + len(reply.token_ids) >= max_trajectory_tokens
         )
         return "tokens" if has_spent_budget else "length"
-    if not parsed.calls and not parsed.fault:
+    if not parsed.calls and not parsed.parse_error:
         return "answered"
     if len(reply.turns) >= max_turns:
         return "turns"
@@ -145,7 +145,7 @@ def _room_for_prompt(model: Sampler, reply: Reply, sampling: Sampling, max_traje
     return min(room_in_context, room_in_budget)
 
 
-def as_assistant_message(reply: Reply, parsed: Parsed) -> Message:
+def as_assistant_message(reply: Reply, parsed: ParsedReply) -> Message:
     """Returns the reply as a message in OpenAI's form, with the tool calls that were `parsed` from it."""
     if not parsed.calls:
         return {"role": "assistant", "content": reply.prefill + reply.text}

@@ -98,7 +98,7 @@ class RolloutWorker:
         for reply in episode.replies:
             if reply.model not in self._task.policies:
                 continue
-            if not reply.token_ids or not reply.sampling:
+            if not reply.token_ids or not reply.sampling_settings:
                 raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
             self._encode_replaced_prompts(reply, item)
         return episode
@@ -230,13 +230,13 @@ class RolloutWorker:
             row=item.row,
             replies=replies,
             counts=ctx.counts,
-            answers=ctx.answers,  # How many replies the task sampled from models that are not trained.
-            failure=failure,
+            frozen_reply_count=ctx.answers,
+            abort_reason=failure,
             usage=dict(ctx.usage),
             source=item.source,
             cached_tokens=ctx.cached_tokens,
             prefill_tokens=ctx.prefill_tokens,
-            identity=item.identity,  # A digest of what the row asks.
+            row_identity=item.identity,  # A digest of what the row asks.
         )
         rank_failed_replies_last([episode])
         return episode

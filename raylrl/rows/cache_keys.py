@@ -20,14 +20,20 @@ from raylrl.config.traits import Trait, names_with
 from raylrl.data.sequences import pickled
 from raylrl.errors import UsageError
 from raylrl.filesystem import is_url
-from raylrl.models.digests import SAMPLED_WEIGHTS, WEIGHTS, file_digest, model_digests
-from raylrl.models.files import DESCRIPTION_FILES, base_and_adapter, base_location, fingerprint, hub_commits
+from raylrl.models.digests import SAMPLED_WEIGHTS_PART, WEIGHTS_PART, file_digest, model_digests
+from raylrl.models.files import (
+    CONFIG_AND_TOKENIZER_FILES,
+    base_location,
+    fetch_base_and_adapter,
+    file_or_weights_digest,
+    hub_commits,
+)
 from raylrl.rows.validation import has_pure_checks
 from raylrl.tasks.job import Job
 
 SETTINGS_THAT_SHAPE_PROMPTS = set(names_with(Trait.SHAPES_PROMPTS, ModelSettings))
 """The settings of a model that affect how long a prompt is, or may be."""
-TOKENIZER_FILE_PATTERNS = [*DESCRIPTION_FILES, "additional_chat_templates/*"]
+TOKENIZER_FILE_PATTERNS = [*CONFIG_AND_TOKENIZER_FILES, "additional_chat_templates/*"]
 """The small files in a model's folder: its config, its tokenizer and its chat templates."""
 
 
@@ -98,9 +104,9 @@ def _model_content(model: ModelSettings) -> object:
         return None
     is_on_hub = location in commits
     if is_on_hub or is_url(location):
-        digests.pop(WEIGHTS, None)
+        digests.pop(WEIGHTS_PART, None)
     if is_on_hub:
-        digests.pop(SAMPLED_WEIGHTS, None)
+        digests.pop(SAMPLED_WEIGHTS_PART, None)
     return digests, commits
 
 
@@ -118,7 +124,7 @@ def _installed_code() -> object | None:
     if last_change > psutil.Process().create_time():
         return None
     package_versions = sorted({record.name for record in package_records})  # Such as "numpy-2.1.0.dist-info".
-    return sys.version, package_versions, [fingerprint(str(file)) for file in source_files]
+    return sys.version, package_versions, [file_or_weights_digest(str(file)) for file in source_files]
 
 
 def _length_inputs(job: Job, length_check: object) -> object:
@@ -135,13 +141,13 @@ def _tokenizer_inputs(model: ModelSettings) -> object:
     if not model.is_hosted:
         return None
     file_digests = []
-    base_and_adapter_folders = base_and_adapter(model, weights=False)  # This downloads no weights.
+    base_and_adapter_folders = fetch_base_and_adapter(model, download_weights=False)
     for folder in base_and_adapter_folders:
         if folder is None:  # The model has no adapter.
             continue
         for pattern in TOKENIZER_FILE_PATTERNS:
             for file in sorted(folder.glob(pattern)):
-                file_digests.append((file.name, fingerprint(str(file))))
-    template_digest = fingerprint(model.chat_template)  # This is None unless the setting names a file.
+                file_digests.append((file.name, file_or_weights_digest(str(file))))
+    template_digest = file_or_weights_digest(model.chat_template)  # This is None unless the setting names a file.
     contents = [file_digests, template_digest]
     return [contents, model.model_dump(include=SETTINGS_THAT_SHAPE_PROMPTS), model.sampling.max_tokens]

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from raylrl.data.cache import ROW_CACHE_FOLDER
-from raylrl.models.files import private_folder
+from raylrl.models.files import private_cache_folder
 from raylrl.records import Row
 
 RowsAndCounts = tuple[list[Row], Counter[str]]
@@ -27,7 +27,7 @@ class Journal:
         """The results that earlier commands have recorded, by the raw row's index and id."""
         self._file: Path | None = None
         with suppress(OSError):
-            self._file = private_folder(ROW_CACHE_FOLDER) / f"{name}.jsonl"
+            self._file = private_cache_folder(ROW_CACHE_FOLDER) / f"{name}.jsonl"
             self._read(self._file)
 
     def add(self, index: int, row_id: str, result: RowsAndCounts) -> None:

@@ -16,7 +16,7 @@ from raylrl.console import say
 from raylrl.data.identity import IdentitySet
 from raylrl.data.split_rule import Split
 from raylrl.errors import UsageError
-from raylrl.models.files import base_and_adapter, export_metadata
+from raylrl.models.files import export_metadata, fetch_base_and_adapter
 from raylrl.rows.division import Part
 from raylrl.rows.sources import Source
 from raylrl.rows.upgrade.ancestors import rows_trained_without_record
@@ -59,7 +59,7 @@ def exported_ancestors(job: Job) -> list[Ancestor]:
         export_record = export_metadata(model)
         if not export_record:
             continue
-        base_folder, adapter_folder = base_and_adapter(model, weights=False)  # This downloads no weights.
+        base_folder, adapter_folder = fetch_base_and_adapter(model, download_weights=False)
         run_folder = _run_folder_containing(adapter_folder or base_folder)
         split = split_of_export(
             export_record,

@@ -20,7 +20,7 @@ from raylrl.data.items import Item
 from raylrl.data.record import numbered_records
 from raylrl.errors import RunError, UsageError
 from raylrl.filesystem import write_atomically
-from raylrl.models.files import cache_folder, private_folder
+from raylrl.models.files import cache_folder, private_cache_folder
 from raylrl.records import Row
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
@@ -119,7 +119,7 @@ async def _load_or_prepare(
     stored = to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode(errors="replace")
     if has_few_failures(rows, counts):
         try:
-            write_atomically(private_folder(CACHE_FOLDER) / file_name, stored, flush=True)
+            write_atomically(private_cache_folder(CACHE_FOLDER) / file_name, stored, flush=True)
             journal.remove()
         except OSError as error:
             say(f"The prepared rows are not cached: {error}.")

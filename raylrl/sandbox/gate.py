@@ -14,7 +14,7 @@ import fcntl
 import os
 import struct
 
-from raylrl.records import Status
+from raylrl.records import ExecutionStatus
 from raylrl.sandbox.monitor import ResourceMonitor
 
 PROCESS_CALLS = ("clone", "fork", "vfork")  # A new thread comes from clone too.
@@ -45,7 +45,7 @@ class Gate:
         self.has_seen_process_start = False
         """Whether the program has asked to start a process or a thread. Until then, it is a single process."""
 
-    def answer(self) -> Status | None:
+    def answer(self) -> ExecutionStatus | None:
         """Allows or refuses one waiting call, and returns None.
 
         If the call would overrun a limit, returns the status with which the program is to be ended, "processes" or

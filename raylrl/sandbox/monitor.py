@@ -1,7 +1,7 @@
 """Measures what a sandboxed program is using. This runs in the program's supervisor, the process that forked it.
 
 The kernel limits each single process and file. The checks here limit their sums. When a limit is exceeded, a check
-returns the `Status` with which the program is to be ended, such as "memory".
+returns the `ExecutionStatus` with which the program is to be ended, such as "memory".
 """
 
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from raylrl.records import Status
+from raylrl.records import ExecutionStatus
 from raylrl.sandbox import figures
 from raylrl.sandbox.protocol import MB, Program
 
@@ -45,7 +45,7 @@ class ResourceMonitor:
         except OSError:
             return False
 
-    def files_overrun(self) -> Status | None:
+    def files_overrun(self) -> ExecutionStatus | None:
         """Returns "file_size" if the program has added too many entries or bytes to its folder, and else None."""
         sizes = []
         try:
@@ -64,7 +64,7 @@ class ResourceMonitor:
             return "file_size"
         return None
 
-    def processes_overrun(self, processes: list[psutil.Process]) -> Status | None:
+    def processes_overrun(self, processes: list[psutil.Process]) -> ExecutionStatus | None:
         """Returns the status for the limit that the program's `processes` overrun together, or None."""
         program = self._program
         memory_bytes = 0

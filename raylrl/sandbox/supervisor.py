@@ -2,7 +2,8 @@
 
 A program is code that a model wrote, and its confinement restricts its files and system calls. The supervisor writes
 the program's input files, forks the program's process, watches its limits, ends every process that is left, and decides
-the result. An *overrun* is the `Status` of a limit that the program has exceeded, such as "memory" or "timeout".
+the result. An *overrun* is the `ExecutionStatus` of a limit that the program has exceeded, such as "memory" or
+"timeout".
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from raylrl.records import Execution, Status
+from raylrl.records import Execution, ExecutionStatus
 from raylrl.sandbox import figures
 from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.gate import Gate
@@ -33,7 +34,7 @@ MAX_SETUP_ERROR_CHARS = 500
 ANY_CHILD = -1
 PR_SET_CHILD_SUBREAPER = 36  # The option of prctl that makes a process adopt its orphaned descendants.
 # The exit codes that show that the kernel stopped the program at a limit. A negative code is a signal.
-OVERRUN_BY_EXIT_CODE: dict[int, Status] = {
+OVERRUN_BY_EXIT_CODE: dict[int, ExecutionStatus] = {
     OUT_OF_MEMORY_EXIT: "memory",
     -signal.SIGXFSZ: "file_size",
     -signal.SIGXCPU: "timeout",
@@ -127,7 +128,7 @@ class _RunningProgram:
         pngs = figures.decode_as_pngs(bytes(self._figure_bytes), self._seal)
         return Execution("ok", exit_code, stdout, stderr, files=self._new_files(), figures=pngs)
 
-    def _watch(self, caller: socket.socket) -> Status | None:
+    def _watch(self, caller: socket.socket) -> ExecutionStatus | None:
         """Returns None once the program's first process has ended, or sooner the status of a limit that it overruns."""
         first_process = psutil.Process(self._pid)
         started_at = time.monotonic()
@@ -147,7 +148,7 @@ class _RunningProgram:
                 next_check_at = time.monotonic() + CHECK_EVERY_S
         return None
 
-    def _handle_events(self, caller: socket.socket) -> Status | None:
+    def _handle_events(self, caller: socket.socket) -> ExecutionStatus | None:
         """Waits briefly for output or a gated call, and handles it. Returns a status if the run must end."""
         poller = select.poll()
         for pipe in self._open_pipes:
@@ -169,7 +170,7 @@ class _RunningProgram:
                     return overrun
         return None
 
-    def _usage_overrun(self, first_process: psutil.Process) -> Status | None:
+    def _usage_overrun(self, first_process: psutil.Process) -> ExecutionStatus | None:
         """Returns the status of a limit on files, memory or processes that the running program overruns, or None."""
         # Listing processes is slow, and the gate knows if the program has never started another.
         is_single_process = self._gate is not None and not self._gate.has_seen_process_start
@@ -179,7 +180,7 @@ class _RunningProgram:
             return overrun
         return self._monitor.processes_overrun(processes)
 
-    def _overrun_at_exit(self, exit_code: int) -> Status | None:
+    def _overrun_at_exit(self, exit_code: int) -> ExecutionStatus | None:
         """Returns the status of a limit that the program overran between the last check and its exit, or None."""
         if self._has_sent_too_much():
             return "output"

@@ -123,7 +123,7 @@ def _attention_width_of_all_layers(role: SizedRole) -> int:
         key_copies = min(role.job_settings.batch.group_size, MAX_KEYS_PER_TOKEN)
 
     width = 0
-    for layer in role.shape.architecture.attention:
+    for layer in role.shape.architecture.attention_layers:
         # Under sequence parallelism, workers that outnumber the key heads hold copies of those heads.
         key_heads = max(layer.key_heads, role.model_settings.learner.sequence_parallel)
         query_and_output_width = 2 * layer.heads * layer.head_dim
@@ -135,8 +135,8 @@ def _attention_width_of_all_layers(role: SizedRole) -> int:
 def _recurrent_bytes_of_all_layers(role: SizedRole) -> float:
     """Returns what all of a hybrid model's recurrent layers save for one token."""
     architecture = role.shape.architecture
-    token_elements = RECURRENT_HIDDEN_WIDTHS * role.shape.hidden_size * architecture.recurrent_layers
-    state_elements = RECURRENT_STATES_PER_CHUNK * architecture.recurrent_state / RECURRENT_CHUNK_TOKENS
+    token_elements = RECURRENT_HIDDEN_WIDTHS * role.shape.hidden_size * architecture.recurrent_layer_count
+    state_elements = RECURRENT_STATES_PER_CHUNK * architecture.recurrent_state_elements / RECURRENT_CHUNK_TOKENS
     return FP32_BYTES * (token_elements + state_elements)
 
 
@@ -144,7 +144,7 @@ def _gating_width(role: SizedRole) -> int:
     """Returns the elements that a feed-forward block saves for one token, apart from its linear maps' inputs."""
     shape = role.shape
     width = GATING_TENSORS * shape.intermediate_size
-    if shape.architecture.experts:
+    if shape.architecture.expert_modules:
         # Each expert that a token visits gets a copy of the token, and gives an output that is then weighted.
         width += 2 * shape.hidden_size * shape.architecture.experts_per_token
     return width

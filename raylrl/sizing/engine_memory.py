@@ -105,18 +105,18 @@ def sequence_cache_bytes(role: SizedRole, tokens: float, tokens_beyond_window: i
     architecture = role.shape.architecture
     engine_gpus = role.tensor_parallel
     cached_elements = 0.0
-    for layer in architecture.attention:
+    for layer in architecture.attention_layers:
         cached_tokens = tokens
         if role.is_vllm and layer.window:
             cached_tokens = min(tokens, layer.window + tokens_beyond_window)
-        if role.is_vllm and layer.latent:
-            elements_per_token = layer.latent
+        if role.is_vllm and layer.latent_cache_elements:
+            elements_per_token = layer.latent_cache_elements
         else:
             key_heads_on_gpu = max(layer.key_heads // engine_gpus, 1)  # GPUs that outnumber the heads hold copies.
             elements_per_token = 2 * key_heads_on_gpu * layer.head_dim  # A key and a value.
         cached_elements += cached_tokens * elements_per_token
 
-    recurrent_state_bytes = FP32_BYTES * architecture.recurrent_state / engine_gpus
+    recurrent_state_bytes = FP32_BYTES * architecture.recurrent_state_elements / engine_gpus
     return int(_bytes_per_cached_element(role) * cached_elements + recurrent_state_bytes)
 
 

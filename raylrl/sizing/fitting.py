@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from raylrl.console import say
-from raylrl.imports import quick_imports
+from raylrl.imports import gc_paused_for_imports
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import Roles
 
@@ -36,7 +36,7 @@ def plan_for(job: Job, roles: Roles | None = None) -> "Plan | None":
     if not _has_role_on_gpu(job, roles):
         return None
     # The planner takes seconds to import, so a job without GPUs does not import it.
-    with quick_imports():  # This pauses the garbage collector, which would slow the import.
+    with gc_paused_for_imports():
         from raylrl.sizing.planning import make_plan
     return make_plan(job, roles)
 

@@ -46,12 +46,12 @@ def savings_from_none_to_all(role: SizedRole) -> list[dict[str, Any]]:
     savings: dict[str, Any] = {"tiled_mlp": False, "sequence_parallel": 1, "offload_activations": False}
     all_savings = [savings]
     if shape.packs_sequences:  # `tiled_mlp` and sequence parallelism work only on packed micro-batches.
-        if shape.architecture.feed_forwards:
+        if shape.architecture.feed_forward_modules:
             savings = savings | {"tiled_mlp": True}
             all_savings.append(savings)
         for group_size in SEQUENCE_PARALLEL_SIZES:
             divides_workers = role.workers_or_replicas % group_size == 0
-            if divides_workers and not shape.architecture.splitting_obstacle(group_size):
+            if divides_workers and not shape.architecture.sequence_parallel_obstacle(group_size):
                 savings = savings | {"sequence_parallel": group_size}
                 all_savings.append(savings)
     all_savings.append(savings | {"offload_activations": True})

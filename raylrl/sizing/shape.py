@@ -15,10 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
 from raylrl.learner.logprobs import FastPaths
-from raylrl.models.architecture import Architecture, AttentionLayer, first_of, is_within
-from raylrl.models.files import base_and_adapter
-from raylrl.models.quantization import BITS, quantizable
-from raylrl.models.weights import choose_trained, empty_model
+from raylrl.models.architecture import Architecture, AttentionLayer, first_numeric_attribute, is_within_modules
+from raylrl.models.files import fetch_base_and_adapter
+from raylrl.models.quantization import INT4_BITS_PER_WEIGHT, quantizable_weight_names
+from raylrl.models.weights import meta_device_model, set_trainable_parameters
 
 MXFP4_BITS = 4.25  # Each weight has 4 bits, and each block of 32 weights shares a scale of 8 bits.
 FP8_BITS = 8
@@ -67,9 +67,9 @@ class ModelShape:
     @property
     def widest_attention_layer(self) -> AttentionLayer:
         """The attention layer with the widest queries. A model without attention counts as having a single head."""
-        if not self.architecture.attention:
+        if not self.architecture.attention_layers:
             return AttentionLayer(heads=1, key_heads=1, head_dim=self.hidden_size)
-        return max(self.architecture.attention, key=lambda layer: layer.heads * layer.head_dim)
+        return max(self.architecture.attention_layers, key=lambda layer: layer.heads * layer.head_dim)
 
 
 def shape_of(model: ModelSettings, *, is_language_model: bool, is_policy: bool) -> ModelShape:
@@ -78,7 +78,7 @@ def shape_of(model: ModelSettings, *, is_language_model: bool, is_policy: bool) 
     A policy is a model that the run trains, so its LoRA settings count too. A saved adapter, `model.adapter`, is
     merged into the weights on loading, so it adds no parameters.
     """
-    folder, _ = base_and_adapter(model, weights=False)
+    folder, _ = fetch_base_and_adapter(model, download_weights=False)
     # Only the settings that affect the shape are passed on, so that the cached shape is reused when others change.
     relevant_settings = {"quantization"}
     if is_policy:
@@ -96,7 +96,7 @@ def _read_shape(folder: Path, is_language_model: bool, is_policy: bool, settings
     settings = ModelSettings.model_validate_json(settings_json)
     with torch.device("meta"):
         if is_language_model:
-            model = empty_model(folder)
+            model = meta_device_model(folder)
         else:
             model = AutoModel.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
         embeddings = _embedding_modules(model)
@@ -106,7 +106,7 @@ def _read_shape(folder: Path, is_language_model: bool, is_policy: bool, settings
         quantized_parameters, quantized_bits = _count_quantized_parameters(
             model, settings, expert_parameters, embeddings
         )
-        choose_trained(model, settings)
+        set_trainable_parameters(model, settings)
 
     packs_sequences = False
     chunks_logits = False
@@ -158,7 +158,7 @@ def _count_expert_parameters(model: Any, architecture: Architecture) -> int:
     """Returns the number of parameters in all of the model's routed experts."""
     count = 0
     for name, tensor in model.named_parameters():
-        if is_within(name, architecture.experts):
+        if is_within_modules(name, architecture.expert_modules):
             count += tensor.numel()
     return count
 
@@ -175,15 +175,15 @@ def _trained_input_width(module: Any) -> int:
 def _feed_forward_width(config: Any, architecture: Architecture) -> int:
     """Returns the inner width that one token passes through in a layer, over all the experts that it visits."""
     # Model families have different names for this width.
-    dense_width = first_of(config, "intermediate_size", "ffn_dim", "hidden_dim", "n_inner")
+    dense_width = first_numeric_attribute(config, "intermediate_size", "ffn_dim", "hidden_dim", "n_inner")
     if not dense_width:
         dense_width = USUAL_FEED_FORWARD_FACTOR * config.hidden_size
-    if not architecture.experts:
+    if not architecture.expert_modules:
         return dense_width
-    expert_width = first_of(config, "moe_intermediate_size") or dense_width
+    expert_width = first_numeric_attribute(config, "moe_intermediate_size") or dense_width
     # Every token also passes through any shared experts. A config states either their total width or their number.
-    shared_expert_count = first_of(config, "n_shared_experts") or 0
-    stated_shared_width = first_of(config, "shared_expert_intermediate_size")
+    shared_expert_count = first_numeric_attribute(config, "n_shared_experts") or 0
+    stated_shared_width = first_numeric_attribute(config, "shared_expert_intermediate_size")
     shared_width = stated_shared_width or expert_width * shared_expert_count
     return expert_width * architecture.experts_per_token + shared_width
 
@@ -193,8 +193,8 @@ def _count_quantized_parameters(
 ) -> tuple[int, float]:
     """Returns how many parameters are held quantised, and in how many bits each. Both are 0 if none is quantised."""
     if settings.quantization == "int4":
-        int4_parameters = sum(model.get_parameter(name).numel() for name in quantizable(model))
-        return int4_parameters, BITS
+        int4_parameters = sum(model.get_parameter(name).numel() for name in quantizable_weight_names(model))
+        return int4_parameters, INT4_BITS_PER_WEIGHT
     if settings.quantization:  # The only other value is "none", under which quantised files are converted to bf16.
         return 0, 0
 

@@ -219,7 +219,7 @@ def attention_flops_per_token(role: SizedRole, keys: float) -> float:
     """Returns the FLOPs of one token's attention to the `keys` tokens before it, over all layers of a forward pass."""
     flops = 0.0
     # Layers with the same sizes are counted together.
-    for layer, layer_count in Counter(role.shape.architecture.attention).items():
+    for layer, layer_count in Counter(role.shape.architecture.attention_layers).items():
         visible_keys = min(keys, layer.window or math.inf)
         flops += layer_count * ATTENTION_FLOPS_PER_ELEMENT * layer.heads * layer.head_dim * visible_keys
     return flops * _precision_cost(role)

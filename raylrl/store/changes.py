@@ -18,7 +18,7 @@ from raylrl.config.secrets import MASK, MASKS, holds_a_mask, without_password
 from raylrl.config.settings import Settings
 from raylrl.config.traits import Trait, traits_at
 from raylrl.errors import UsageError
-from raylrl.models.digests import SAMPLED_WEIGHTS, TEMPLATE
+from raylrl.models.digests import SAMPLED_WEIGHTS_PART, TEMPLATE_PART
 from raylrl.store.checkpoints import Checkpoint
 from raylrl.store.inputs import (
     PART_SEPARATOR,
@@ -119,7 +119,7 @@ def check_same_models(parent: Checkpoint, settings: dict[str, Any], inputs: dict
         changed_parts = changed_model_parts(name, parent.inputs, inputs)
         parent_template = parent.settings["models"][name].get("chat_template")
         if parent_template != settings["models"][name]["chat_template"]:
-            changed_parts = [part for part in changed_parts if part != TEMPLATE]
+            changed_parts = [part for part in changed_parts if part != TEMPLATE_PART]
         if changed_parts:
             refused.append(_describe_changed_model(name, changed_parts))
 
@@ -192,9 +192,9 @@ def _both_have_a_digest(key: str, old_inputs: dict[str, str], new_inputs: dict[s
     section, _, setting = key.rpartition(".")
     if setting == "path":  # A model's digests are stored as parts of "models.NAME".
         # SAMPLED_WEIGHTS is the part whose digest covers small samples of the weight files.
-        return SAMPLED_WEIGHTS in digests_by_part_of(section, old_inputs) and SAMPLED_WEIGHTS in digests_by_part_of(
-            section, new_inputs
-        )
+        return SAMPLED_WEIGHTS_PART in digests_by_part_of(
+            section, old_inputs
+        ) and SAMPLED_WEIGHTS_PART in digests_by_part_of(section, new_inputs)
     # The digest of a prompt that one source has of its own is stored as "text of SETTING".
     return TEXT_PART in digests_by_part_of(key, old_inputs) and TEXT_PART in digests_by_part_of(key, new_inputs)
 

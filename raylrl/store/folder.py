@@ -23,7 +23,7 @@ from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import StorageError, UsageError
 from raylrl.filesystem import Store, absolute_place, as_storage_errors, flush_to_disk, join_path, write_atomically
-from raylrl.records import SET_ASIDE, Episode
+from raylrl.records import SET_ASIDE_COUNTER, Episode
 from raylrl.store.json_lines import json_line
 from raylrl.store.samples import reply_fields, row_fields
 from raylrl.store.trust import record_trust
@@ -131,8 +131,13 @@ class RunFolder:
 
         set_aside_lines = []
         for episode in episodes:
-            if episode.counts[SET_ASIDE]:
-                fields = {"step": step, "row_id": episode.row_id, "episode_id": episode.id, "cause": episode.failure}
+            if episode.counts[SET_ASIDE_COUNTER]:
+                fields = {
+                    "step": step,
+                    "row_id": episode.row_id,
+                    "episode_id": episode.id,
+                    "cause": episode.abort_reason,
+                }
                 set_aside_lines.append(json_line(fields))
         if set_aside_lines:
             self.add(samples_file(step, kind, "set-aside"), "".join(set_aside_lines))

@@ -23,8 +23,8 @@ from typing import Any
 from raylrl.config.kinds import Kind, leaves
 from raylrl.config.models import ModelSettings
 from raylrl.errors import StorageError, UsageError
-from raylrl.models.digests import ADAPTER, TEMPLATE, WEIGHTS, Digests, changed_parts, model_digests
-from raylrl.models.files import fingerprint
+from raylrl.models.digests import ADAPTER_PART, TEMPLATE_PART, WEIGHTS_PART, Digests, changed_parts, model_digests
+from raylrl.models.files import file_or_weights_digest
 from raylrl.records import digest
 from raylrl.tasks.job import Job
 
@@ -32,7 +32,7 @@ PART_SEPARATOR = " of "
 # These are the two PARTs that do not belong to a model.
 NAMES_PART = "names"
 TEXT_PART = "text"
-PART_NAMED_BY_SETTING = {"path": WEIGHTS, "adapter": ADAPTER, "chat_template": TEMPLATE}
+PART_NAMED_BY_SETTING = {"path": WEIGHTS_PART, "adapter": ADAPTER_PART, "chat_template": TEMPLATE_PART}
 """The settings of a model that get a fingerprint, each with the part of the model that it names."""
 
 
@@ -110,7 +110,7 @@ def _fingerprints(name: str, model: ModelSettings) -> dict[str, str]:
     """Returns an input for each of the model's settings that names a file or folder on this disk."""
     inputs = {}
     for setting in PART_NAMED_BY_SETTING:
-        file_fingerprint = fingerprint(getattr(model, setting))
+        file_fingerprint = file_or_weights_digest(getattr(model, setting))
         if file_fingerprint:
             inputs[f"models.{name}.{setting}"] = file_fingerprint
     return inputs

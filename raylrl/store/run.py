@@ -18,7 +18,7 @@ from raylrl.config.secrets import word_without_secrets
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
 from raylrl.filesystem import base_name
-from raylrl.models.files import EXPORT_MARKER
+from raylrl.models.files import EXPORT_METADATA_FILE
 from raylrl.store.budget import Budget
 from raylrl.store.changes import check_resume_changes
 from raylrl.store.checkpoint_store import CheckpointStore
@@ -139,7 +139,7 @@ class Run:
         """Returns whether final/ holds the last checkpoint's weights of every policy."""
         step = self.last_checkpoint.state.step if self.last_checkpoint else 0
         for policy in self.job.roles.trained_models:
-            record_file = f"final/{policy}/{EXPORT_MARKER}"
+            record_file = f"final/{policy}/{EXPORT_METADATA_FILE}"
             if not self.output.store.has(record_file):
                 return False
             export_record = json.loads(self.output.store.read(record_file))

@@ -7,7 +7,7 @@ turns before it in `earlier`.
 from typing import Any
 
 from raylrl.conversation.types import Message
-from raylrl.list_table import common_length
+from raylrl.list_table import common_prefix_length
 from raylrl.records import Episode, Reply, Row, digest
 from raylrl.store.json_lines import json_line
 
@@ -26,7 +26,7 @@ def row_fields(episode: Episode) -> dict[str, Any]:
     short_columns = {name: cell for name, cell in episode.row.items() if len(str(cell)) <= MAX_COLUMN_CHARACTERS}
     return {
         "source": episode.source,
-        "identity": episode.identity,  # A digest of what the row asks.
+        "identity": episode.row_identity,  # A digest of what the row asks.
         "row_hash": row_hash(episode.row),
         "columns": short_columns,
     }
@@ -90,7 +90,7 @@ def _prompt_fields(prompt: list[Message], last_prompt: list[Message], previous_p
     """
     if prompt == last_prompt[: len(prompt)]:
         return {"prompt": len(prompt)}
-    shared_count = common_length(prompt, previous_prompt)
+    shared_count = common_prefix_length(prompt, previous_prompt)
     if shared_count:
         return {"prompt": prompt[shared_count:], "kept": shared_count}
     return {"prompt": prompt}

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from raylrl.errors import DamagedCheckpoint
 from raylrl.filesystem import Store, retry_storage
-from raylrl.liveness import STORAGE, tick
+from raylrl.liveness import STORAGE_WORK, record_progress
 from raylrl.store.checkpoints import Shard, ShardKind
 
 SHARD_BYTES = 2**27
@@ -111,7 +111,7 @@ def _report_progress() -> None:
 
     Whoever waits for this process polls the count, and so can tell slow storage from a process that hangs.
     """
-    tick(STORAGE)
+    record_progress(STORAGE_WORK)
 
 
 def _grouped_into_shards(slices: Iterable[Slice]) -> Iterator[list[Slice]]:

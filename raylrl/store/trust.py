@@ -23,7 +23,7 @@ from raylrl.config.kinds import Kind, Leaf, SourceTypes, leaves
 from raylrl.config.overrides import Tree
 from raylrl.config.secrets import is_undeclared_url, without_password
 from raylrl.config.settings import Settings
-from raylrl.console import printable
+from raylrl.console import escape_control_characters
 from raylrl.errors import UsageError
 from raylrl.filesystem import SCHEMES, as_storage_errors
 from raylrl.tasks.loading import task_names
@@ -60,7 +60,7 @@ class Hazard(NamedTuple):
     """What the setting does, as the rest of a sentence that begins with KEY=VALUE."""
 
     def __str__(self) -> str:
-        return printable(f"{self.key}={without_password(self.value)} {self.effect}")
+        return escape_control_characters(f"{self.key}={without_password(self.value)} {self.effect}")
 
 
 def record_trust(files: Iterable[bytes]) -> None:

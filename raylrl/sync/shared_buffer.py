@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from raylrl.errors import ChannelBroken
-from raylrl.models.gpu_allocator import ordinary_segments
+from raylrl.models.gpu_allocator import non_expandable_segments
 from raylrl.sync.layout import WeightLayout
 from raylrl.sync.tensors import unflatten
 
@@ -88,7 +88,7 @@ def _send_buckets(
     if device.type == "cuda":
         # This turns off the "expandable segments" of torch's CUDA allocator for the buffer. Sharing such memory with
         # another process takes a system call that containers forbid.
-        with ordinary_segments():
+        with non_expandable_segments():
             buffer = torch.empty(max(layout.elements), dtype=getattr(torch, layout.dtype), device=device)
     else:
         buffer = _map_buffer(str(cpu_buffer_file), layout, device)

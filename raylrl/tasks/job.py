@@ -20,7 +20,7 @@ from raylrl.config.overrides import Tree, merge
 from raylrl.config.settings import Settings
 from raylrl.conversation.types import Message
 from raylrl.errors import UsageError
-from raylrl.messages import with_system
+from raylrl.messages import with_default_system_message
 from raylrl.models.chat import Chat
 from raylrl.records import Row
 from raylrl.tasks.api import Task
@@ -118,12 +118,12 @@ class Job:
         hosted_writer = self.settings.target_of(writer)
         if not self.settings.models[hosted_reader].is_hosted:
             raise UsageError(f"{reader} must give log-probs, so it needs models.{reader}.path, and can have no url.")
-        if self.chat(hosted_reader).vocabulary != self.chat(hosted_writer).vocabulary:
+        if self.chat(hosted_reader).vocabulary_digest != self.chat(hosted_writer).vocabulary_digest:
             raise UsageError(f"{reader} and {writer} have different tokenizers, so one cannot read the other's tokens.")
 
     def with_system_prompt(self, messages: list[Message]) -> list[Message]:
         """Returns `messages` with the setting `system_prompt` as their system message, unless they have one already."""
-        return with_system(messages, self.settings.system_prompt)
+        return with_default_system_message(messages, self.settings.system_prompt)
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         """Returns each policy's first prompt for `row`. This is empty if the task does not say what they are."""

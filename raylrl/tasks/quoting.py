@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from raylrl.conversation.types import Message
-from raylrl.models.template import with_calls
+from raylrl.models.template import content_and_tool_calls_as_text
 
 Material = str | Sequence[Message] | Mapping[str, str | Sequence[Message]]
 """What a judge is shown: a text, a conversation, or named sections that each hold one of those."""
@@ -51,7 +51,7 @@ def _quoted_conversation(messages: Sequence[Message]) -> str:
     for message in messages:
         if message["role"] == "tools":  # This message holds the tools' schemas, and is nobody's turn.
             continue
-        text_and_tool_calls = with_calls(message)
+        text_and_tool_calls = content_and_tool_calls_as_text(message)
         content = _quoted_text(text_and_tool_calls).replace("\n", "\n> ")
         turns.append(f"{message['role']}: {content}")
     return "\n".join(turns)

@@ -16,8 +16,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from raylrl.conversation.types import Message
-from raylrl.errors import UsageError, did_you_mean, errors_in, first_line, ours_in
-from raylrl.messages import as_turns
+from raylrl.errors import UsageError, did_you_mean, first_line, flatten_exception_group, raylrl_error_in
+from raylrl.messages import prompt_as_messages
 from raylrl.tasks.threads import Threads, Unfinished
 
 Functions = Sequence[Callable[..., Any]]
@@ -99,10 +99,10 @@ class Tool:
         except Unfinished as error:
             raise CallFault(f"{error}.") from None
         except (Exception, SystemExit) as error:
-            raylrl_error = ours_in(error)  # Any error that raylrl itself raised, which passed through the tool.
+            raylrl_error = raylrl_error_in(error)  # Any error that raylrl itself raised, which passed through the tool.
             if raylrl_error:  # The model must not learn from a failure of ours, such as a sandbox that is down.
                 raise raylrl_error from None
-            first_error = errors_in(error)[0]  # The error may be an `ExceptionGroup`.
+            first_error = flatten_exception_group(error)[0]
             raise CallFault(f"{type(first_error).__name__}: {first_error}") from first_error
         return self._as_result(return_value)
 
@@ -181,7 +181,7 @@ class Toolbox:
 
         The schemas go in a first message with the role "tools", which is how raylrl hands them to a chat template.
         """
-        conversation = as_turns(messages)  # A plain text becomes one message from the user.
+        conversation = prompt_as_messages(messages)  # A plain text becomes one message from the user.
         first_message = conversation[0]
         turns = [message for message in conversation if message["role"] != "tools"]
         if not self._tools:

@@ -43,7 +43,7 @@ class VerdictCache:
         `judge` is a JSON value that identifies the judge. A call is cancelled only when all of its callers are.
         """
         # `query.key` identifies what the judge is asked about. `query.n` is the number of answers.
-        key = digest([judge, query.key, query.n, query.pattern, query.sampling.model_dump()])
+        key = digest([judge, query.verdict_cache_key, query.n, query.pattern, query.sampling.model_dump()])
         if self._store is not None:
             stored_completions = self._store.get(key)
             if stored_completions:

@@ -98,8 +98,8 @@ def penalize_overlong(replies: Sequence[Reply], settings: OverlongSettings) -> N
     for reply in replies:
         turn_penalties = []
         for turn in reply.turns:
-            if turn.sampling:
-                max_tokens = turn.sampling.max_tokens
+            if turn.sampling_settings:
+                max_tokens = turn.sampling_settings.max_tokens
                 turn_penalties.append(overlong_penalty(len(turn.token_ids), max_tokens, share=settings.share))
         penalty = settings.penalty * max(turn_penalties)
         reply.metrics["overlong_penalty"] = penalty
@@ -332,14 +332,14 @@ def _continues(turn: Reply, previous_turn: Reply) -> bool:
 
 def _how_sampled(turn: Reply) -> tuple[dict[str, object], bool]:
     """Returns what the turns of one example must agree on: their sampling settings, and whether they have log-probs."""
-    assert turn.sampling is not None
-    return turn.sampling.model_dump(exclude={"max_tokens"}), bool(turn.logprobs)
+    assert turn.sampling_settings is not None
+    return turn.sampling_settings.model_dump(exclude={"max_tokens"}), bool(turn.logprobs)
 
 
 def example_of(reply: Reply, chain: Sequence[Reply] = (), group: int = 0) -> Example:
     """Returns the example for one of the reply's chains. With no chain, it covers only the reply's own turn."""
     turns = chain or [reply]
-    sampling = turns[0].sampling
+    sampling = turns[0].sampling_settings
     assert sampling is not None
     is_greedy = sampling.temperature == 0  # Greedy sampling is top-k with a k of 1, at any temperature.
 

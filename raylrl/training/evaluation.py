@@ -93,7 +93,7 @@ def checkpoint_ranking_value(settings: Settings, metrics: Metrics, episodes: Seq
 
 def _is_fully_scored(episode: Episode) -> bool:
     """Returns False if a failed call cut the episode short, or if a judge's failure left a reply without a reward."""
-    if episode.failure:
+    if episode.abort_reason:
         return False
     return not any(reply.judge_failure and reply.reward is None for reply in episode.replies)
 

@@ -20,7 +20,7 @@ from raylrl.conversation.types import Message
 from raylrl.data.items import Item
 from raylrl.filesystem import join_path, retry_until_stored
 from raylrl.learner.group import LearnerGroup
-from raylrl.models.digests import START_DIGESTS
+from raylrl.models.digests import START_DIGESTS_KEY
 from raylrl.records import Batch
 from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
@@ -191,7 +191,7 @@ class Policies:
             }
             if policy.name not in state.staged:  # RL began from the user's model, and not from the warm-up's export.
                 # The export records the digests of that model's files, so that an adapter's base can be verified.
-                metadata[START_DIGESTS] = digests_by_part_of(f"models.{policy.name}", input_digests)
+                metadata[START_DIGESTS_KEY] = digests_by_part_of(f"models.{policy.name}", input_digests)
             exports.append(policy.export(final_folder, **metadata))
         await gather_or_cancel(exports)
         say(f"The weights after step {state.step} are in {final_folder}")

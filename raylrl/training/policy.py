@@ -82,7 +82,7 @@ class Policy:
         # After each sync, the learner and the engines must give the same log-probs for these tokens.
         chat = self.job.chat(self.name)  # This is the model's tokenizer and chat template.
         max_prompt_tokens = chat.max_length - 1  # An engine takes them as a prompt, which must leave room for a token.
-        probe_ids = chat.encode_reply(PROBE_TEXT, finished=False)[:max_prompt_tokens]
+        probe_ids = chat.encode_reply(PROBE_TEXT, add_stop_token=False)[:max_prompt_tokens]
         self._sync = WeightSync(
             self.name, self.job.settings, self.learner, probe_ids, lambda: self.engines, self._turn_gpus.turns
         )

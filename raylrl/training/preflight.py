@@ -21,7 +21,7 @@ from raylrl.errors import UsageError, did_you_mean
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
 from raylrl.models.architecture import Architecture
 from raylrl.models.digests import check_adapter_has_its_base
-from raylrl.models.files import base_and_adapter, stored_quantization
+from raylrl.models.files import fetch_base_and_adapter, stored_quantization
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rows.sources import Source
@@ -126,13 +126,13 @@ def _check_scorer(job: Job, name: str) -> None:
 
 
 def _is_adapter(model: ModelSettings) -> bool:
-    _, adapter_folder = base_and_adapter(model, weights=False)  # This downloads no weight files.
+    _, adapter_folder = fetch_base_and_adapter(model, download_weights=False)
     return bool(adapter_folder)
 
 
 def _base_folder_without_weights(model: ModelSettings) -> Path:
     """Returns the folder with the config of the base model. No weight files are downloaded into it."""
-    base_folder, _adapter_folder = base_and_adapter(model, weights=False)
+    base_folder, _adapter_folder = fetch_base_and_adapter(model, download_weights=False)
     return base_folder
 
 
@@ -160,17 +160,17 @@ def _check_lora(job: Job, name: str) -> None:
     # A run that has begun cannot resume with other LoRA settings, so the user could not act on an error.
     if _has_begun_with_this_lora(job, name):
         return
-    from raylrl.models.weights import empty_model, idle_lora_targets
+    from raylrl.models.weights import ineffective_lora_targets, meta_device_model
 
     key = f"models.{name}.lora"
     base_folder = _base_folder_without_weights(model)
-    empty = empty_model(base_folder)
+    empty = meta_device_model(base_folder)
     layer_count = empty.config.get_text_config().num_hidden_layers
     if users_lora.get("layers") and (model.lora.layers or 0) > layer_count:
         raise UsageError(f"{key}.layers is {model.lora.layers}, and {model.path} has only {layer_count} layers.")
     if not users_lora.get("targets"):
         return
-    unmatched_targets = idle_lora_targets(base_folder, model)
+    unmatched_targets = ineffective_lora_targets(base_folder, model)
     if unmatched_targets:
         module_names = set()
         for path, weight in empty.named_parameters():
@@ -220,10 +220,10 @@ def _check_can_be_deterministic(model: ModelSettings, name: str) -> None:
     """Raises if the model's engine cannot sample the same replies twice."""
     if not model.gpus or model.engine_name != "vllm":
         return
-    from raylrl.models.weights import empty_model
+    from raylrl.models.weights import meta_device_model
 
     base_folder = _base_folder_without_weights(model)
-    if Architecture.of(empty_model(base_folder)).recurrent_layers:
+    if Architecture.of(meta_device_model(base_folder)).recurrent_layer_count:
         raise UsageError(
             f"{model.path} has recurrent layers, for which vLLM has no deterministic kernels on a GPU. "
             f"Set deterministic=false, or models.{name}.engine=transformers."
@@ -239,19 +239,19 @@ def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_reward_
     if is_reward_model:
         raise UsageError(f"{name} is a reward model, which cannot use {key}.sequence_parallel or tiled_mlp.")
     from raylrl.learner.logprobs import FastPaths
-    from raylrl.models.weights import choose_trained, empty_model
+    from raylrl.models.weights import meta_device_model, set_trainable_parameters
 
     base_folder = _base_folder_without_weights(model)
-    empty = empty_model(base_folder)
-    choose_trained(empty, model)  # This adds any adapter, and freezes what is not trained.
+    empty = meta_device_model(base_folder)
+    set_trainable_parameters(empty, model)  # This adds any adapter, and freezes what is not trained.
     architecture = Architecture.of(empty)
     # Both settings cut a sequence into parts. That is safe only if nothing but attention and recurrent layers mixes
     # tokens, which is also the condition for packing several sequences into one.
     packing_obstacle = FastPaths.of(empty, model.max_model_len).packing_obstacle
     if sequence_parallel > 1:
-        obstacle = architecture.splitting_obstacle(sequence_parallel) or packing_obstacle
+        obstacle = architecture.sequence_parallel_obstacle(sequence_parallel) or packing_obstacle
         if obstacle:
             raise UsageError(f"{model.path} cannot use {key}.sequence_parallel={sequence_parallel}: {obstacle}.")
-    if model.learner.tiled_mlp and (packing_obstacle or not architecture.feed_forwards):
+    if model.learner.tiled_mlp and (packing_obstacle or not architecture.feed_forward_modules):
         obstacle = packing_obstacle or "its layers have no feed-forward block of their own"
         raise UsageError(f"{model.path} cannot use {key}.tiled_mlp: {obstacle}.")

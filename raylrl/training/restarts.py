@@ -153,7 +153,7 @@ async def _attempt(run: Run, train: TrainFunction, pools: ModelPools, progress: 
             has_unsaved_steps = report.steps_done and not run.is_saved
             if has_unsaved_steps and not will_restart and policies.checkpointer.can_save:
                 await policies.export()  # Otherwise the learners' work would be lost.
-            if isinstance(error, RoleFailure) and error.is_of_learner and policies.is_started:
+            if isinstance(error, RoleFailure) and error.happened_in_learner and policies.is_started:
                 raise LearnerFailure(error) from None  # After this kind of failure, the pools may stay up.
             raise
         except asyncio.CancelledError:

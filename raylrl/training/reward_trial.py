@@ -98,5 +98,5 @@ def _played_reply(job: Job, name: str, text: str) -> Reply:
         logprobs=[0.0] * len(token_ids),
         versions=[0],  # As if the untrained weights had sampled every token.
         version_starts=[0],
-        sampling=job.settings.models[name].sampling,
+        sampling_settings=job.settings.models[name].sampling,
     )

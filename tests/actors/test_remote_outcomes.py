@@ -10,7 +10,7 @@ from raylrl.records import ChatQuery
 from tests.support.judge import Answer, remote
 from tests.support.local import said
 
-VERDICT = ChatQuery(said("Judge."), 1, Sampling(), key="verdict")
+VERDICT = ChatQuery(said("Judge."), 1, Sampling(), verdict_cache_key="verdict")
 
 
 def error(message, **fields):

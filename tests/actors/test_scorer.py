@@ -2,7 +2,7 @@ import pytest
 
 from raylrl.actors.scorer import ScorerService
 from raylrl.errors import UsageError
-from raylrl.models.files import fetch
+from raylrl.models.files import fetch_model_folder
 from tests.support.local import job_of
 
 
@@ -33,7 +33,7 @@ async def test_bertscore_agrees_with_the_bert_score_package():
     ]
     texts, references = map(list, zip(*pairs, strict=True))
     expected = bert_score.score(
-        texts, references, model_type=str(fetch(settings.models["encoder"].path, {})), num_layers=5
+        texts, references, model_type=str(fetch_model_folder(settings.models["encoder"].path, {})), num_layers=5
     )
     found = await scorer.bertscore([*texts, " \n"], [*references, "A heatmap."], layer=5)
     for name, values in zip(("precision", "recall", "f1"), expected, strict=True):

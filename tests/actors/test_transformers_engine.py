@@ -10,7 +10,7 @@ from raylrl.actors.transformers.shared_cache import ROOM_TOKENS
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs, save, tiny_model
 from raylrl.config.models import Sampling
 from raylrl.errors import RunError, SyncError
-from raylrl.models.offload import MIN_BYTES, tensors_of
+from raylrl.models.offload import MIN_BYTES, tensors_reachable_from
 from raylrl.records import Example, Request
 from raylrl.sync.layout import WeightLayout, WeightProbe
 from raylrl.sync.messages import Delivery
@@ -278,7 +278,7 @@ async def test_the_prefix_cache_holds_no_more_than_the_plan_counts_and_forgets_t
     for filling_request in asked:
         await engine.generate(filling_request)
     kept = [list(layers.values()) for layers in engine._decoder._prefixes._layers.values()]
-    held = sum(tensor.untyped_storage().nbytes() for tensor in tensors_of(kept))
+    held = sum(tensor.untyped_storage().nbytes() for tensor in tensors_reachable_from(kept))
     assert held == 2 * 30 * TOKEN_BYTES
     newest_first = asked[::-1][:3]
     assert [(await engine.generate(repeated))[0].cached_tokens for repeated in newest_first] == [20, 20, 0]
@@ -302,7 +302,7 @@ async def test_asleep_it_holds_no_weights_and_its_replies_then_go_on_from_their_
     await engine.sleep()
     later = asyncio.ensure_future(engine.generate(request()))
     passes = len(shapes)
-    assert max(tensor.untyped_storage().nbytes() for tensor in tensors_of(engine._decoder)) < MIN_BYTES
+    assert max(tensor.untyped_storage().nbytes() for tensor in tensors_reachable_from(engine._decoder)) < MIN_BYTES
     with pytest.raises(RunError, match=naming("asleep", "load weights")):
         await engine.receive(1, Delivery(ObjectStoreTransport.name, WeightLayout("float32", []), []))
     await engine.wake(only_weights=True)

@@ -195,7 +195,7 @@ def compare(folder, family, kind, rows):
         for example, place in zip(examples, taught, strict=True):
             prompt = example.ids[: example.prompt_length].tolist()
             answer = example.ids[example.prompt_length :].tolist()
-            said, turn = chat.decode(answer, markup=True), row["messages"][place]
+            said, turn = chat.decode(answer, keep_special_tokens=True), row["messages"][place]
             assert turn["content"] in said and turn.get("reasoning_content", "") in said
             assert [token in chat.stop_ids for token in answer].index(True) == len(answer) - 1
             total += 1

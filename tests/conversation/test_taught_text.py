@@ -34,8 +34,10 @@ def taught(tmp_path):
             read.examples += offline_examples(job, item.row)["policy"]
         texts = []
         for example in read.examples:
-            prompt = read.chat.decode(example.ids[: example.prompt_length].tolist(), markup=True)
-            texts.append((prompt, read.chat.decode(example.ids.tolist(), markup=True).removeprefix(prompt)))
+            prompt = read.chat.decode(example.ids[: example.prompt_length].tolist(), keep_special_tokens=True)
+            texts.append(
+                (prompt, read.chat.decode(example.ids.tolist(), keep_special_tokens=True).removeprefix(prompt))
+            )
         return texts
 
     return read

@@ -81,7 +81,7 @@ def test_grpo_as_a_custom_advantage_gives_the_built_in_ones(rewards):
     found = []
     for custom in (None, CustomAdvantage(job.user_function(job.settings.advantage.custom), job.settings)):
         group = [
-            Reply("policy", "", "stop", prompt_ids=[1], token_ids=[2], sampling=Sampling(), reward=reward)
+            Reply("policy", "", "stop", prompt_ids=[1], token_ids=[2], sampling_settings=Sampling(), reward=reward)
             for reward in rewards
         ]
         examples = examples_of([group], job.settings, custom=custom).values()

@@ -50,7 +50,7 @@ def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
     replies = []
     for number, (prompt, ids, reward) in enumerate(zip(case["prompts"], case["replies"], case["rewards"], strict=True)):
         fields = {"group": str(number // GROUP), "prompt_ids": prompt, "token_ids": ids, "reward": reward}
-        replies.append(Reply("policy", "", "stop", sampling=sampling, **fields))
+        replies.append(Reply("policy", "", "stop", sampling_settings=sampling, **fields))
     assert len({len(reply.token_ids) for reply in replies}) > 3
     penalize_overlong(replies, settings.overlong)
     kl = reply_kls(trainer, list(map(example_of, replies))) if settings.kl.coef else []

@@ -4,7 +4,7 @@ import torch
 from raylrl.commands.selftest.tiny import EOS, random_groups
 from raylrl.errors import RunError
 from raylrl.learner.worker import Learner
-from raylrl.models.offload import tensors_of
+from raylrl.models.offload import tensors_reachable_from
 from raylrl.records import Batch
 from tests.support.learner import weights_of
 from tests.support.local import PLAIN_TASK, job_of
@@ -12,7 +12,9 @@ from tests.support.local import PLAIN_TASK, job_of
 
 def held_bytes(learner):
     """Less the weights that transformers has left in their mapped file, as it does only on a CPU."""
-    storages = {storage.data_ptr(): storage for storage in map(torch.Tensor.untyped_storage, tensors_of(learner))}
+    storages = {
+        storage.data_ptr(): storage for storage in map(torch.Tensor.untyped_storage, tensors_reachable_from(learner))
+    }
     return sum(storage.nbytes() for storage in storages.values() if storage.resizable())
 
 

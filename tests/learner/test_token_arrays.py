@@ -106,7 +106,7 @@ async def test_a_loss_reads_an_array_that_an_engine_wrote(process_group, llama, 
     ],
 )
 def test_a_turn_that_lacks_an_array_gets_blanks(values, expected):
-    fields = {"sampling": Sampling(), "reward": 0.0}
+    fields = {"sampling_settings": Sampling(), "reward": 0.0}
     first = Reply("policy", "", "stop", prompt_ids=[1], token_ids=[2], **fields)
     tokens = TokenSequence([4], {"extra": values})
     last = Reply("policy", "", "stop", prompt_ids=[1, 2, 3], tokens=tokens, earlier=[first], **fields)

@@ -50,7 +50,9 @@ def drawn_from(model, ids, sampling, may_stop=True):
 
 def example_for(prompt, token_ids, logprobs, sampling, advantage=1.0):
     tokens = {"prompt_ids": prompt, "token_ids": token_ids, "logprobs": logprobs}
-    return example_of(Reply("policy", "", "stop", sampling=sampling, reward=0.0, advantage=advantage, **tokens))
+    return example_of(
+        Reply("policy", "", "stop", sampling_settings=sampling, reward=0.0, advantage=advantage, **tokens)
+    )
 
 
 def stale_model():

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from raylrl.commands.selftest.tiny import random_groups, save, tiny_model
-from raylrl.models.weights import without_towers
+from raylrl.models.weights import without_vision_and_audio
 from raylrl.records import Batch, Example
 from tests.support.learner import (
     SHOW_GRADIENTS,
@@ -130,7 +130,7 @@ def test_two_ranks_give_the_plain_gradient_at_every_stage(found, case, batch):
 
 @pytest.mark.parametrize(("family", "case"), FAMILY_CASES)
 def test_mixtures_give_the_plain_gradient_with_frozen_routers_also_when_a_rank_misses_an_expert(found, family, case):
-    model = without_towers(miniature_of(family))
+    model = without_vision_and_audio(miniature_of(family))
     for name, examples in FAMILY_BATCHES.items():
         gradients, metrics = found[family, case, name]
         expected = {key: tensor for key, tensor in naive_gradients(model, examples).items() if not ROUTER.search(key)}

@@ -10,7 +10,7 @@ from raylrl.commands.selftest.tiny import save
 from raylrl.config.trained_model import Lora
 from raylrl.errors import RunError, UsageError
 from raylrl.models.weight_files import WeightFiles
-from raylrl.models.weights import add_lora, load_model, without_towers
+from raylrl.models.weights import add_lora, load_model, without_vision_and_audio
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.models import gap, miniature_of
 
@@ -19,7 +19,7 @@ def test_default_lora_leaves_out_what_vllm_would_not_apply():
     latent = add_lora(miniature_of("DeepSeek-V3"), Lora(rank=4)).target_modules
     assert any("kv_a_proj" in name for name in latent)
     assert not any("kv_b_proj" in name for name in latent)
-    model = without_towers(miniature_of("Gemma 4", attention_k_eq_v=True))
+    model = without_vision_and_audio(miniature_of("Gemma 4", attention_k_eq_v=True))
     adapted = add_lora(model, Lora(rank=4)).target_modules
     keys = {name.removesuffix(".k_proj") for name in adapted if name.endswith(".k_proj")}
     values = {name.removesuffix(".v_proj") for name in adapted if name.endswith(".v_proj")}
@@ -55,4 +55,4 @@ def test_a_hybrid_runs_on_a_cpu_where_gpu_kernels_are_installed(tmp_path, monkey
 
 def test_a_trained_tensor_that_the_model_lacks_is_not_dropped(llama):
     with pytest.raises(RunError, match=r"no tensor.*model\.other\.weight"):
-        list(WeightFiles(llama).updated([("model.other.weight", torch.ones(2))]))
+        list(WeightFiles(llama).stored_tensors_updated_with([("model.other.weight", torch.ones(2))]))

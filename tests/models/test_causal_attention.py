@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raylrl.models.causal_attention import QUERIES_PER_BLOCK, Scoring, attention_by_blocks, causal_attention
+from raylrl.models.causal_attention import QUERIES_PER_BLOCK, AttentionScoring, attention_by_blocks, causal_attention
 
 
 def naive(query, key, value, scale, window=None, softcap=None, sinks=None):
@@ -17,7 +17,7 @@ def naive(query, key, value, scale, window=None, softcap=None, sinks=None):
 
 
 def usual(query, key, value, scale, **scoring):
-    return causal_attention(query, key, value, Scoring(scale, **scoring))
+    return causal_attention(query, key, value, AttentionScoring(scale, **scoring))
 
 
 def errors(fast, queries, keys, key_heads, dtype, offset=0, **scoring):

@@ -40,7 +40,7 @@ def test_a_message_cannot_forge_a_turn(llama, text):
 @pytest.mark.parametrize("finished", [True, False])
 def test_a_next_turn_extends_the_tokens_as_the_template_would(llama, finished):
     chat = chat_of(llama)
-    reply = chat.encode_reply("dry", finished=finished)
+    reply = chat.encode_reply("dry", add_stop_token=finished)
     ids = chat.encode_prompt(said("cough")) + reply + chat.encode_next_turn(said("cough"), reply, said("and?"))
     assert ids == chat.encode_prompt(said("cough", "dry", "and?"))
 

@@ -58,7 +58,7 @@ def stretched_model(rope):
 def test_the_plan_and_the_learner_know_the_stretched_context():
     assert Architecture.of(stretched_model(YARN)).max_positions == 2048
     dynamic = Architecture.of(stretched_model(DYNAMIC))
-    assert dynamic.sharing_obstacle(2048) and not dynamic.sharing_obstacle(512)
+    assert dynamic.prefix_sharing_obstacle(2048) and not dynamic.prefix_sharing_obstacle(512)
 
 
 @pytest.mark.vllm

@@ -23,7 +23,7 @@ def adapter_of(tmp_path, model, scale=1.0, **config):
 
 
 def logits_of(settings):
-    return AutoModelForCausalLM.from_pretrained(merge.model_folder(settings), dtype=torch.float32)(IDS).logits
+    return AutoModelForCausalLM.from_pretrained(merge.merged_model_folder(settings), dtype=torch.float32)(IDS).logits
 
 
 @pytest.mark.parametrize("targets", [["q_proj"], ["lm_head"], ["embed_tokens"], ["embed_tokens", "lm_head"]])
@@ -35,13 +35,13 @@ def test_an_adapter_on_one_of_two_tied_tensors_leaves_the_other(tmp_path, target
 def test_the_role_that_makes_the_merged_copy_keeps_its_random_numbers(tmp_path):
     settings, _ = adapter_of(tmp_path, tiny_model(), target_modules=["q_proj"])
     before = torch.get_rng_state()
-    assert merge.model_folder(settings) != tmp_path / "base"
+    assert merge.merged_model_folder(settings) != tmp_path / "base"
     assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_updates_far_below_bf16s_spacing_hold_on_average(tmp_path):
     settings, theirs = adapter_of(tmp_path, tiny_model().bfloat16(), 1e-4, target_modules="all-linear")
-    merged = AutoModelForCausalLM.from_pretrained(merge.model_folder(settings))
+    merged = AutoModelForCausalLM.from_pretrained(merge.merged_model_folder(settings))
     layers = {name: layer for name, layer in theirs.get_base_model().named_modules() if hasattr(layer, "lora_A")}
     wanted = torch.cat([layer.get_delta_weight("default").flatten() for layer in layers.values()])
     moved = torch.cat([(merged.get_submodule(name).weight - layer.weight).flatten() for name, layer in layers.items()])
@@ -54,14 +54,14 @@ def test_a_merge_that_differs_from_peft_is_refused_and_not_kept(tmp_path, monkey
     monkeypatch.setattr(merge, "_merge_adapter", lambda adapted: adapted.unload())
     for _ in range(2):
         with pytest.raises(UsageError, match=r"peft's.*average"):
-            merge.model_folder(settings)
+            merge.merged_model_folder(settings)
 
 
 def test_a_special_token_gets_a_row_only_if_it_lacks_one(llama):
     known = len(Chat("policy", ModelSettings(path=str(llama))).tokenizer)
     fitting = ModelSettings(path=str(llama), special_tokens={"eos_token": "<|done|>"})
     assert known in Chat("policy", fitting).stop_ids
-    assert merge.model_folder(fitting) == llama
+    assert merge.merged_model_folder(fitting) == llama
     with pytest.raises(UsageError, match="Did you mean pad_token"):
         Chat("policy", ModelSettings(path=str(llama), special_tokens={"pad_tokn": "a"}))
 

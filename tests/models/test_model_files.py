@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
-from raylrl.models.files import base_and_adapter
+from raylrl.models.files import fetch_base_and_adapter
 from raylrl.rows.sources import read_sources
 from raylrl.store.folder import RunFolder
 from raylrl.training.pinning import pin_dataset_revisions, pin_model_revisions
@@ -25,11 +25,11 @@ def test_an_adapter_whose_base_has_moved_says_so_and_its_advice_works(tmp_path):
     base = save(model, tmp_path / "base")
     model.name_or_path = str(base)
     get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(adapter)
-    assert base_and_adapter(ModelSettings(path=str(adapter))) == (base, adapter)
+    assert fetch_base_and_adapter(ModelSettings(path=str(adapter))) == (base, adapter)
     moved = base.rename(tmp_path / "moved")
     with pytest.raises(UsageError, match=r"adapter is an adapter.*/base: no such"):
-        base_and_adapter(ModelSettings(path=str(adapter)))
-    assert base_and_adapter(ModelSettings(path=str(moved), adapter=str(adapter))) == (moved, adapter)
+        fetch_base_and_adapter(ModelSettings(path=str(adapter)))
+    assert fetch_base_and_adapter(ModelSettings(path=str(moved), adapter=str(adapter))) == (moved, adapter)
 
 
 def test_a_resumed_run_keeps_the_hub_commits_that_it_began_with(tmp_path, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_resumed_run_keeps_the_hub_commits_that_it_began_with(tmp_path, monkey
         job = pin_model_revisions(pin_dataset_revisions(job_of(*words, f"output={output}", task=PLAIN_TASK)))
         RunFolder(output).write_settings(job.settings, {})
         (item,) = read_sources(job)[0].items
-        return base_and_adapter(job.settings.models["policy"])[0].name, item.row["messages"][0]["content"]
+        return fetch_base_and_adapter(job.settings.models["policy"])[0].name, item.row["messages"][0]["content"]
 
     publish("a" * 40)
     assert loaded(tmp_path / "run") == ("a" * 40, "a" * 40)

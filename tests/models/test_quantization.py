@@ -12,8 +12,8 @@ from raylrl.actors.vllm_engine import VllmEngine
 from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.errors import UsageError
 from raylrl.learner.snapshot import export_model
-from raylrl.models.merge import model_folder
-from raylrl.models.quantization import Dequantize, quantizable, quantize
+from raylrl.models.merge import merged_model_folder
+from raylrl.models.quantization import Dequantize, quantizable_weight_names, quantize
 from raylrl.models.weights import load_model
 from raylrl.records import Batch, Example
 from raylrl.training.preflight import check_models_can_train
@@ -55,7 +55,7 @@ def test_each_weight_is_within_half_a_step_of_its_groups_scale():
 async def test_lora_over_4_bits_is_lora_over_the_rounded_model_in_the_learner_and_the_engine(tmp_path, family, zero):
     model = miniature_of(family)
     whole = save(model, tmp_path / "whole")
-    unrounded, names = naive_logprobs(model, PROBE), quantizable(model)
+    unrounded, names = naive_logprobs(model, PROBE), quantizable_weight_names(model)
     for tensor in map(model.get_parameter, names):
         tensor.data = restored(tensor.data)
     words = *SHOW_GRADIENTS, LORA, f"models.policy.learner.zero={zero}"
@@ -128,7 +128,7 @@ def assert_trains_from(folder, expected, destination):
         check_models_can_train(job_for(folder))
     job = job_for(folder, "models.policy.quantization=none")
     check_models_can_train(job)
-    copy = load_model(model_folder(job.settings.models["policy"]), torch.float32)
+    copy = load_model(merged_model_folder(job.settings.models["policy"]), torch.float32)
     assert expected
     assert all(torch.equal(copy.get_parameter(name), tensor) for name, tensor in expected.items())
     trainer = trainer_of(folder, "models.policy.quantization=none")

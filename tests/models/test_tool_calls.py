@@ -68,12 +68,12 @@ def test_a_call_is_read_in_the_models_own_format_and_its_result_follows_as_the_t
     assert "Looks a word up." in chat.decode(prompt) and written[-1] in chat.stop_ids
     assert chat.read_calls(written, ASKED[0]["tools"]).calls == [("find", {"word": "12", "count": 3})]
     plain = chat.read_calls(chat.encode_reply("It is {here}."), ASKED[0]["tools"])
-    assert (plain.content, plain.calls, plain.fault) == ("It is {here}.", [], None)
+    assert (plain.content, plain.calls, plain.parse_error) == ("It is {here}.", [], None)
     joined = prompt + written + chat.encode_next_turn(ASKED, written, [result("Here.")])
     whole = chat.encode_prompt([*ASKED, CALLED, result("Here.")])
     assert (
-        chat.decode(joined, markup=True).rpartition("count")[2]
-        == chat.decode(whole, markup=True).rpartition("count")[2]
+        chat.decode(joined, keep_special_tokens=True).rpartition("count")[2]
+        == chat.decode(whole, keep_special_tokens=True).rpartition("count")[2]
     )
 
 
@@ -121,7 +121,7 @@ def test_an_unknown_format_is_refused_until_its_response_template_is_given(tmp_p
 )
 def test_a_call_that_the_parser_passes_over_is_a_fault_and_no_answer(tmp_path, family, text):
     chat = chat_of(tmp_path, family)
-    assert chat.read_calls(chat.tokenizer.encode(text, add_special_tokens=False), []).fault
+    assert chat.read_calls(chat.tokenizer.encode(text, add_special_tokens=False), []).parse_error
 
 
 @pytest.mark.parametrize(

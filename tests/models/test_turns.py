@@ -13,7 +13,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.conversation.types import tool_call
 from raylrl.messages import as_messages
 from raylrl.models.chat import Chat
-from raylrl.models.merge import model_folder
+from raylrl.models.merge import merged_model_folder
 from tests.support.local import job_of, said
 from tests.support.templates import KINDS, save_tokenizer
 
@@ -76,7 +76,7 @@ def test_a_demonstration_is_the_turn_as_the_template_writes_it_and_its_end_stops
 ):
     chat = chat_of(tmp_path, family)
     _, ids = chat.encode_demonstration(as_messages([*said("2+3?"), {"role": "assistant", **reply}]))
-    assert chat.decode(ids, markup=True) == taught
+    assert chat.decode(ids, keep_special_tokens=True) == taught
     assert [token in chat.stop_ids for token in ids].index(True) == len(ids) - 1
 
 
@@ -132,7 +132,7 @@ def test_an_adapter_that_added_a_token_is_merged_as_peft_has_it_with_its_own_tok
     settings = ModelSettings(path=str(tmp_path / "adapter"))
     ids = torch.tensor([[3, 384, 7]])
     torch.testing.assert_close(
-        AutoModelForCausalLM.from_pretrained(model_folder(settings))(ids).logits, theirs(ids).logits
+        AutoModelForCausalLM.from_pretrained(merged_model_folder(settings))(ids).logits, theirs(ids).logits
     )
     chat = Chat("policy", settings)
     assert chat.encode_prompt(said("a"))[-1] == chat.stop_ids[0] == tokenizer.eos_token_id
@@ -140,7 +140,9 @@ def test_an_adapter_that_added_a_token_is_merged_as_peft_has_it_with_its_own_tok
 
 def prompt_text(chat, row):
     task = job_of(task="prompts").task
-    return chat.decode(chat.encode_prompt(as_messages(task.first_prompts(task.validate(row))["policy"])), markup=True)
+    return chat.decode(
+        chat.encode_prompt(as_messages(task.first_prompts(task.validate(row))["policy"])), keep_special_tokens=True
+    )
 
 
 def test_a_prompt_that_is_templated_already_is_not_templated_again(tmp_path):
@@ -189,7 +191,7 @@ def test_calls_are_read_back_as_each_familys_template_writes_them(tmp_path, fami
     parsed = chat.read_calls(
         chat.encode_demonstration([*asked, {"role": "assistant", "content": "", "tool_calls": calls}])[1], [ADD]
     )
-    assert (parsed.calls, parsed.content, parsed.fault) == ([("add", arguments)] * len(calls), "", None)
+    assert (parsed.calls, parsed.content, parsed.parse_error) == ([("add", arguments)] * len(calls), "", None)
 
 
 def test_a_call_as_gpt_oss_samples_it_is_read_with_its_reasoning(tmp_path):
@@ -203,7 +205,7 @@ def test_a_call_as_gpt_oss_samples_it_is_read_with_its_reasoning(tmp_path):
 @pytest.mark.parametrize("call", ["[add(a=print(1))]", "[add(1)]", "[add(a={1})]", "[add(a=", "[add(**b)]"])
 def test_a_call_in_python_that_is_no_plain_data_is_a_fault(tmp_path, call):
     parsed = chat_of(tmp_path, "lfm2_2_5").call_reader.read(f"<|tool_call_start|>{call}<|tool_call_end|>", "", [ADD])
-    assert parsed.fault and not parsed.calls
+    assert parsed.parse_error and not parsed.calls
 
 
 @pytest.mark.parametrize("tags", [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")])

@@ -85,7 +85,7 @@ async def test_an_agent_in_a_task_group_passes_the_reward_trial(job, step):
 @pytest.mark.parametrize("step", ["outage", "sandbox"])
 async def test_our_failure_in_a_task_group_costs_only_its_row(job, step):
     episode = await local_worker(job).rollout(Item("row", {"steps": [step, step]}), "1-0")
-    assert episode.failure.endswith("is down")
+    assert episode.abort_reason.endswith("is down")
     assert [reply.reward for reply in episode.replies] == [None]
 
 

@@ -85,7 +85,7 @@ async def test_the_runs_sampling_applies_but_for_a_smaller_budget_and_stop_strin
     assert (stopped.message.content, stopped.finish_reason) == ("Act: go\n", "stop")
     assert (broken.message.content, broken.message.tool_calls) == (BROKEN_CALL, None)
     first, second, _ = endpoint.reply.turns
-    assert (first.sampling.temperature, first.sampling.max_tokens) == (1, 200)
+    assert (first.sampling_settings.temperature, first.sampling_settings.max_tokens) == (1, 200)
     assert ctx.job.chat("policy").decode(second.token_ids) == "Act: go\nSeen:"
     assert len(second.logprobs) == len(second.token_ids)
 
@@ -95,7 +95,7 @@ async def test_in_evaluation_the_agents_temperature_applies_and_parts_stand_on_t
     ctx.is_eval = True
     async with served(ctx) as (endpoint, ask):
         await ask([{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}], temperature=0.25)
-    assert (endpoint.reply.sampling.temperature, endpoint.reply.prompt) == (0.25, said("a\nb"))
+    assert (endpoint.reply.sampling_settings.temperature, endpoint.reply.prompt) == (0.25, said("a\nb"))
 
 
 async def test_it_listens_on_loopback_and_needs_the_key_of_an_open_endpoint(llama):

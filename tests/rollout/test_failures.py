@@ -54,7 +54,7 @@ def test_the_work_of_ranking_failures_grows_no_faster_than_the_step():
             episodes += [
                 Episode(f"scored {row}", "", {}, [Counted("policy", "", "stop", reward=row)]),
                 Episode(f"refused {row}", "", {}, [Counted("policy", "", "stop", failure="refused")]),
-                Episode(f"cut short {row}", "", {}, cut_short, failure="cut"),
+                Episode(f"cut short {row}", "", {}, cut_short, abort_reason="cut"),
             ]
         score_cut_short_groups(episodes)
         rank_failed_replies_last(episodes)
@@ -106,7 +106,7 @@ def test_a_failure_is_below_peers_that_score_alike_and_takes_the_steps_worst_if_
 
 def test_a_timeout_that_the_task_did_not_catch_still_ranks_below_its_group():
     episodes = [episode_of("a", -2, 7), episode_of("b", None, "timeout")]
-    episodes[1].failure = episodes[1].replies[0].dropped = "check did not finish"
+    episodes[1].abort_reason = episodes[1].replies[0].dropped = "check did not finish"
     score_cut_short_groups(episodes)
     rank_failed_replies_last(episodes)
     assert [(reply.reward, training_reward(reply), reply.dropped) for reply in episodes[1].replies] == [

@@ -38,7 +38,7 @@ def test_a_failure_in_training_takes_its_own_sources_worst_reward_and_never_gain
 
 def test_a_group_that_a_timeout_cut_short_takes_its_own_sources_worst_reward():
     *scored, cut_short = episodes_of(("a", 2), ("b", -100), ("a", "timeout"))
-    cut_short.failure = "too slow"
+    cut_short.abort_reason = "too slow"
     cut_short.replies.append(Reply("policy", "", "stop", dropped="too slow"))
     score_cut_short_groups([*scored, cut_short])
     rank_failed_replies_last([*scored, cut_short])

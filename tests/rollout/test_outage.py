@@ -4,7 +4,7 @@ import pytest
 
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
-from raylrl.records import SET_ASIDE, Episode, Reply, Usage
+from raylrl.records import SET_ASIDE_COUNTER, Episode, Reply, Usage
 from raylrl.rollout.outage import OutageWatch
 
 GOOD, UNASKED = {"verdict": "1"}, {}
@@ -34,14 +34,14 @@ def test_scoring_failures_as_zero_does_not_train_through_an_outage():
 
 
 def test_one_failure_of_a_judge_that_the_task_calls_by_hand_is_no_outage():
-    failed = episode([DOWN], failure="timed out")
+    failed = episode([DOWN], abort_reason="timed out")
     watch = OutageWatch(Settings())
     assert watch.record_step([failed])
-    assert not watch.record_step([failed, episode([UNASKED], answers=1)])
+    assert not watch.record_step([failed, episode([UNASKED], frozen_reply_count=1)])
 
 
 def test_episodes_that_all_fail_before_any_reply_are_an_outage():
-    assert "overloaded" in OutageWatch(Settings()).record_step([episode([], failure="overloaded")])
+    assert "overloaded" in OutageWatch(Settings()).record_step([episode([], abort_reason="overloaded")])
 
 
 @pytest.mark.parametrize(("steps", "at_last_step"), [([[DOWN], [DOWN]], False), ([[GOOD], [DOWN]], True)])
@@ -56,17 +56,17 @@ def test_an_outage_that_lasts_ends_the_run_with_its_cause(steps, at_last_step):
 
 def test_a_step_that_fails_for_no_judges_fault_holds_back_no_later_one():
     watch = OutageWatch(Settings())
-    assert not watch.record_step([episode([], failure="KeyError", counts=Counter([SET_ASIDE]))])
-    assert watch.record_step([episode([UNASKED], failure="the sandbox is full")])
+    assert not watch.record_step([episode([], abort_reason="KeyError", counts=Counter([SET_ASIDE_COUNTER]))])
+    assert watch.record_step([episode([UNASKED], abort_reason="the sandbox is full")])
     assert held_back(watch, [UNASKED]) == [False]
 
 
 def test_a_simulated_users_answers_hide_no_outage_of_the_judge():
-    assert OutageWatch(Settings()).record_step([episode([DOWN, UNASKED], answers=3)])
+    assert OutageWatch(Settings()).record_step([episode([DOWN, UNASKED], frozen_reply_count=3)])
 
 
 @pytest.mark.parametrize(("kind", "is_outage"), [("too_long", False), ("timeout", True)])
 def test_among_kept_verdicts_only_an_unreachable_judge_is_an_outage(kind, is_outage):
-    usage = {"judge": Usage(reused=9, failures=Counter([kind]))}
+    usage = {"judge": Usage(reused_answers=9, failures=Counter([kind]))}
     replies = [GOOD | {"is_verdict_reused": True}, DOWN]
     assert bool(OutageWatch(Settings()).record_step([episode(replies, usage=usage)])) == is_outage

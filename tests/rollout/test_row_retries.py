@@ -6,7 +6,7 @@ from raylrl.config.settings import Settings
 from raylrl.config.supervision import RecoverySettings
 from raylrl.data.items import Item
 from raylrl.errors import ReplicaFailure, RunError, TaskError
-from raylrl.records import SET_ASIDE, Episode
+from raylrl.records import SET_ASIDE_COUNTER, Episode
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.row_retries import RowRetries
 from tests.support.messages import lines_naming, naming
@@ -18,7 +18,9 @@ async def set_aside(work, rows):
     for row in rows:
         with_retries = attempts.run_with_retries(lambda row=row: work(row))
         runs.append(attempts.await_or_set_aside(with_retries, Item(str(row), {}), ""))
-    return {result.row_id: result.failure for result in await asyncio.gather(*runs) if result.counts[SET_ASIDE]}
+    return {
+        result.row_id: result.abort_reason for result in await asyncio.gather(*runs) if result.counts[SET_ASIDE_COUNTER]
+    }
 
 
 def episode(row):

@@ -65,7 +65,7 @@ async def test_equal_replies_share_a_verdict_at_once_or_later_and_a_second_opini
     replies = replies_of("a", "b", "a")
     assert await scores(ctx, replies) == [1, 2, 1] and await scores(ctx, replies_of("b")) == [2]
     assert await scores(ctx, replies) == [3, 4, 3]
-    assert (ctx.usage["judge"].calls, ctx.usage["judge"].reused) == (4, 3)
+    assert (ctx.usage["judge"].calls, ctx.usage["judge"].reused_answers) == (4, 3)
     assert len({request.seed for request in ctx.pools.requests}) == 4
 
 
@@ -128,7 +128,7 @@ async def test_a_call_outlasts_the_caller_that_made_it_and_still_counts_as_new(c
     await settle()
     ctx.pools.is_free.set()
     assert await second == {"score": 1}
-    assert (ctx.usage["judge"].calls, ctx.usage["judge"].reused) == (1, 0)
+    assert (ctx.usage["judge"].calls, ctx.usage["judge"].reused_answers) == (1, 0)
 
 
 async def test_a_hosted_call_stops_with_its_last_caller(ctx):

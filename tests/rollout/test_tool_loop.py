@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from raylrl import SandboxFailure, quoted, with_tools
 from raylrl.errors import UsageError
-from raylrl.models.tool_calls import Parsed
+from raylrl.models.tool_calls import ParsedReply
 from raylrl.records import Episode, Reply
 from raylrl.report.metrics import policy_metrics
 from raylrl.rollout.tool_loop import as_assistant_message
@@ -49,7 +49,7 @@ async def test_tools_that_never_return_starve_no_later_call():
 
 
 def test_no_two_turns_share_a_calls_id():
-    parsed = Parsed("", calls=[("add", {})] * 2)
+    parsed = ParsedReply("", calls=[("add", {})] * 2)
     replies = [Reply("policy", "", "stop", id=name, token_ids=[5]) for name in ("1-0/0.0", "1-0/0.1")]
     call_ids = set()
     for reply in replies:
@@ -72,7 +72,7 @@ async def test_turns_extend_the_exact_tokens_and_only_the_models_own_are_trained
     ((start, end),) = example.observations
     results = "<tool_response>\n5\n</tool_response>\n<tool_response>\n9\n</tool_response>"
     assert (
-        chat.decode(example.ids[start:end].tolist(), markup=True)
+        chat.decode(example.ids[start:end].tolist(), keep_special_tokens=True)
         == f"\n<|turn|>user\n{results}<|end|>\n<|turn|>assistant\n"
     )
 

@@ -67,7 +67,7 @@ async def test_arguments_of_any_type_arrive_from_a_call_as_the_models_template_w
     written["note"] = '{"a": 1}'
     chat, asked = chat_of(tmp_path, family), with_tools("Go.", [book])
     turn = {"role": "assistant", "content": "", "tool_calls": [tool_call("book", written, "abcdefghi")]}
-    whole = chat.decode(chat.encode_conversation([*asked, turn]), markup=True)
+    whole = chat.decode(chat.encode_conversation([*asked, turn]), keep_special_tokens=True)
     text = whole[whole.rindex("<tool_call>") : whole.rindex("</tool_call>")] + "</tool_call>"
     ((name, arguments),) = chat.read_calls(chat.tokenizer.encode(text), asked[0]["tools"]).calls
     assert arguments == written

@@ -65,7 +65,7 @@ async def test_turns_keep_parity_under_a_history_rewriting_template_and_spare_vo
     assert max(first.token_ids) >= 320 and second.parent == first.id
     assert second.prompt_ids[: len(first.prompt_ids + first.token_ids)] == first.prompt_ids + first.token_ids
     # The sampled ids are not what their text would tokenise to, and they are what the learner gets.
-    assert job_of(*words).chat("policy").encode_reply(first.text, finished=False) != first.token_ids
+    assert job_of(*words).chat("policy").encode_reply(first.text, add_stop_token=False) != first.token_ids
     module = LogProbModel(model, [EOS])
     examples = list(map(example_of, episode.replies))
     tree = module.pack_examples(examples)
@@ -102,7 +102,7 @@ async def test_only_direct_answers_of_a_frozen_model_are_counted_on_the_episode(
     body = (
         SAMPLE + "await ctx.judge(replies[0], row['messages'])\nawait ctx.model('judge').sample('hi', n=2)\nreturn []"
     )
-    assert (await episode_of(body, f"models.judge.url={judge.url}")).answers == 2
+    assert (await episode_of(body, f"models.judge.url={judge.url}")).frozen_reply_count == 2
 
 
 async def test_input_too_long_for_the_judge_is_reported_not_cut(episode_of, llama):
@@ -130,7 +130,7 @@ async def test_a_trajectory_that_fills_its_context_ranks_last_and_its_group_is_k
         (2, 3, None),
         (1, 1, "context"),
     ]
-    assert episode.counts["replies/failed/context"] == 1 and not episode.failure
+    assert episode.counts["replies/failed/context"] == 1 and not episode.abort_reason
 
 
 async def test_an_agent_that_lets_a_full_context_escape_ranks_last_and_its_group_is_kept(episode_of):
@@ -212,7 +212,9 @@ async def test_a_prefill_is_prompt_and_not_reply_and_stays_in_the_dialogue(episo
     """
     first, second = (await episode_of(body)).replies
     chat = job_of(f"models.policy.path={llama}").chat("policy")
-    assert first.prompt_ids == chat.encode_prompt(said("hello")) + chat.encode_reply("Well<|end|>", finished=False)
+    assert first.prompt_ids == chat.encode_prompt(said("hello")) + chat.encode_reply(
+        "Well<|end|>", add_stop_token=False
+    )
     assert second.prompt == said("hello", f"Well<|end|>{first.text}", "go on")
     assert first.prefill == "Well<|end|>"
 

@@ -168,9 +168,11 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
     from raylrl.actors import engine
     from raylrl.actors.vllm_arguments import vllm_arguments
     from raylrl.actors.vllm_engine import VllmEngine
-    from raylrl.models.files import fetch
+    from raylrl.models.files import fetch_model_folder
 
-    monkeypatch.setattr(engine, "model_folder", lambda model: fetch(model.path, {}, weights=False))
+    monkeypatch.setattr(
+        engine, "merged_model_folder", lambda model: fetch_model_folder(model.path, {}, download_weights=False)
+    )
     too_large = {("Qwen/Qwen3-8B", 1, 24), ("Qwen/Qwen3-32B", 1, 24), ("Qwen/Qwen3-32B", 1, 80)}
     accepted = 0
     for job, gpus, gb in cases(own, case):

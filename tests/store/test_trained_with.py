@@ -12,8 +12,8 @@ from raylrl.commands.selftest.tiny import random_groups, save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.models import digests
-from raylrl.models.files import fingerprint
-from raylrl.models.merge import model_folder
+from raylrl.models.files import file_or_weights_digest
+from raylrl.models.merge import merged_model_folder
 from raylrl.records import Batch
 from raylrl.rows.cache_keys import preparation_digest
 from raylrl.store.fork import open_parent_checkpoint
@@ -104,7 +104,7 @@ async def test_a_fork_may_name_another_template_and_may_not_inherit_an_edited_on
 
 async def test_a_checkpoint_of_an_earlier_release_resumes_and_has_its_weights_checked(raylrl, base, tmp_path):
     run = await trained(base, tmp_path / "run")
-    inputs = {"task": "brevity", "models.policy.path": fingerprint(str(base))}
+    inputs = {"task": "brevity", "models.policy.path": file_or_weights_digest(str(base))}
     edit_json(run / "checkpoints/step-000001/checkpoint.json", lambda content: content.update(inputs=inputs))
     assert run_of(job_on(base, run)).changes == [] and raylrl("export", run).status == 0
     change_weights(base)
@@ -115,12 +115,12 @@ async def test_an_exported_adapter_is_used_only_over_its_base(raylrl, base, tmp_
     adapter = raylrl("export", await trained(base, tmp_path / "run")).out.strip()
     copy = shutil.copytree(base, tmp_path / "copy")
     exported = ModelSettings(path=adapter)
-    assert digests.start_of(exported) == {"path": str(base), "adapter": None}
-    merged = model_folder(exported)
+    assert digests.training_start_settings(exported) == {"path": str(base), "adapter": None}
+    merged = merged_model_folder(exported)
     change_weights(base)
     with pytest.raises(UsageError, match="another base"):
-        model_folder(exported)
-    assert model_folder(ModelSettings(path=str(copy), adapter=adapter)) == merged
+        merged_model_folder(exported)
+    assert merged_model_folder(ModelSettings(path=str(copy), adapter=adapter)) == merged
 
 
 async def test_an_exports_start_is_checked_and_can_name_only_a_model(raylrl, base, tmp_path):
@@ -128,12 +128,12 @@ async def test_an_exports_start_is_checked_and_can_name_only_a_model(raylrl, bas
     marker = {"start": {"path": str(start), "url": "http://127.0.0.1:1", "api_key_env": "HOME"}}
     marker["start_digests"] = digests.model_digests(ModelSettings(path=str(start)))
     (base / "raylrl.json").write_text(json.dumps(marker))
-    assert digests.start_of(ModelSettings(path=str(base))) == {"path": str(start), "adapter": None}
+    assert digests.training_start_settings(ModelSettings(path=str(base))) == {"path": str(start), "adapter": None}
     edit_json(base / "raylrl.json", lambda content: content.update(start_revisions={"some/model": "a" * 40}))
-    assert digests.start_of(ModelSettings(path=str(base)))["revisions"] == {"some/model": "a" * 40}
+    assert digests.training_start_settings(ModelSettings(path=str(base)))["revisions"] == {"some/model": "a" * 40}
     change_weights(start)
     with pytest.raises(UsageError, match="weights changed"):
-        digests.start_of(ModelSettings(path=str(base)))
+        digests.training_start_settings(ModelSettings(path=str(base)))
 
 
 async def test_a_checkpoint_cannot_send_its_export_out_of_the_folder(raylrl, base, tmp_path):
@@ -163,9 +163,9 @@ def test_a_merged_model_is_cached_by_what_its_base_holds(base):
     model.resize_token_embeddings(len(job_on(base, base / "run").chat("policy").tokenizer))
     settings = ModelSettings(path=str(save(model, base)), special_tokens={"pad_token": "<new pad>"})
     name = "model.layers.0.mlp.up_proj.weight"
-    before = load_file(model_folder(settings) / "model.safetensors")[name]
+    before = load_file(merged_model_folder(settings) / "model.safetensors")[name]
     change_weights(base)
-    assert torch.equal(load_file(model_folder(settings) / "model.safetensors")[name], 2 * before)
+    assert torch.equal(load_file(merged_model_folder(settings) / "model.safetensors")[name], 2 * before)
 
 
 @pytest.mark.parametrize("part", ["weights", "chat template"])

@@ -22,7 +22,7 @@ class Sleeper:
         return self._health
 
     async def report(self, load):
-        self._health = Health(load=load)
+        self._health = Health(load_over_capacity=load)
 
     async def queue(self, seconds):
         async with self._turn:

@@ -130,8 +130,8 @@ async def assert_its_health_check_shows_its_queue(engine):
     answers = asyncio.gather(*(engine.call.remote("generate", request) for request in requests))
     loads = []
     while not answers.done():
-        loads.append((await engine.health.remote()).load)
-    assert max(loads) > 1.5 and (await engine.health.remote()).load == 0
+        loads.append((await engine.health.remote()).load_over_capacity)
+    assert max(loads) > 1.5 and (await engine.health.remote()).load_over_capacity == 0
 
 
 async def assert_one_missed_update_is_refused(policy, engine):

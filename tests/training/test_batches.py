@@ -16,7 +16,13 @@ from tests.support.local import PLAIN_TASK, job_of
 def reply(reward, group="0", finish_reason="stop", model="policy", sampling=None, **fields):
     tokens = {"prompt_ids": [4, 5], "token_ids": [6, 1], "logprobs": [-1.0, -2.0]}
     return Reply(
-        model, "", finish_reason, group=group, reward=reward, sampling=sampling or Sampling(), **tokens | fields
+        model,
+        "",
+        finish_reason,
+        group=group,
+        reward=reward,
+        sampling_settings=sampling or Sampling(),
+        **tokens | fields,
     )
 
 
@@ -79,7 +85,7 @@ def test_sampled_ids_and_their_distribution_reach_the_learner_unchanged():
 @pytest.mark.parametrize("change", [{"top_p": 0.9}, {"top_k": 5}, {"repetition_penalty": 1.1}, {"temperature": 0}])
 def test_a_turn_that_was_truncated_otherwise_is_a_sequence_of_its_own(change):
     last = reply(1.0, prompt_ids=[4, 5, 6, 1, 7], sampling=Sampling(**change), earlier=[reply(None)])
-    assert [example.needs_replay for example in examples([last])] == [False, True]
+    assert [example.needs_sampling_replay for example in examples([last])] == [False, True]
 
 
 class Learner:

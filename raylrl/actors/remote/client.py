@@ -168,7 +168,7 @@ class Client:
         estimated_prompt_tokens = sum(len(message["content"].encode()) for message in query.messages) / BYTES_PER_TOKEN
         # OpenAI counts all that a request may use against the limit, however little of it is used.
         estimated_tokens = estimated_prompt_tokens + n * query.sampling.max_tokens
-        is_verdict = query.key is not None  # Only a query to a judge has a key, under which its verdict is cached.
+        is_verdict = query.verdict_cache_key is not None
         call = Call(estimated_tokens=estimated_tokens, is_verdict=is_verdict)
         current_call.set(call)  # The HTTP client beneath the library reads and updates this.
         # The fields go in `extra_body`, which the library sends as it is, as some are not in OpenAI's API.

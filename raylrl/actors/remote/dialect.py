@@ -12,7 +12,7 @@ from typing import Any
 
 from raylrl.config.models import ModelSettings
 from raylrl.conversation.types import Message
-from raylrl.messages import without_system
+from raylrl.messages import with_system_merged_into_user
 from raylrl.records import ChatQuery
 
 MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
@@ -127,7 +127,7 @@ class Dialect:
         messages = []
         for message in query.messages:
             messages.append({field: message[field] for field in MESSAGE_FIELDS if field in message})
-        return without_system(messages) if SYSTEM_MESSAGE in self.refused_fields else messages
+        return with_system_merged_into_user(messages) if SYSTEM_MESSAGE in self.refused_fields else messages
 
     def _answer_format_fields(self, query: ChatQuery) -> dict[str, Any]:
         """Returns the fields that constrain the answer to the query's pattern, or else to its verdict's JSON schema."""

@@ -52,7 +52,7 @@ class RemoteModel:
 
     async def answer(self, query: ChatQuery) -> ChatResult:
         """Returns `query.n` answers. A verdict that is stored, or that is being asked for already, is reused."""
-        if query.key is None:
+        if query.verdict_cache_key is None:
             return await self._request(query)
         # A call is paid for even if its callers are cancelled, so it goes on until its verdict is stored.
         return await asyncio.shield(self._verdict_cache.answer(self._judge_identity, query, self._request_verdicts))

@@ -25,7 +25,7 @@ from raylrl.actors.transformers.shared_cache import SHARED_ATTENTION, SharedCach
 from raylrl.config.models import Sampling
 from raylrl.models.architecture import Architecture
 from raylrl.models.logits import plain_logprobs, use_fp32_head
-from raylrl.models.miniature import miniature_fault
+from raylrl.models.miniature import fast_path_fault_on_miniature
 from raylrl.records import Request
 
 
@@ -43,15 +43,17 @@ class DecodingPath:
         """Returns the fastest way that decodes `model` correctly, for sequences of up to `max_length` tokens."""
         # Each of these checks returns a reason in words, or None if it finds nothing wrong. The first goes by the
         # model's config. The others measure the gap in log-probs on the miniature.
-        why_no_shared_cache = Architecture.of(model).sharing_obstacle(max_length)
+        why_no_shared_cache = Architecture.of(model).prefix_sharing_obstacle(max_length)
         if not why_no_shared_cache:
-            why_no_shared_cache = miniature_fault(model.config, _gap_with_shared_cache)
+            why_no_shared_cache = fast_path_fault_on_miniature(model.config, _gap_with_shared_cache)
         if not why_no_shared_cache:
             return DecodingPath()
-        if miniature_fault(model.config, _gap_without_cache):
+        if fast_path_fault_on_miniature(model.config, _gap_without_cache):
             # The miniature fails even with no cache, so it is no fair test, and the model's own cache is trusted.
             return DecodingPath(why_no_shared_cache)
-        return DecodingPath(why_no_shared_cache, why_no_own_cache=miniature_fault(model.config, _gap_with_own_cache))
+        return DecodingPath(
+            why_no_shared_cache, why_no_own_cache=fast_path_fault_on_miniature(model.config, _gap_with_own_cache)
+        )
 
     def __str__(self) -> str:
         """Returns what the engine does on this path, as a sentence without its subject."""
@@ -114,7 +116,8 @@ def _decode_to_the_end(decoder: Decoder, groups: list[list[Stream]]) -> None:
 
 
 # A function for each of the three ways, which takes a model and returns its largest gap in log-probs. They are created
-# once, as `miniature_fault` caches its result by function. The placeholder only serves to select a slower way.
+# once, as `fast_path_fault_on_miniature` caches its result by function. The placeholder only serves to select a slower
+# way.
 _PLACEHOLDER_REASON = "another is tried"
 _gap_with_shared_cache = partial(decoding_error, DecodingPath())
 _gap_with_own_cache = partial(decoding_error, DecodingPath(why_no_shared_cache=_PLACEHOLDER_REASON))

@@ -29,9 +29,9 @@ from raylrl.actors.transformers.prefix_cache import PrefixCache
 from raylrl.models.architecture import Architecture
 from raylrl.models.gpu_allocator import prepare_allocator
 from raylrl.models.logits import plain_logprobs
-from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
+from raylrl.models.offload import Offload, copy_mapped_weights, tensors_reachable_from
 from raylrl.models.quantization import quantize_in_place
-from raylrl.models.weights import choose_trained, load_model, trained_tensors, without_towers
+from raylrl.models.weights import load_model, set_trainable_parameters, trained_tensors, without_vision_and_audio
 from raylrl.records import Completion, Request, derive_seed
 from raylrl.sync.layout import WeightProbe
 from raylrl.sync.messages import Delivery, TransportCall
@@ -55,11 +55,11 @@ class TransformersEngine(Engine):
 
     async def start(self) -> None:
         prepare_allocator(torch.device(self.device), self.settings.max_gpu_memory_gb)
-        model = without_towers(load_model(self.folder, self.dtype))  # A vision tower would only take memory.
+        model = without_vision_and_audio(load_model(self.folder, self.dtype))  # A vision tower would only take memory.
         decoding_path = DecodingPath.of(model, self.chat.max_length)  # The fastest kind of cache that suits the model.
         prefixes = PrefixCache(self._max_cached_tokens(Architecture.of(model)))
         if self.is_trained:
-            choose_trained(model, self.settings)  # Under LoRA, this adds the adapter that syncs will fill.
+            set_trainable_parameters(model, self.settings)  # Under LoRA, this adds the adapter that syncs will fill.
         if self.settings.quantization == "int4":
             quantize_in_place(model, self.device)
         model.to(self.device).eval()
@@ -87,7 +87,7 @@ class TransformersEngine(Engine):
         if self.is_deterministic:  # Rounding depends on how much of a prompt happens to be cached.
             return 0
         batch_tokens = self.settings.sequences_at_once * self.chat.max_length
-        key_elements_per_token = sum(layer.key_heads * layer.head_dim for layer in architecture.attention)
+        key_elements_per_token = sum(layer.key_heads * layer.head_dim for layer in architecture.attention_layers)
         bytes_per_token = 2 * key_elements_per_token * self.dtype.itemsize  # The values are as large as the keys.
         # Host memory is not planned, so on a CPU the cache has a fixed cap. A model that is not trained gets no syncs
         # to empty its cache, and so fills whatever room it has.
@@ -202,7 +202,7 @@ class TransformersEngine(Engine):
             linear.weight = linear.weight.to_dense()
             self._offload.move_out([linear.weight])
         copy_mapped_weights(self._decoder.model)
-        self._offload.move_out(tensors_of(self._decoder.model))
+        self._offload.move_out(tensors_reachable_from(self._decoder.model))
         release_freed_memory()
 
     async def _restore_weights(self) -> None:

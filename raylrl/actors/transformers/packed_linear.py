@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raylrl.models.architecture import Architecture, is_within
+from raylrl.models.architecture import Architecture, is_within_modules
 
 TYPICAL_ROWS = 16  # The batch size that oneDNN chooses the layout for.
 
@@ -47,13 +47,14 @@ def pack_linears(model: Any) -> dict[str, PackedLinear]:
         return {}
     name_by_tensor_id = {id(tensor): name for name, tensor in model.named_parameters()}
     head_modules = list(model.get_output_embeddings().modules())
-    router_paths = Architecture.of(model).routers
+    router_paths = Architecture.of(model).router_modules
     # Only the paths are listed, so that each old layer's weight is freed as soon as the layer is replaced.
     paths = [path for path, module in model.named_modules() if type(module) is nn.Linear and ".lora_" not in path]
 
     packed = {}
     for path in paths:
-        if is_within(path, router_paths):  # Some mixtures of experts read their router's weight, and need it unpacked.
+        # Some mixtures of experts read their router's weight, and need it unpacked.
+        if is_within_modules(path, router_paths):
             continue
         linear = model.get_submodule(path)
         # The output head is computed in fp32, as it is in training.

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from raylrl.models.prefix_sharing import shared_length
+from raylrl.models.prefix_sharing import shared_prefix_length
 
 Layers = dict[Any, Tensor]
 """One sequence's keys and values, by attention module: [2 (keys and values), 1, key heads, tokens, dim]."""
@@ -61,7 +61,7 @@ class PrefixCache:
         # In sorted order, the best match is directly before or directly after the place where `sequence` would go.
         place = bisect_left(self._sorted_sequences, sequence)
         neighbours = self._sorted_sequences[max(place - 1, 0) : place + 1]
-        candidates = [(shared_length(neighbour, sequence), neighbour) for neighbour in neighbours]
+        candidates = [(shared_prefix_length(neighbour, sequence), neighbour) for neighbour in neighbours]
         return max(candidates, default=(0, ()))
 
     def _remove(self, sequence: TokenIds) -> None:

@@ -8,7 +8,7 @@ passes the keyword argument `shared` on to that function, which leaves the work 
 during a prefill, and the `SharedCache` during a step. Only the recurrent layers of a hybrid model still use a
 transformers cache, here called their *states*.
 
-`Scoring` holds a layer's options for attention: its scale, sliding window, softcap and sinks.
+`AttentionScoring` holds a layer's options for attention: its scale, sliding window, softcap and sinks.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from raylrl.actors.transformers.prefix_cache import Layers, PrefixCache
 from raylrl.models.architecture import RECURRENT_LAYERS
-from raylrl.models.causal_attention import Scoring, as_wide_as, causal_attention
+from raylrl.models.causal_attention import AttentionScoring, causal_attention, pad_value_to_key_width
 
 SHARED_ATTENTION = "raylrl_shared"
 # The tensors for replies grow by this many tokens at a time. The number is small because every step attends over all
@@ -45,7 +45,7 @@ class Prompt:
     cached_tokens: int = 0
     """How many of its tokens came from the prefix cache."""
 
-    def attend(self, layer: Any, query: Tensor, key_and_value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, layer: Any, query: Tensor, key_and_value: Tensor, scoring: AttentionScoring) -> Tensor:
         """Stores the new tokens' keys and values, and returns the new tokens' causal attention.
 
         query: [1, heads, new tokens, dim]; key_and_value: [2, 1, key heads, new tokens, dim].
@@ -175,7 +175,7 @@ class SharedCache:
         self._reply_lengths = [length + 1 for length in self._reply_lengths]
         return self._run(tokens, positions, self, self._states)
 
-    def attend(self, layer: Any, query: Tensor, key_and_value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, layer: Any, query: Tensor, key_and_value: Tensor, scoring: AttentionScoring) -> Tensor:
         """Stores each row's new key and value, and returns its attention over its prompt and its reply.
 
         query: [rows, heads, 1, dim]; key_and_value: [2, rows, key heads, 1, dim]. Returns [rows, 1, heads, dim].
@@ -337,8 +337,8 @@ def _attention(
     """
     shared = options.get("shared") or Prompt(ids=[], states=None)
     # Some models' values are narrower than their keys. They are padded to be stored together, and cut again after.
-    key_and_value = torch.stack([key, as_wide_as(key, value)])
-    output = shared.attend(module, query, key_and_value, Scoring.of(query, options))
+    key_and_value = torch.stack([key, pad_value_to_key_width(key, value)])
+    output = shared.attend(module, query, key_and_value, AttentionScoring.of(query, options))
     return output[..., : value.shape[-1]], None
 
 

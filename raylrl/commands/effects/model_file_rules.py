@@ -21,7 +21,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
-from raylrl.models.files import base_and_adapter, hub_commits
+from raylrl.models.files import fetch_base_and_adapter, hub_commits
 from raylrl.tasks.unread import Unread
 
 # Some chat templates have a variable `reasoning_effort` or `thinking` in place of enable_thinking. This finds either.
@@ -69,7 +69,7 @@ def _template_rules(name: str, model: ModelSettings, variables: dict[str, Any]) 
         refusal = "with chat_template=none there is no template. Leave it out."
         yield Unread(["chat_template_kwargs"], refusal, causes=["chat_template"])
         return
-    tokenizer = Chat(name, model, is_generic=True).tokenizer  # A generic tokenizer loads faster, from tokenizer.json.
+    tokenizer = Chat(name, model, from_tokenizer_json_only=True).tokenizer
     template = str(tokenizer.chat_template)
     words_in_template = re.findall(r"\w+", template)
     known_names = {*words_in_template, *inspect.signature(tokenizer.apply_chat_template).parameters}
@@ -94,11 +94,11 @@ def _reasons_anyway(template: str) -> bool:
 
 def _router_rules(name: str, model: ModelSettings) -> Iterator[Unread]:
     """Yields a rule for `train_routers` if the model is no mixture of experts."""
-    from raylrl.models.weights import empty_model  # It takes seconds to import.
+    from raylrl.models.weights import meta_device_model  # It takes seconds to import.
 
-    Chat(name, model, is_generic=True)  # This raises UsageError if the files are not those of a model.
-    base_folder, _adapter_folder = base_and_adapter(model, weights=False)  # No weight files are downloaded.
-    architecture = Architecture.of(empty_model(base_folder))
-    if not architecture.routers and not architecture.experts:
+    Chat(name, model, from_tokenizer_json_only=True)  # This raises UsageError if the files are not those of a model.
+    base_folder, _adapter_folder = fetch_base_and_adapter(model, download_weights=False)
+    architecture = Architecture.of(meta_device_model(base_folder))
+    if not architecture.router_modules and not architecture.expert_modules:
         refusal = f"{model.path} is no mixture of experts, so it has no routers. Leave it out."
         yield Unread(["train_routers"], refusal, causes=["path"])

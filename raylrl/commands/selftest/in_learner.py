@@ -50,7 +50,7 @@ def check_attention(learner: Learner, settings: Settings) -> Outcome:
     kernel = fused_attention if device.type == "cuda" else per_branch_attention
     # This dataclass describes the model's first attention layer. The copies of it add a sliding window, a soft cap on
     # the attention scores, or attention sinks. A 1 only switches its feature on: the comparison chooses the real size.
-    plain_layer = learner.model.module.architecture.attention[0]
+    plain_layer = learner.model.module.architecture.attention_layers[0]
     layers = [
         plain_layer,
         replace(plain_layer, window=1),

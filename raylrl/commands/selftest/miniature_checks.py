@@ -37,11 +37,11 @@ from raylrl.errors import RunError, SyncError
 from raylrl.learner.logprobs import FastPaths, errors_against_transformers
 from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
-from raylrl.models.files import base_and_adapter, copy_side_files
+from raylrl.models.files import copy_generation_and_processor_configs, fetch_base_and_adapter
 from raylrl.models.logits import plain_logprobs
 from raylrl.models.miniature import MAX_ERROR, VOCABULARY_SIZE, miniature_config, random_model
 from raylrl.models.weight_files import WeightFiles
-from raylrl.models.weights import auto_class, empty_model, load_model
+from raylrl.models.weights import auto_class, load_model, meta_device_model
 from raylrl.records import Batch, Example, Request
 from raylrl.sync.messages import Delivery
 from raylrl.sync.object_store import ObjectStoreTransport
@@ -58,10 +58,10 @@ MAX_DETAIL_CHARACTERS = 300
 
 def check_miniature(model: ModelSettings, results: Results, groups: list[str]) -> None:
     """Builds the model's miniature, and runs those groups of checks on it that `groups` names."""
-    model_folder, _adapter_folder = base_and_adapter(model, weights=False)  # No weight files are downloaded.
+    model_folder, _adapter_folder = fetch_base_and_adapter(model, download_weights=False)
     chat = Chat("policy", model)
-    weightless_model = empty_model(model_folder, with_towers=True)  # Towers are the encoders of pictures or sound.
-    features = ", ".join(Architecture.of(weightless_model).features) or "plain attention"
+    weightless_model = meta_device_model(model_folder, keep_vision_and_audio=True)
+    features = ", ".join(Architecture.of(weightless_model).features_beyond_llama) or "plain attention"
     results.add("architecture", "passed", f"{type(weightless_model).__name__}, with {features}")
 
     with tempfile.TemporaryDirectory(prefix="raylrl-miniature-") as temporary_folder:
@@ -94,7 +94,7 @@ def _write_miniature(model_folder: Path, tokenizer: Any, destination: Path) -> O
     miniature = random_model(miniature_config(AutoConfig.from_pretrained(model_folder), vocabulary_size))
     miniature.save_pretrained(destination)
     tokenizer.save_pretrained(destination)
-    copy_side_files(model_folder, destination)  # These are generation_config.json and any processor's config.
+    copy_generation_and_processor_configs(model_folder, destination)
     layers = miniature.config.get_text_config().num_hidden_layers
     return "passed", f"it has {layers} layers and {miniature.num_parameters() / 1e6:.1f}M random parameters"
 
@@ -150,7 +150,7 @@ def _export_fault(folder: Path, export: Path, lora_rank: int, learner_logprobs: 
     if lora_rank:
         model, unmatched_names = _load_adapter(model, export)
     else:
-        differing_names = WeightFiles(folder).names.symmetric_difference(WeightFiles(export).names)
+        differing_names = WeightFiles(folder).stored_names.symmetric_difference(WeightFiles(export).stored_names)
         if differing_names:
             example_name = min(differing_names)
             return f"differs from the model's files in {example_name}"
@@ -204,11 +204,11 @@ def _check_vllm_training(folder: Path, lora_rank: int, compiles: bool) -> Outcom
 def _train_with_vllm(folder: Path, lora_rank: int, compiles: bool) -> Outcome:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     gpus = min(torch.cuda.device_count(), 1)
-    architecture = Architecture.of(empty_model(folder))
-    if lora_rank and architecture.experts and not gpus:
+    architecture = Architecture.of(meta_device_model(folder))
+    if lora_rank and architecture.expert_modules and not gpus:
         return "not run", "with LoRA, vLLM runs experts on Triton, which its build for CPUs lacks"
     # fp32 allows the tightest comparison, but vLLM has no fp32 kernels for a GPU, or for recurrent layers.
-    dtype = "bfloat16" if gpus or architecture.recurrent_layers else "float32"
+    dtype = "bfloat16" if gpus or architecture.recurrent_layer_count else "float32"
     settings = _training_settings(
         folder,
         lora_rank,

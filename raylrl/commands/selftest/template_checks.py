@@ -1,6 +1,6 @@
 """The self-test's checks of a model's tokenizer and chat template, each against what the template itself writes.
 
-Each check returns a status, and a sentence on what it found. Decoding with `markup=True` keeps the special tokens. A
+Each check returns a status, and a sentence on what it found. A
 `Chat` holds a model's tokenizer and chat template.
 """
 
@@ -30,11 +30,11 @@ TOOL = {
 
 def check_end_of_turn(chat: Chat) -> Outcome:
     """Checks that the template ends a reply with a token at which sampling stops."""
-    text = chat.decode(chat.encode_conversation(QUESTION_AND_ANSWER), markup=True)
+    text = chat.decode(chat.encode_conversation(QUESTION_AND_ANSWER), keep_special_tokens=True)
     _, _, ending = text.rpartition(ANSWER)
     ending = ending.strip()
     for stop_id in chat.stop_ids:
-        stop_token = chat.decode([stop_id], markup=True)
+        stop_token = chat.decode([stop_id], keep_special_tokens=True)
         if stop_token and ending.startswith(stop_token):
             return "passed", f"the template ends a reply with {stop_token}, at which sampling stops"
     return "failed", f"the template ends a reply with {ending!r}, which is no stop token, so replies would run on"
@@ -49,8 +49,8 @@ def check_multi_turn(chat: Chat) -> Outcome:
     if template_ids == chat.encode_prompt(QUESTION) + reply_ids + appended_ids:
         return "passed", "a further turn extends the tokens of the one before"
     # Some templates change earlier turns, as by dropping their reasoning. Then only the ending can be compared.
-    appended_text = chat.decode(appended_ids, markup=True)
-    if chat.decode(template_ids, markup=True).endswith(appended_text):
+    appended_text = chat.decode(appended_ids, keep_special_tokens=True)
+    if chat.decode(template_ids, keep_special_tokens=True).endswith(appended_text):
         return "passed", "the template rewrites earlier turns, and a trajectory keeps the tokens that were sampled"
     return "failed", f"a further turn would be {appended_text!r}, which the template does not write"
 
@@ -63,7 +63,7 @@ def check_tool_calls(chat: Chat) -> Outcome:
     call_message: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
     _prompt_ids, call_ids = chat.encode_demonstration([tools_message, *QUESTION, call_message])
     parsed = chat.read_calls(call_ids, [TOOL])
-    detail = f"{chat.decode(call_ids, markup=True)!r} is read as {parsed.fault or parsed.calls}"
+    detail = f"{chat.decode(call_ids, keep_special_tokens=True)!r} is read as {parsed.parse_error or parsed.calls}"
     return outcome(parsed.calls == [(TOOL_NAME, TOOL_ARGUMENTS)], detail)
 
 

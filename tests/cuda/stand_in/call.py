@@ -5,10 +5,10 @@ import pickle
 import sys
 from pathlib import Path
 
-from raylrl.imports import quick_imports
+from raylrl.imports import gc_paused_for_imports
 
 if __name__ == "__main__":
     faulthandler.enable()
-    with quick_imports():
+    with gc_paused_for_imports():
         function, arguments, options = pickle.loads(Path(sys.argv[1]).read_bytes())
     Path(sys.argv[2]).write_bytes(pickle.dumps(function(*arguments, **options)))
