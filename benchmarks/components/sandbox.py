@@ -16,7 +16,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from raylrl.actors.sandbox import ENVIRONMENT, SandboxService
+from raylrl.actors.sandbox import PROGRAM_ENVIRONMENT, SandboxService
 from raylrl.config.settings import Settings
 from raylrl.tasks.text2chart.task import SYNTHETIC_ROWS
 
@@ -36,7 +36,7 @@ async def draw_in_new_python(code, files):
             Path(folder, name).write_bytes(content)
         code = code.replace("plt.show()", "plt.savefig('chart.png')")
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-c", code, cwd=folder, env=os.environ | ENVIRONMENT
+            sys.executable, "-c", code, cwd=folder, env=os.environ | PROGRAM_ENVIRONMENT
         )
         status = await process.wait()
         return status == 0 and Path(folder, "chart.png").exists()

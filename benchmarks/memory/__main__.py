@@ -126,7 +126,7 @@ async def use_engine(job, tokens):
     from raylrl.actors.transformers.engine import TransformersEngine
 
     engine = TransformersEngine("policy", job.settings, is_trained=True)
-    engine.threads = 1
+    engine.cpu_threads = 1
     await engine.start()
     engine._serving.set()  # An engine serves only once it has verified its weights, and here it has no learner.
 

@@ -21,11 +21,11 @@ _MALLOC_TUNABLES = (
     "tcache_count=0",
     "mxfast=0",
 )
-KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{tunable}" for tunable in _MALLOC_TUNABLES)}
+ENV_VARS_TO_KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{tunable}" for tunable in _MALLOC_TUNABLES)}
 """The environment in which to start a process that computes on CPUs, so that these settings apply to it."""
 
 
-def thread_count(settings: Settings, model_name: str, process_count: int) -> int:
+def cpu_threads_per_process(settings: Settings, model_name: str, process_count: int) -> int:
     """Returns how many CPU threads one of a model's processes should use.
 
     The model's share of the node's cores is divided among `process_count` processes, which are either its inference

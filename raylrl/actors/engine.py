@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 from transformers import AutoConfig
 
-from raylrl.actors.cpu import thread_count
-from raylrl.actors.sleep import Sleeping
+from raylrl.actors.cpu import cpu_threads_per_process
+from raylrl.actors.sleep import SleepableService
 from raylrl.actors.stop_strings import StopStrings
 from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
@@ -34,7 +34,7 @@ from raylrl.models.weights import (
     trained_shapes,
 )
 from raylrl.records import Completion, Health, Request
-from raylrl.sync.layout import MAX_MEAN_GAP, WeightLayout, WeightProbe, some_of
+from raylrl.sync.layout import MAX_LOGPROB_GAP_BY_DTYPE, WeightLayout, WeightProbe, list_first_few
 from raylrl.sync.messages import Delivery, TransportCall
 from raylrl.sync.routes import LocalTransports
 from raylrl.sync.transport import NamedTensors
@@ -46,7 +46,7 @@ POLL_S = 0.02
 UNKNOWN_TOKEN_LOGPROB = -30.0
 
 
-class Engine(Sleeping):
+class Engine(SleepableService):
     """What every engine does alike.
 
     To add an engine, implement the abstract methods here and in the base class. Then register:
@@ -74,17 +74,17 @@ class Engine(Sleeping):
         self.chat = Chat(name, self.settings)
         """The model's tokenizer, stop tokens and context length."""
         process_count = self.settings.min_replicas * self.settings.tensor_parallel
-        self.threads = thread_count(settings, name, process_count)
+        self.cpu_threads = cpu_threads_per_process(settings, name, process_count)
         """How many CPU threads the engine computes with."""
         self.version = 0
         """The version of the present weights, which is the number of RL steps that they have been trained for."""
         self.lora_config: Any = None
-        """Under LoRA, the PEFT config of the adapter that `_load` gets."""
-        self.tied_names: dict[str, str] = {}
+        """Under LoRA, the PEFT config of the adapter that `_load_weights` gets."""
+        self.sync_name_by_tied_name: dict[str, str] = {}
         """For a tensor that has two names, such as a tied head, maps its other name to the name in a sync."""
         self.transports = LocalTransports()
         """This process's instance of each transport."""
-        self._expected: Shapes = {}  # The shape of each tensor that a sync must bring, by name.
+        self._trained_shapes: Shapes = {}  # The shape of each tensor that a sync must bring, by name.
         self._serving = asyncio.Event()  # Cleared from the start of a sync until the weights are verified.
         self._requests_running = 0
         if is_trained:
@@ -107,8 +107,8 @@ class Engine(Sleeping):
         model = meta_device_model(self.folder)  # It has the model's structure, and no weights.
         # This freezes what is not trained, and adds any LoRA adapter.
         self.lora_config = set_trainable_parameters(model, self.settings)
-        self._expected = trained_shapes(model)
-        self.tied_names = tied_tensor_aliases(model)
+        self._trained_shapes = trained_shapes(model)
+        self.sync_name_by_tied_name = tied_tensor_aliases(model)
 
     # Requests
 
@@ -118,9 +118,9 @@ class Engine(Sleeping):
         if not request.stop:
             return completions
         stop_strings = StopStrings(request.stop, self.chat.decode)
-        return [stop_strings.cut(completion) for completion in completions]
+        return [stop_strings.cut_after_first(completion) for completion in completions]
 
-    async def read(self, ids: list[int]) -> list[float]:
+    async def prompt_logprobs(self, ids: list[int]) -> list[float]:
         """Returns the log-prob of each token of `ids` after the first. It waits as `generate` does.
 
         The ids may have been sampled by another model with the same tokenizer, whose embedding is padded to a larger
@@ -176,13 +176,13 @@ class Engine(Sleeping):
     async def begin_sync(self, layout: WeightLayout) -> None:
         """Holds back new requests until `verify` passes, and raises unless `layout` lists the trained tensors."""
         self._serving.clear()
-        layout.check_covers(self._expected)
+        layout.check_matches(self._trained_shapes)
 
     async def receive(self, version: int, delivery: Delivery) -> None:
         """Loads new weights from the transport that `delivery` names. Requests in flight keep their caches."""
         self._check_awake("load weights", only_weights=True)
         tensors = await self.transports.fetch(delivery)  # None means that each process must receive them by itself.
-        await self._load(version, delivery if tensors is None else tensors)
+        await self._load_weights(version, delivery if tensors is None else tensors)
         self.version = version
 
     async def verify(self, expected: WeightProbe, max_gap: float | None) -> float:
@@ -195,11 +195,11 @@ class Engine(Sleeping):
         self._check_awake("verify its weights")
         stale_names = await self._stale_tensors(expected)
         if stale_names:
-            raise SyncError(f"it does not hold the learner's {some_of(stale_names)}")
+            raise SyncError(f"it does not hold the learner's {list_first_few(stale_names)}")
 
         logprob_pairs = zip(await self.logprobs(expected.ids), expected.logprobs, strict=True)
         gap = fmean(abs(engine_logprob - learner_logprob) for engine_logprob, learner_logprob in logprob_pairs)
-        max_gap = max_gap or MAX_MEAN_GAP[str(self.dtype).removeprefix("torch.")]
+        max_gap = max_gap or MAX_LOGPROB_GAP_BY_DTYPE[str(self.dtype).removeprefix("torch.")]
         if not gap <= max_gap:  # Unlike `gap > max_gap`, this also catches a gap of NaN.
             raise SyncError(
                 f"its log-probs differ from the learner's by {gap:.3g} on average, and sync.max_gap is {max_gap:g}"
@@ -251,7 +251,7 @@ class Engine(Sleeping):
         """
 
     @abstractmethod
-    async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
+    async def _load_weights(self, version: int, weights: NamedTensors | Delivery) -> None:
         """Loads new weights by name: under LoRA, only the adapter's.
 
         If `weights` is a `Delivery`, each process reads the tensors from its own `LocalTransports.receive`.

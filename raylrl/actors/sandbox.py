@@ -15,13 +15,12 @@ import subprocess
 import sys
 from contextlib import nullcontext
 
-from raylrl.config.section import Pooled
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, SandboxFailure, UsageError
 from raylrl.imports import require_extra
 from raylrl.models.files import cache_folder
 from raylrl.records import Execution
-from raylrl.sandbox.protocol import SANDBOX_MODULES, Answer, Program
+from raylrl.sandbox.protocol import SANDBOX_MODULES, ExecutionOrErrorText, Program
 
 ProgramSource = tuple[str, dict[str, bytes]]
 """A program's code, and the contents of the files that it finds in its folder, by name."""
@@ -37,7 +36,7 @@ LAUNCH = (
 TRIAL_PROGRAM = "import matplotlib.pyplot as plt; plt.plot([0, 1])"
 NO_ANSWER_CAUSE = "its process gave no answer"
 # The parent gets only these variables and `INHERITED_VARIABLES`, so that no program can read the user's credentials.
-ENVIRONMENT = {
+PROGRAM_ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "MPLBACKEND": "Agg",
     "PYTHONHASHSEED": "0",
@@ -120,7 +119,7 @@ class SandboxService:
 
     def _launch_parent(self) -> None:
         self._control, end_for_parent = socket.socketpair()
-        environment = dict(ENVIRONMENT)
+        environment = dict(PROGRAM_ENVIRONMENT)
         for name in INHERITED_VARIABLES:
             if name in os.environ:
                 environment[name] = os.environ[name]
@@ -138,7 +137,7 @@ class SandboxService:
                 start_new_session=True,  # Ctrl-C must reach only the driver, which then ends its actors in order.
             )
 
-    async def _send_programs(self, programs: list[ProgramSource]) -> list[Answer | None]:
+    async def _send_programs(self, programs: list[ProgramSource]) -> list[ExecutionOrErrorText | None]:
         """Has the parent run one program, or two at once that each get one end of a pair of sockets."""
         timeout_s = self._settings.timeout_s
         if len(programs) == 1:
@@ -155,16 +154,22 @@ class SandboxService:
 
     async def _send_program(
         self, code: str, files: dict[str, bytes], timeout_s: float, link: socket.socket | None = None
-    ) -> Answer | None:
+    ) -> ExecutionOrErrorText | None:
         """Has the parent run a program. Returns its `Execution`, a text on why it could not run, or None.
 
         None means that the parent has died or hung. `link` is the program's socket to another program. Our copy of it
         is closed once it has been passed on, so that the other program sees the socket close when this program ends.
         """
         parent = self._parent
-        # The settings that place and replicate this service do not concern the program. The timeout is an argument.
-        service_settings = {*Pooled.model_fields, "concurrency"}
-        limits = self._settings.model_dump(exclude={*service_settings, "timeout_s"})
+        program = Program(
+            code,
+            files,
+            timeout_s,
+            max_memory_mb=self._settings.memory_mb,
+            max_output_kb=self._settings.output_kb,
+            max_written_mb=self._settings.files_mb,
+            max_extra_processes=self._settings.processes,
+        )
         our_end, end_for_parent = socket.socketpair()
         reader, writer = await asyncio.open_connection(sock=our_end)
         try:
@@ -173,9 +178,9 @@ class SandboxService:
                 if link:
                     descriptors.append(link.fileno())
                 socket.send_fds(self._control, [b"."], descriptors)  # Descriptors travel only with at least one byte.
-            writer.write(pickle.dumps(Program(code, files, timeout_s, **limits)))
+            writer.write(pickle.dumps(program))
             async with asyncio.timeout(timeout_s + EXTRA_TIME_S):
-                answer: Answer = pickle.loads(await reader.read())
+                answer: ExecutionOrErrorText = pickle.loads(await reader.read())
             return answer
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             has_parent_exited = parent.poll() is not None

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoModel
 
-from raylrl.actors.cpu import release_freed_memory, thread_count
+from raylrl.actors.cpu import cpu_threads_per_process, release_freed_memory
 from raylrl.actors.model_thread import ModelThread
-from raylrl.actors.sleep import Sleeping
+from raylrl.actors.sleep import SleepableService
 from raylrl.config.settings import Settings
 from raylrl.conversation.types import Message
 from raylrl.errors import PromptTooLong, UsageError
@@ -32,7 +32,7 @@ from raylrl.models.weights import compute_dtype
 from raylrl.records import BertScore
 
 T = TypeVar("T")
-TEXTS_PER_PASS = 32
+MAX_TEXTS_PER_FORWARD_PASS = 32
 
 
 class TokenVectors(NamedTuple):
@@ -44,13 +44,13 @@ class TokenVectors(NamedTuple):
     """[tokens]: false for special tokens, such as CLS and SEP."""
 
 
-class ScorerService(Sleeping):
+class ScorerService(SleepableService):
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__()
         self._name = name
         self._settings = settings.models[name]
         self._device = torch.device("cuda" if self._settings.gpus else "cpu")
-        self._torch_threads = thread_count(settings, name, process_count=self._settings.min_replicas)
+        self._torch_threads = cpu_threads_per_process(settings, name, process_count=self._settings.min_replicas)
 
     async def start(self) -> None:
         """Loads the model, downloading it first if need be."""
@@ -127,8 +127,10 @@ class ScorerService(Sleeping):
     def _padded_batches(self, sequences: list[list[int]]) -> list[dict[str, Tensor]]:
         """Returns the model's padded inputs for each forward pass over `sequences`."""
         batches = []
-        for start in range(0, len(sequences), TEXTS_PER_PASS):
-            batches.append(self._tokenization.padded(sequences[start : start + TEXTS_PER_PASS], self._device))
+        for start in range(0, len(sequences), MAX_TEXTS_PER_FORWARD_PASS):
+            batches.append(
+                self._tokenization.padded(sequences[start : start + MAX_TEXTS_PER_FORWARD_PASS], self._device)
+            )
         return batches
 
     def _compute_scores(self, texts: list[str | list[Message]]) -> list[float]:

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from raylrl.errors import RunError
 
 
-class Sleeping(ABC):
+class SleepableService(ABC):
     """The base class of a service that can sleep.
 
     It wakes in two steps, restoring first its weights and then its KV cache. Between the two steps, the GPU still has

@@ -21,7 +21,7 @@ class StopStrings:
     decode: Callable[[list[int]], str]
     """Turns token ids into text."""
 
-    def are_reached(self, ids: list[int]) -> bool:
+    def appear_at_end_of(self, ids: list[int]) -> bool:
         """Returns whether the last tokens of `ids`, the completion so far, contain a stop string.
 
         Call this after every sampled token. To be quick, it looks only at the end of the completion.
@@ -36,7 +36,7 @@ class StopStrings:
         # The tail may begin in the middle of a character, and so decode to text that the completion does not have.
         return self._text_has_stop_string(ids)
 
-    def cut(self, completion: Completion) -> Completion:
+    def cut_after_first(self, completion: Completion) -> Completion:
         """Returns the completion without any tokens that follow a stop string.
 
         The inference engine may have sampled past the string. For example, vLLM ignores stop strings until a

@@ -38,7 +38,9 @@ def set_vllm_environment(engine: Engine) -> None:
         if engine.takes_turns:  # The weights sleep in pinned host memory, whose sizes torch would otherwise round up.
             os.environ.setdefault("PYTORCH_ALLOC_CONF", EXACT_PINNED_SIZES_OPTION)
     else:
-        os.environ["OMP_NUM_THREADS"] = str(engine.threads)  # raylrl divides the cores, so this overrides the user's.
+        os.environ["OMP_NUM_THREADS"] = str(
+            engine.cpu_threads
+        )  # raylrl divides the cores, so this overrides the user's.
         # With the thread count set, vLLM need not bind its threads to cores, nor start a further process to do that.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")

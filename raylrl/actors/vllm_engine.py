@@ -31,7 +31,7 @@ from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.overrides import merge
 from raylrl.errors import ModelFailure, RunError, SyncError, UsageError
 from raylrl.records import SAMPLER_LOGPROBS, Completion, Request, TokenSequence
-from raylrl.sync.layout import Checksums, WeightProbe, some_of
+from raylrl.sync.layout import Checksums, WeightProbe, list_first_few
 from raylrl.sync.messages import Delivery, TransportCall
 from raylrl.sync.routes import choose_transport
 from raylrl.sync.tensors import checksum
@@ -118,7 +118,7 @@ class VllmEngine(Engine):
             # vLLM wants a function that makes each logger.
             self._llm = AsyncLLM.from_engine_args(arguments, stat_loggers=[lambda *_: self._load_logger])
         except Exception as error:
-            cause = self._error_log.cause() or f"{type(error).__name__}: {error}"
+            cause = self._error_log.startup_error() or f"{type(error).__name__}: {error}"
             raise RunError(f"vLLM cannot start models.{name}, on {socket.gethostname()}. {cause}") from None
 
     async def _ping(self) -> None:
@@ -244,10 +244,10 @@ class VllmEngine(Engine):
 
     async def run_transport(self, call: TransportCall) -> list[Any]:
         # `collective_rpc` passes only plain values, so the call is taken apart, and each worker rebuilds it.
-        call_parts = (call.transport, call.method, call.arguments, call.keywords)
+        call_parts = (call.transport_name, call.method, call.arguments, call.keywords)
         return list(await self._llm.collective_rpc("raylrl_run_transport", args=call_parts))
 
-    async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
+    async def _load_weights(self, version: int, weights: NamedTensors | Delivery) -> None:
         self._update_number += 1
         if self.lora_config:
             assert not isinstance(weights, Delivery), "an adapter's transport must fetch it into the actor"
@@ -256,13 +256,18 @@ class VllmEngine(Engine):
 
         await self._llm.pause_generation(mode="keep", clear_cache=False)  # Requests in flight keep their caches.
         if isinstance(weights, Delivery):  # It only describes the weights. Each worker receives them by itself.
-            delivery_parts = (weights.transport, weights.layout.dtype, weights.layout.buckets, weights.ticket)
-            await self._llm.collective_rpc("raylrl_receive", args=delivery_parts)
+            delivery_parts = (
+                weights.transport_name,
+                weights.layout.dtype,
+                weights.layout.shapes_by_bucket,
+                weights.weights_handle,
+            )
+            await self._llm.collective_rpc("raylrl_receive_weights", args=delivery_parts)
         else:  # The tensors are in this process, and reach vLLM's processes through a file.
             with tempfile.TemporaryDirectory(prefix="raylrl-weights-") as folder:
                 file = Path(folder) / "model.safetensors"
                 names_in_order = _save_tensors(weights, file)
-                await self._llm.collective_rpc("raylrl_load", args=(str(file), names_in_order))
+                await self._llm.collective_rpc("raylrl_load_weights_from_file", args=(str(file), names_in_order))
         await self._llm.update_weight_version(str(version))
         if self._awake.is_set():  # Otherwise vLLM has no cache yet, and resumes by itself when it gets one.
             await self._llm.resume_generation()
@@ -281,10 +286,10 @@ class VllmEngine(Engine):
             _save_tensors(adapter.items(), Path(folder) / "adapter_model.safetensors")
             self._adapter_by_update[adapter_id] = LoRARequest(f"load-{adapter_id}", adapter_id, folder)
             await self._llm.add_lora(self._adapter_by_update[adapter_id])
-        unapplied_by_worker = await self._llm.collective_rpc("raylrl_unapplied_adapters", args=(adapter_id,))
+        unapplied_by_worker = await self._llm.collective_rpc("raylrl_unapplied_adapter_modules", args=(adapter_id,))
         unapplied_modules = unapplied_by_worker[0]  # Every worker has a shard of the same layers.
         if unapplied_modules:
-            raise SyncError(f"vLLM would not apply the adapter on {some_of(unapplied_modules)}")
+            raise SyncError(f"vLLM would not apply the adapter on {list_first_few(unapplied_modules)}")
         self._learner_checksums = {name: checksum(tensor) for name, tensor in adapter.items()}
 
     async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
@@ -317,7 +322,9 @@ class VllmEngine(Engine):
             if value != previous_learner_checksums.get(name):
                 changed_in_learner.add(_name_suffix(name))
         # The learner sends a tied tensor under one of its names, and vLLM may hold it under the other.
-        aliases = [alias for alias, name in self.tied_names.items() if _name_suffix(name) in changed_in_learner]
+        aliases = [
+            alias for alias, name in self.sync_name_by_tied_name.items() if _name_suffix(name) in changed_in_learner
+        ]
         changed_in_learner.update(_name_suffix(alias) for alias in aliases)
 
         stale_names = []

@@ -48,7 +48,7 @@ class ErrorLog:
         config_file.write_text(json.dumps(logging_config))
         os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(config_file))
 
-    def cause(self) -> str | None:
+    def startup_error(self) -> str | None:
         """Returns the exception of the first process that failed to start, or None if none is logged.
 
         Any later failures are only consequences of the first.

@@ -37,7 +37,7 @@ class WorkerExtension:
     def raylrl_limit_memory(self: Any, max_gb: float) -> None:
         limit_gpu_memory(self.device, max_gb)
 
-    def raylrl_unapplied_adapters(self: Any, adapter_id: int) -> list[str]:
+    def raylrl_unapplied_adapter_modules(self: Any, adapter_id: int) -> list[str]:
         """Returns the adapter's modules that vLLM has no layer for. vLLM would sample without them, and say nothing."""
         # This private object holds both the loaded adapters, and the model's layers that can take an adapter.
         manager = self.model_runner.lora_manager._adapter_manager
@@ -49,16 +49,16 @@ class WorkerExtension:
         call = TransportCall(transport, method, tuple(arguments), keywords)
         return TRANSPORTS_OF_PROCESS.run(call, _engine_process(self))
 
-    def raylrl_receive(self: Any, transport: str, dtype: str, buckets: list[Any], ticket: Any) -> None:
+    def raylrl_receive_weights(self: Any, transport: str, dtype: str, buckets: list[Any], weights_handle: Any) -> None:
         """Loads the weights that a transport brings to this process.
 
         The arguments are the parts of a `Delivery`. `buckets` lists the tensors in the groups in which they are sent,
-        and `ticket` is whatever the transport needs to find them.
+        and `weights_handle` is whatever the transport needs to find them.
         """
-        delivery = Delivery(transport, WeightLayout(dtype, buckets), ticket)
+        delivery = Delivery(transport, WeightLayout(dtype, buckets), weights_handle)
         _reload(self, TRANSPORTS_OF_PROCESS.receive(delivery, _engine_process(self)))
 
-    def raylrl_load(self: Any, file: str, names_in_order: list[str]) -> None:
+    def raylrl_load_weights_from_file(self: Any, file: str, names_in_order: list[str]) -> None:
         """Loads the weights from a safetensors file. Each tensor is freed as soon as vLLM has copied it."""
         tensors = load_file(file)
         _reload(self, ((name, tensors.pop(name)) for name in names_in_order))

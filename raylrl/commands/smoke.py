@@ -21,7 +21,7 @@ from raylrl.data.items import Item
 from raylrl.errors import RunError
 from raylrl.records import Batch, Example, Request
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.sync.layout import MAX_MEAN_GAP
+from raylrl.sync.layout import MAX_LOGPROB_GAP_BY_DTYPE
 from raylrl.sync.weight_sync import PROBE_TEXT
 from raylrl.tasks.job import Job
 from raylrl.training.batches import with_token_advantages
@@ -143,7 +143,7 @@ async def parity(policy: Policy) -> float:
             differences += np.abs(np.subtract(learner_logprobs, completion.logprobs)).tolist()
 
         gap = fmean(differences)
-        limit = job.settings.sync.max_gap or MAX_MEAN_GAP[policy.sync.layout.dtype]
+        limit = job.settings.sync.max_gap or MAX_LOGPROB_GAP_BY_DTYPE[policy.sync.layout.dtype]
         if math.isnan(gap) or gap > limit:
             raise RunError(
                 f"Engine {index} of {policy.name} samples with log-probs {gap:.3g} from the learner's; "

@@ -11,7 +11,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from raylrl.actors.cpu import KEEP_FREED_MEMORY
+from raylrl.actors.cpu import ENV_VARS_TO_KEEP_FREED_MEMORY
 from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.replica import SharedGpu
 from raylrl.cluster.resources import learner_resources
@@ -70,7 +70,7 @@ class LearnerJob:
         backend = None  # Ray Train then chooses NCCL if the workers reserve GPUs, and otherwise gloo.
         environment: dict[str, str] = {}
         if not uses_gpus:
-            environment = KEEP_FREED_MEMORY  # These variables make malloc reuse freed memory, and not give it back.
+            environment = ENV_VARS_TO_KEEP_FREED_MEMORY
         elif self.shared_gpus:
             # These workers use GPUs without reserving any, so Ray would hide all GPUs from them, and choose gloo.
             environment = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}

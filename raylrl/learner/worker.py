@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from ray._private.utils import estimate_available_memory
 
-from raylrl.actors.cpu import release_freed_memory, thread_count
+from raylrl.actors.cpu import cpu_threads_per_process, release_freed_memory
 from raylrl.cluster.replica import SharedGpu, reserved_gpu
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, StorageError
@@ -37,11 +37,11 @@ from raylrl.models.merge import merged_model_folder
 from raylrl.models.offload import Offload, tensors_reachable_from
 from raylrl.records import ForwardOutput
 from raylrl.store.checkpoints import SavedModel
-from raylrl.sync.channel import keep_nccl_log
+from raylrl.sync.channel import write_nccl_log_to
 from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe
 from raylrl.sync.messages import TransportCall
 from raylrl.sync.routes import LocalTransports
-from raylrl.sync.tensors import checksum, flatten
+from raylrl.sync.tensors import checksum, pack_bucket
 from raylrl.sync.transport import LearnerProcess
 from raylrl.tasks.user_code import UserFunction
 
@@ -165,22 +165,22 @@ class Learner(_CommonCommands):
 
     def weight_layout(self) -> WeightLayout:
         """Returns the names and shapes of the trained tensors, sorted into buckets."""
-        return WeightLayout.of(self.model.trained_shapes, self.model.dtype, self._bucket_bytes)
+        return WeightLayout.from_shapes(self.model.trained_shapes, self.model.dtype, self._bucket_bytes)
 
     def run_transport(self, call: TransportCall) -> Any:
         """Runs a method of a weight transport's sending side in this worker, and returns its result."""
         worker = LearnerProcess(dist.get_rank(), self.model.device, self.shared_gpu, gather_buckets=self.gather_buckets)
         return self.transports.run(call, worker)
 
-    def gather_buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]:
-        """Yields each bucket as one flat tensor, or yields nothing if `are_wanted` is false.
+    def gather_buckets(self, layout: WeightLayout, *, this_worker_sends: bool) -> Iterator[torch.Tensor]:
+        """Yields each bucket as one flat tensor, or yields nothing if `this_worker_sends` is false.
 
         Even a rank that wants no buckets must run this iterator to its end, as all ranks gather each bucket together.
         """
-        for bucket in layout.buckets:
+        for bucket in layout.shapes_by_bucket:
             names = [name for name, _shape in bucket]
             with self.model.gathered(names) as tensors:
-                flat_bucket = flatten(tensors, layout.dtype) if are_wanted else None
+                flat_bucket = pack_bucket(tensors, layout.dtype) if this_worker_sends else None
             if flat_bucket is not None:  # It is yielded only after the gathered tensors have been freed.
                 yield flat_bucket
 
@@ -191,7 +191,7 @@ class Learner(_CommonCommands):
     def checksums(self) -> Checksums:
         """Returns a checksum of each trained tensor on rank 0. The other ranks help to gather, and return none."""
         checksums: Checksums = {}
-        for bucket in self.weight_layout().buckets:
+        for bucket in self.weight_layout().shapes_by_bucket:
             names = [name for name, _shape in bucket]
             with self.model.gathered(names) as tensors:
                 if dist.get_rank() == 0:
@@ -243,7 +243,7 @@ def serve(
     device = _device_of(assigned_gpu)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        keep_nccl_log(Path(ray_context.get_temp_dir(), ray_context.get_session_name(), "logs"))
+        write_nccl_log_to(Path(ray_context.get_temp_dir(), ray_context.get_session_name(), "logs"))
 
     if stop_ids is None:
         learner = _result_or_error(partial(RewardLearner, name, settings, device))
@@ -270,7 +270,7 @@ def _configure_torch(name: str, settings: Settings) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this set.
         torch.use_deterministic_algorithms(True)
     workers_on_this_node = ray.train.get_context().get_local_world_size()
-    torch.set_num_threads(thread_count(settings, name, workers_on_this_node))
+    torch.set_num_threads(cpu_threads_per_process(settings, name, workers_on_this_node))
     torch.manual_seed(settings.seed)  # New adapters and heads then start alike on every rank.
 
 

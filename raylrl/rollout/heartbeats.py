@@ -165,7 +165,7 @@ class Heartbeats:
         That actor counts them, and not the workers, since a call is billed even if the worker that made it has died.
         """
         with suppress(RunError):
-            tokens = await client.stub(timeout_key="health_s").take_tokens()
+            tokens = await client.stub(timeout_key="health_s").pop_tokens_used()
             self._judge_tokens += tokens
 
 

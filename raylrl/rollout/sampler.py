@@ -129,7 +129,7 @@ class Sampler:
                 # An engine needs room for one new token, even when it only computes the log-probs of a prompt.
                 self.chat.check_fits(len(scored_ids), max_tokens=1, alias=self.name)
                 engine: Engine = self.episode.service(self._target, load=len(scored_ids), is_sticky=True)
-                scored_logprobs = await engine.read(scored_ids)
+                scored_logprobs = await engine.prompt_logprobs(scored_ids)
             turn_logprobs = scored_logprobs[len(prompt_ids) - 1 : len(turn_ids) - 1]
             reply_logprobs = turn_logprobs + reply_logprobs
         return reply_logprobs

@@ -62,7 +62,7 @@ class Confinement:
         self._readable_paths = _readable_paths()
         self._call_filter = _system_call_filter()
 
-    def apply(self, folder: Path) -> int:
+    def confine_this_process(self, folder: Path) -> int:
         """Confines this process for good, so that it can write only in `folder`.
 
         Returns seccomp's listener: the descriptor on which the process's gated calls wait for an answer.

@@ -25,7 +25,7 @@ IMAGES_PER_FIGURE = 2  # The whole figure, and the bare one.
 BYTES_PER_PIXEL = 4  # Red, green, blue and alpha.
 # Each figure is sent as this header, which has the seal, the width and the height, and then its two images.
 HEADER = struct.Struct(f"<{SEAL_BYTES}sHH")
-MAX_BYTES = MAX_FIGURES * (HEADER.size + IMAGES_PER_FIGURE * BYTES_PER_PIXEL * MAX_SIDE_PIXELS**2)
+MAX_PIXEL_STREAM_BYTES = MAX_FIGURES * (HEADER.size + IMAGES_PER_FIGURE * BYTES_PER_PIXEL * MAX_SIDE_PIXELS**2)
 
 
 class FigureRecorder:
@@ -132,7 +132,7 @@ def decode_as_pngs(received: bytes, seal: bytes) -> list[bytes]:
     return pngs
 
 
-def warm_up() -> None:
+def preload_plotting_libraries() -> None:
     """Draws a throwaway chart, to load the fonts and the parts of the libraries that are imported lazily.
 
     The process from which all programs are forked calls this once, so that no program has to wait for that loading.

@@ -45,7 +45,7 @@ class Gate:
         self.has_seen_process_start = False
         """Whether the program has asked to start a process or a thread. Until then, it is a single process."""
 
-    def answer(self) -> ExecutionStatus | None:
+    def answer_one_call(self) -> ExecutionStatus | None:
         """Allows or refuses one waiting call, and returns None.
 
         If the call would overrun a limit, returns the status with which the program is to be ended, "processes" or

@@ -11,7 +11,7 @@ import psutil
 
 from raylrl.records import ExecutionStatus
 from raylrl.sandbox import figures
-from raylrl.sandbox.protocol import MB, Program
+from raylrl.sandbox.protocol import BYTES_PER_MB, Program
 
 MAX_FILES = 256
 MAX_FOLDERS = 64
@@ -36,7 +36,9 @@ class ResourceMonitor:
         for process in program_processes():
             with contextlib.suppress(psutil.Error):
                 thread_count += process.num_threads()
-        return thread_count <= self._program.processes  # This limit does not count the program's first thread.
+        return (
+            thread_count <= self._program.max_extra_processes
+        )  # This limit does not count the program's first thread.
 
     def has_room_for_a_folder(self) -> bool:
         """Returns whether the program may make another folder."""
@@ -57,10 +59,10 @@ class ResourceMonitor:
         except OSError:  # The folders are nested beyond the longest path that the system allows.
             return "file_size"
 
-        input_files = self._program.files
+        input_files = self._program.input_files
         added_entries = len(sizes) - len(input_files)
         added_bytes = sum(sizes) - sum(len(content) for content in input_files.values())
-        if added_entries > MAX_FILES or added_bytes > self._program.files_mb * MB:
+        if added_entries > MAX_FILES or added_bytes > self._program.max_written_mb * BYTES_PER_MB:
             return "file_size"
         return None
 
@@ -81,13 +83,15 @@ class ResourceMonitor:
                     written_bytes += process.io_counters().write_chars
 
         extra_process_count = len(processes) - 1  # The limit does not count the program's first process.
-        if extra_process_count > program.processes:
+        if extra_process_count > program.max_extra_processes:
             return "processes"
-        if memory_bytes > self._inherited_bytes + program.memory_mb * MB:
+        if memory_bytes > self._inherited_bytes + program.max_memory_mb * BYTES_PER_MB:
             return "memory"
         # A deleted file that is still open takes room, and is in no folder. So all bytes written are limited too.
         # The count includes what goes into the pipes for printed output and for figures.
-        max_written_bytes = program.files_mb * MB + program.max_output_bytes + figures.MAX_BYTES
+        max_written_bytes = (
+            program.max_written_mb * BYTES_PER_MB + program.max_output_bytes + figures.MAX_PIXEL_STREAM_BYTES
+        )
         if written_bytes > max_written_bytes:
             return "file_size"
         return None

@@ -24,8 +24,8 @@ import psutil
 
 from raylrl.sandbox import figures
 from raylrl.sandbox.confinement import Confinement
-from raylrl.sandbox.protocol import Answer
-from raylrl.sandbox.supervisor import folder_prefix, supervise
+from raylrl.sandbox.protocol import ExecutionOrErrorText
+from raylrl.sandbox.supervisor import program_folder_prefix, supervise
 
 ANY_CHILD = -1
 
@@ -40,7 +40,7 @@ def serve(control_descriptor: int, *, unconfined: bool) -> None:
             confinement = Confinement()
         except Exception as error:  # A missing library, kernel feature or platform each raise a type of their own.
             confinement_error = f"{type(error).__name__}: {error}"
-    figures.warm_up()
+    figures.preload_plotting_libraries()
     gc.collect()
     gc.freeze()  # Otherwise a fork's first garbage collection would write to, and so copy, every shared page.
     signal.signal(signal.SIGCHLD, _reap_supervisors)
@@ -76,7 +76,7 @@ def _clean_up_after(supervisor_pid: int) -> None:
         with contextlib.suppress(OSError):
             if os.getsid(pid) == supervisor_pid:
                 os.kill(pid, signal.SIGKILL)
-    for folder in Path(tempfile.gettempdir()).glob(f"{folder_prefix(supervisor_pid)}*"):
+    for folder in Path(tempfile.gettempdir()).glob(f"{program_folder_prefix(supervisor_pid)}*"):
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -87,7 +87,7 @@ def _become_supervisor(
 
     If confinement was wanted and is not available, the program does not run, and `confinement_error` is the answer.
     """
-    answer: Answer
+    answer: ExecutionOrErrorText
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The inherited handler would reap the program before we can.
         os.setsid()  # The session's id lets the parent find the program's processes, should this process be killed.

@@ -29,9 +29,9 @@ import psutil
 
 from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.figures import FigureRecorder
-from raylrl.sandbox.protocol import MB, OUT_OF_MEMORY_EXIT, Program
+from raylrl.sandbox.protocol import BYTES_PER_MB, OUT_OF_MEMORY_EXIT_CODE, Program
 
-READY = b"ready"  # What the process sends to its supervisor once it is confined.
+READY_MESSAGE = b"ready"  # What the process sends to its supervisor once it is confined.
 FILE_NAME = "program.py"  # The name of the program in its tracebacks and in `sys.argv`.
 
 # The numbers of the process's file descriptors. Standard input is 0.
@@ -47,7 +47,7 @@ PR_SET_PDEATHSIG = 1  # The option of prctl that has the kernel signal a process
 LINE_BUFFERED = 1
 
 
-def become_program(
+def run_program_and_exit(
     program: Program, folder: Path, confinement: Confinement | None, seal: bytes, descriptors: list[int]
 ) -> NoReturn:
     """Turns a fresh fork into the program's process, runs the program in `folder`, and exits.
@@ -62,8 +62,8 @@ def become_program(
             _reset_interpreter(folder)
             _set_limits(program)
             # The supervisor gets seccomp's listener, through which it allows or refuses certain system calls.
-            listeners = [confinement.apply(folder)] if confinement else []
-            socket.send_fds(handshake, [READY], listeners)
+            listeners = [confinement.confine_this_process(folder)] if confinement else []
+            socket.send_fds(handshake, [READY_MESSAGE], listeners)
             for listener in listeners:
                 os.close(listener)
         _prepare_exit(FigureRecorder(seal))
@@ -112,14 +112,14 @@ def _set_limits(program: Program) -> None:
     # Python ignores the signal for a file that grows too large, and the supervisor would then not hear of it.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     limits = {
-        resource.RLIMIT_FSIZE: int(program.files_mb * MB),
+        resource.RLIMIT_FSIZE: int(program.max_written_mb * BYTES_PER_MB),
         resource.RLIMIT_NOFILE: MAX_OPEN_FILES,
         resource.RLIMIT_CORE: 0,
         resource.RLIMIT_CPU: math.ceil(program.timeout_s) + EXTRA_CPU_S,  # In case the supervisor is killed.
     }
     if sys.platform == "linux":
         inherited_address_space = psutil.Process().memory_info().vms
-        limits[resource.RLIMIT_AS] = inherited_address_space + program.memory_mb * MB
+        limits[resource.RLIMIT_AS] = inherited_address_space + program.max_memory_mb * BYTES_PER_MB
     for kind, wanted_limit in limits.items():
         _, hard_limit = resource.getrlimit(kind)
         limit = wanted_limit if hard_limit == resource.RLIM_INFINITY else min(wanted_limit, hard_limit)
@@ -202,4 +202,4 @@ def _report_error(error: BaseException) -> int:
     """Prints the error's traceback without the sandbox's own frame, and returns the exit status."""
     program_frames = error.__traceback__.tb_next if error.__traceback__ else None
     traceback.print_exception(type(error), error, program_frames)
-    return OUT_OF_MEMORY_EXIT if isinstance(error, MemoryError) else 1
+    return OUT_OF_MEMORY_EXIT_CODE if isinstance(error, MemoryError) else 1

@@ -11,32 +11,30 @@ from raylrl.records import Execution
 # The modules that the extra raylrl[sandbox] installs. Programs may import them, and the sandbox itself uses
 # Matplotlib to collect every program's figures.
 SANDBOX_MODULES = ("matplotlib", "scipy")
-MB = 2**20
-OUT_OF_MEMORY_EXIT = 121  # The exit status with which a program's process reports an uncaught MemoryError.
+BYTES_PER_MB = 2**20
+OUT_OF_MEMORY_EXIT_CODE = 121  # The exit status with which a program's process reports an uncaught MemoryError.
 
 
 @dataclass(frozen=True)
 class Program:
-    """A program to run, with its limits. The fields after `files` are the `sandbox.*` settings of the same names."""
+    """A program to run, with its limits. The limits come from the `sandbox.*` settings."""
 
     code: str
-    files: dict[str, bytes]
+    input_files: dict[str, bytes]
     """The content of each file to put in the program's folder before it starts, by relative path."""
     timeout_s: float
-    memory_mb: int
-    output_kb: int
-    files_mb: float
+    max_memory_mb: int
+    max_output_kb: int
+    max_written_mb: float
     """The most that the program may write to files."""
-    processes: int
+    max_extra_processes: int
     """How many processes and threads the program may have beyond its first."""
-    unconfined: bool
-    """Whether the program runs without the restrictions on files and system calls."""
 
     @property
     def max_output_bytes(self) -> int:
         """The most that the program may print, to standard output and standard error together."""
-        return self.output_kb * 1024
+        return self.max_output_kb * 1024
 
 
 # What a supervisor sends back: how the program ended, or a text that says why it could not be run.
-Answer = Execution | str
+ExecutionOrErrorText = Execution | str

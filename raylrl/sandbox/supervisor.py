@@ -24,8 +24,8 @@ from raylrl.sandbox import figures
 from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.gate import Gate
 from raylrl.sandbox.monitor import ResourceMonitor, program_processes
-from raylrl.sandbox.program import READY, become_program
-from raylrl.sandbox.protocol import OUT_OF_MEMORY_EXIT, Answer, Program
+from raylrl.sandbox.program import READY_MESSAGE, run_program_and_exit
+from raylrl.sandbox.protocol import OUT_OF_MEMORY_EXIT_CODE, ExecutionOrErrorText, Program
 
 CHECK_EVERY_S = 0.02
 POLL_WHILE_EXITING_MS = 1
@@ -35,13 +35,15 @@ ANY_CHILD = -1
 PR_SET_CHILD_SUBREAPER = 36  # The option of prctl that makes a process adopt its orphaned descendants.
 # The exit codes that show that the kernel stopped the program at a limit. A negative code is a signal.
 OVERRUN_BY_EXIT_CODE: dict[int, ExecutionStatus] = {
-    OUT_OF_MEMORY_EXIT: "memory",
+    OUT_OF_MEMORY_EXIT_CODE: "memory",
     -signal.SIGXFSZ: "file_size",
     -signal.SIGXCPU: "timeout",
 }
 
 
-def supervise(program: Program, confinement: Confinement | None, caller: socket.socket, link: int | None) -> Answer:
+def supervise(
+    program: Program, confinement: Confinement | None, caller: socket.socket, link: int | None
+) -> ExecutionOrErrorText:
     """Runs the program in a new folder. Returns how it ended, or a text that says why it could not start.
 
     Call this in a process of its own. If the `caller`'s connection closes, the run ends early. The program's standard
@@ -49,9 +51,9 @@ def supervise(program: Program, confinement: Confinement | None, caller: socket.
     """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # Adopting orphans lets us find and kill them all.
-    with tempfile.TemporaryDirectory(prefix=folder_prefix(os.getpid())) as folder_name:
+    with tempfile.TemporaryDirectory(prefix=program_folder_prefix(os.getpid())) as folder_name:
         folder = Path(folder_name)
-        for relative_path, content in program.files.items():
+        for relative_path, content in program.input_files.items():
             path = folder / relative_path
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
@@ -60,7 +62,7 @@ def supervise(program: Program, confinement: Confinement | None, caller: socket.
         return running_program.finish(caller)
 
 
-def folder_prefix(supervisor_pid: int) -> str:
+def program_folder_prefix(supervisor_pid: int) -> str:
     """Returns the prefix of a program's folder name. It lets the folder be found if the supervisor is killed."""
     return f"raylrl-sandbox-{supervisor_pid}-"
 
@@ -85,7 +87,7 @@ class _RunningProgram:
         self._pid = os.fork()
         if self._pid == 0:
             descriptors = [standard_input, *writers, handshake_for_program.fileno()]
-            become_program(program, folder, confinement, self._seal, descriptors)  # This never returns.
+            run_program_and_exit(program, folder, confinement, self._seal, descriptors)
 
         os.close(standard_input)
         handshake_for_program.close()
@@ -101,10 +103,10 @@ class _RunningProgram:
         }
         self._open_pipes = set(self._buffer_by_pipe)
 
-    def finish(self, caller: socket.socket) -> Answer:
+    def finish(self, caller: socket.socket) -> ExecutionOrErrorText:
         """Waits until the program ends or overruns a limit, ends all of its processes, and returns the result."""
         try:
-            ready_message, listeners, _, _ = socket.recv_fds(self._handshake, bufsize=len(READY), maxfds=1)
+            ready_message, listeners, _, _ = socket.recv_fds(self._handshake, bufsize=len(READY_MESSAGE), maxfds=1)
             if listeners:  # A confined process sends the descriptor on which seccomp reports its gated calls.
                 self._gate = Gate(listeners[0], process_group=self._pid, monitor=self._monitor)
             overrun = self._watch(caller)
@@ -115,7 +117,7 @@ class _RunningProgram:
         stderr = self._stderr[: self._program.max_output_bytes].decode(errors="replace")
 
         # The message is sent before the program's code starts, so a program cannot blame its own failure on the set-up.
-        if ready_message != READY:
+        if ready_message != READY_MESSAGE:
             cause = stderr.strip()[-MAX_SETUP_ERROR_CHARS:] or f"exit status {exit_code}"
             return f"its process could not be set up: {cause}"
 
@@ -165,7 +167,7 @@ class _RunningProgram:
             if descriptor in self._open_pipes:
                 self._read(descriptor)
             elif self._gate and event & select.POLLIN:
-                overrun = self._gate.answer()
+                overrun = self._gate.answer_one_call()
                 if overrun:
                     return overrun
         return None
@@ -191,7 +193,9 @@ class _RunningProgram:
 
     def _has_sent_too_much(self) -> bool:
         printed_bytes = len(self._stdout) + len(self._stderr)
-        return printed_bytes > self._program.max_output_bytes or len(self._figure_bytes) > figures.MAX_BYTES
+        return (
+            printed_bytes > self._program.max_output_bytes or len(self._figure_bytes) > figures.MAX_PIXEL_STREAM_BYTES
+        )
 
     def _read(self, pipe: int) -> None:
         """Adds what a readable pipe holds to its buffer, or notes that the pipe has closed."""
@@ -236,6 +240,6 @@ class _RunningProgram:
             path.chmod(0o600)  # The program may have created the file as unreadable.
             relative_path = str(path.relative_to(self._folder))
             content = path.read_bytes()
-            if content != self._program.files.get(relative_path):
+            if content != self._program.input_files.get(relative_path):
                 new_files[relative_path] = content
         return new_files

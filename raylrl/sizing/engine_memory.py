@@ -10,7 +10,7 @@ model's dimensions.
 import math
 
 from raylrl.actors.cpu import CPU_KV_CACHE_BYTES
-from raylrl.actors.scorer import TEXTS_PER_PASS
+from raylrl.actors.scorer import MAX_TEXTS_PER_FORWARD_PASS
 from raylrl.config.settings import TEACHER
 from raylrl.sizing.precision import FP8_BYTES, FP32_BYTES, bytes_per_element, stored_weight_bytes
 from raylrl.sizing.roles import SizedRole
@@ -61,7 +61,7 @@ def scorer_bytes_by_part(role: SizedRole) -> dict[str, float]:
     element_bytes = bytes_per_element(role)
     # One call is assumed to score all the replies to a prompt, each with a reference text to compare it with.
     texts_per_call = 2 * role.job_settings.batch.group_size
-    tokens_per_pass = min(texts_per_call, TEXTS_PER_PASS) * role.max_sequence_tokens
+    tokens_per_pass = min(texts_per_call, MAX_TEXTS_PER_FORWARD_PASS) * role.max_sequence_tokens
 
     # Something of every layer stays in memory: its hidden states for BERTScore, or its keys and values in a decoder.
     key_and_value_width = 2 * shape.widest_attention_layer.key_heads * shape.widest_attention_layer.head_dim

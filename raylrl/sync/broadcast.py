@@ -17,7 +17,14 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import ChannelBroken, first_line
 from raylrl.sync.layout import WeightLayout
 from raylrl.sync.messages import Delivery
-from raylrl.sync.transport import EngineProcess, LearnerProcess, LinkSpeeds, NamedTensors, Transport, suits_streaming
+from raylrl.sync.transport import (
+    EngineProcess,
+    LearnerProcess,
+    LinkSpeeds,
+    NamedTensors,
+    Transport,
+    should_send_device_to_device,
+)
 
 if TYPE_CHECKING:
     from raylrl.cluster.replica import Replica
@@ -38,9 +45,9 @@ class BroadcastTransport(Transport):
         self._backend = ""  # The driver learns it on connecting: for example "gloo", or "NCCL (NET/IB, P2P)".
 
     @classmethod
-    def can_serve(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
+    def can_reach_engine(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
         """Returns True only if each member of the group is sure to have its own GPU, as NCCL requires, or a CPU."""
-        if is_on_learner_gpu or not suits_streaming(model):
+        if is_on_learner_gpu or not should_send_device_to_device(model):
             return False
         if model.gpus in (0, 1):  # The engines are on CPUs, or each process has a whole GPU.
             return True
@@ -49,7 +56,7 @@ class BroadcastTransport(Transport):
         return model.learner.gpus == 1 and model.max_replicas == 1
 
     @classmethod
-    def transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
         return speeds.broadcast_s(size_bytes, leaves_node=leaves_node)
 
     # The driver's side
@@ -57,7 +64,7 @@ class BroadcastTransport(Transport):
     def describe(self) -> str:
         return f"by broadcast over {self._backend}"
 
-    def advice(self) -> str | None:
+    def speed_advice(self) -> str | None:
         if NCCL_TCP_LINK_NAME in self._backend:
             return "NCCL uses plain TCP between nodes. If they have InfiniBand or EFA, see cluster/README.md"
         return None
@@ -65,24 +72,24 @@ class BroadcastTransport(Transport):
     async def connect(self, link: SyncLink, engines: list[Replica]) -> None:
         """Builds the group. The learner's rank 0 is its rank 0, and the engines' processes follow in order."""
         timeout_s = link.timeout_s / 2  # The group must give up before the driver would give up on the learner.
-        processes_per_engine = link.model.tensor_parallel
+        processes_per_engine = link.model_settings.tensor_parallel
         group_size = 1 + len(engines) * processes_per_engine
-        address = await link.ask_learner(self.host_channel, timeout_s)
+        address = await link.run_in_learner(self.host_channel, timeout_s)
 
-        learner_joins = link.ask_learner(self.join_as_sender, group_size, timeout_s)
+        learner_joins = link.run_in_learner(self.join_as_sender, group_size, timeout_s)
         engine_joins = {}
         for index, engine in enumerate(engines):
             first_rank = 1 + index * processes_per_engine
-            engine_joins[engine] = link.ask_engine(
+            engine_joins[engine] = link.run_in_engine(
                 engine, self.join_as_receiver, address, first_rank, group_size, timeout_s
             )
         link.is_transferring = True  # If the joining breaks off, engines may be left waiting for the learner.
-        self._backend = await link.together(learner_joins, engine_joins)
+        self._backend = await link.wait_for_learner_and_engines(learner_joins, engine_joins)
         link.is_transferring = False
 
     async def send(self, link: SyncLink, engines: list[Replica], version: int, layout: WeightLayout) -> None:
-        sending = link.ask_learner(self.broadcast, layout)
-        await link.stream(sending, engines, version, Delivery(self.name, layout))
+        sending = link.run_in_learner(self.broadcast, layout)
+        await link.load_while_sending(sending, engines, version, Delivery(self.name, layout))
 
     # The sending side
 
@@ -112,7 +119,7 @@ class BroadcastTransport(Transport):
 
     def broadcast(self, worker: LearnerProcess, layout: WeightLayout) -> None:
         """Sends every bucket from rank 0. The other ranks only help to gather the buckets."""
-        with worker.buckets(layout, are_wanted=worker.rank == 0) as buckets:
+        with worker.buckets(layout, this_worker_sends=worker.rank == 0) as buckets:
             if self.channel is None:  # This is not rank 0. Leaving the block does this worker's part of the gathering.
                 return
             try:

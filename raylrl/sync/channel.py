@@ -20,7 +20,7 @@ from torch import Tensor
 
 from raylrl.errors import ChannelBroken, first_line
 from raylrl.sync.layout import WeightLayout
-from raylrl.sync.tensors import unflatten
+from raylrl.sync.tensors import unpack_buckets
 
 Address = tuple[str, int]
 """A host and a port."""
@@ -97,8 +97,8 @@ class Channel:
     def receive(self, layout: WeightLayout) -> Iterator[tuple[str, Tensor]]:
         """Yields each tensor with its name. A bucket is received only when its first tensor is asked for."""
         dtype = getattr(torch, layout.dtype)
-        buckets = (self._receive_bucket(element_count, dtype) for element_count in layout.elements)
-        return unflatten(layout, buckets)
+        buckets = (self._receive_bucket(element_count, dtype) for element_count in layout.elements_per_bucket)
+        return unpack_buckets(layout, buckets)
 
     def broadcast(self, bucket: Tensor) -> None:
         """Copies the sender's `bucket` into that of every other member, and waits until that is done."""
@@ -125,7 +125,7 @@ def connected_nccl_group(store: Any, rank: int, size: int, device: torch.device,
     return group
 
 
-def keep_nccl_log(folder: Path) -> None:
+def write_nccl_log_to(folder: Path) -> None:
     """Has NCCL write its log to a file in `folder`, as only the log says which kinds of link NCCL uses.
 
     Call this before the process first uses NCCL. It does nothing if the user has set up NCCL's log themselves.

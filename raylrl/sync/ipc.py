@@ -16,7 +16,14 @@ from typing import TYPE_CHECKING
 from raylrl.config.models import ModelSettings
 from raylrl.sync.layout import WeightLayout
 from raylrl.sync.messages import Delivery
-from raylrl.sync.transport import EngineProcess, LearnerProcess, LinkSpeeds, NamedTensors, Transport, suits_streaming
+from raylrl.sync.transport import (
+    EngineProcess,
+    LearnerProcess,
+    LinkSpeeds,
+    NamedTensors,
+    Transport,
+    should_send_device_to_device,
+)
 
 if TYPE_CHECKING:
     from raylrl.cluster.replica import Replica, SharedGpu
@@ -34,11 +41,11 @@ class IpcTransport(Transport):
         self._receiver: BufferReceiver | None = None  # An engine's process makes a new one for each sync.
 
     @classmethod
-    def can_serve(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
-        return is_on_learner_gpu and suits_streaming(model)
+    def can_reach_engine(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
+        return is_on_learner_gpu and should_send_device_to_device(model)
 
     @classmethod
-    def transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
         """Returns 0 seconds, as the weights never leave the GPU. The time to load them is estimated separately."""
         return 0.0
 
@@ -48,14 +55,14 @@ class IpcTransport(Transport):
         return "by IPC"
 
     async def send(self, link: SyncLink, engines: list[Replica], version: int, layout: WeightLayout) -> None:
-        await link.put_both_weights_on_gpus()
-        sockets_by_engine = await link.ask_engines(engines, self.listen)
+        await link.put_learner_and_engine_weights_on_gpus()
+        sockets_by_engine = await link.run_in_engines(engines, self.listen)
         sockets_by_gpu: dict[SharedGpu, list[str]] = {}
         for engine, sockets in zip(engines, sockets_by_engine, strict=True):
-            for gpu, socket in zip(link.shared_gpus[engine], sockets, strict=True):
+            for gpu, socket in zip(link.shared_gpus_by_engine[engine], sockets, strict=True):
                 sockets_by_gpu.setdefault(gpu, []).append(socket)
-        sending = link.ask_learner(self.hand_over, layout, sockets_by_gpu)
-        await link.stream(sending, engines, version, Delivery(self.name, layout))
+        sending = link.run_in_learner(self.hand_over, layout, sockets_by_gpu)
+        await link.load_while_sending(sending, engines, version, Delivery(self.name, layout))
 
     # The sending side
 
@@ -69,7 +76,7 @@ class IpcTransport(Transport):
         from raylrl.sync.shared_buffer import send_through_buffer
 
         sockets = sockets_by_gpu.get(worker.shared_gpu, []) if worker.shared_gpu else []
-        with worker.buckets(layout, are_wanted=bool(sockets)) as buckets:
+        with worker.buckets(layout, this_worker_sends=bool(sockets)) as buckets:
             if sockets:
                 send_through_buffer(sockets, layout, buckets, worker.device)
 

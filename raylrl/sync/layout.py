@@ -25,7 +25,7 @@ Checksums = dict[str, int]
 MAX_NAMES_SHOWN = 5
 # By dtype, the largest mean gap between an engine's log-probs and the learner's that rounding can explain.
 # Typical gaps are 1e-5 in float32 and 0.04 in bfloat16.
-MAX_MEAN_GAP = {"float32": 1e-3, "bfloat16": 0.2}
+MAX_LOGPROB_GAP_BY_DTYPE = {"float32": 1e-3, "bfloat16": 0.2}
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2}
 
 
@@ -49,20 +49,20 @@ class WeightLayout:
 
     dtype: str
     """The name of the torch dtype in which every tensor is sent, such as "bfloat16"."""
-    buckets: list[BucketShapes]
+    shapes_by_bucket: list[BucketShapes]
 
     @property
-    def elements(self) -> list[int]:
+    def elements_per_bucket(self) -> list[int]:
         """The number of elements in each bucket."""
-        return [sum(element_counts(bucket)) for bucket in self.buckets]
+        return [sum(elements_per_tensor(bucket)) for bucket in self.shapes_by_bucket]
 
     @property
-    def bytes(self) -> int:
+    def total_bytes(self) -> int:
         """The size of all buckets together."""
-        return ELEMENT_BYTES[self.dtype] * sum(self.elements)
+        return ELEMENT_BYTES[self.dtype] * sum(self.elements_per_bucket)
 
     @staticmethod
-    def of(shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, bucket_bytes: int) -> WeightLayout:
+    def from_shapes(shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, bucket_bytes: int) -> WeightLayout:
         """Returns a layout that puts the tensors, in their order, into buckets of at most `bucket_bytes`.
 
         A tensor is never split, so one that is larger than `bucket_bytes` gets a bucket to itself.
@@ -78,30 +78,30 @@ class WeightLayout:
             bytes_in_last_bucket += tensor_bytes
         return WeightLayout(str(dtype).removeprefix("torch."), list(buckets))
 
-    def check_covers(self, expected: Mapping[str, Sequence[int]]) -> None:
+    def check_matches(self, expected: Mapping[str, Sequence[int]]) -> None:
         """Raises `SyncError` unless this layout holds exactly the `expected` tensors, each with its shape."""
         sent_shapes = {}
-        for bucket in self.buckets:
+        for bucket in self.shapes_by_bucket:
             for name, shape in bucket:
                 sent_shapes[name] = tuple(shape)
 
         missing = [name for name in expected if name not in sent_shapes]
         if missing:
-            raise SyncError(f"the update lacks {some_of(missing)}")
+            raise SyncError(f"the update lacks {list_first_few(missing)}")
         unknown = [name for name in sent_shapes if name not in expected]
         if unknown:
-            raise SyncError(f"the update has the unknown {some_of(unknown)}")
+            raise SyncError(f"the update has the unknown {list_first_few(unknown)}")
         misshapen = [name for name, shape in sent_shapes.items() if shape != tuple(expected[name])]
         if misshapen:
-            raise SyncError(f"the update has another shape for {some_of(misshapen)}")
+            raise SyncError(f"the update has another shape for {list_first_few(misshapen)}")
 
 
-def element_counts(bucket: BucketShapes) -> list[int]:
+def elements_per_tensor(bucket: BucketShapes) -> list[int]:
     """Returns the number of elements in each tensor of the bucket."""
     return [math.prod(shape) for _, shape in bucket]
 
 
-def some_of(names: Sequence[str]) -> str:
+def list_first_few(names: Sequence[str]) -> str:
     """Returns the first few names for a message, as in "a, b, c, d, e and 3 more"."""
     shown = ", ".join(names[:MAX_NAMES_SHOWN])
     hidden_count = len(names) - MAX_NAMES_SHOWN

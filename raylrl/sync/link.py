@@ -50,11 +50,11 @@ class SyncLink:
         self, name: str, settings: Settings, learner: LearnerHandle, pool: Callable[[], Pool], turns: Turns
     ) -> None:
         """`pool` returns the engines' pool. It is a function, as a run may replace the pool with a new one."""
-        self.model = settings.models[name]
+        self.model_settings = settings.models[name]
         self.timeout_s = settings.timeouts.sync_s
         self.learner = learner
         self.pool = pool
-        self.shared_gpus: dict[Replica, Sequence[SharedGpu]] = {}
+        self.shared_gpus_by_engine: dict[Replica, Sequence[SharedGpu]] = {}
         """For each engine that is on the learner's GPUs, the GPU of each of its processes."""
         self.is_transferring = False
         """Whether engines may be waiting for the learner, or be only partly awake. A broken sync leaves it set."""
@@ -70,29 +70,33 @@ class SyncLink:
         calls = {engine: self._call_engine(engine, method, arguments, request=method) for engine in engines}
         return await self._gather_engine_answers(calls)
 
-    async def ask_learner(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    async def run_in_learner(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs a method of a transport's sending side in every worker, and returns rank 0's answer."""
-        call = TransportCall.of(method, *arguments, **keywords)
+        call = TransportCall.from_method(method, *arguments, **keywords)
         return await self.learner.call_within_turn("run_transport", call, timeout_key="sync_s", request=call.method)
 
-    async def ask_engine(self, engine: Replica, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    async def run_in_engine(self, engine: Replica, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs a method of a transport's receiving side in `engine`, and returns a list of each process's answer."""
-        call = TransportCall.of(method, *arguments, **keywords)
+        call = TransportCall.from_method(method, *arguments, **keywords)
         return await self._call_engine(engine, "run_transport", (call,), request=call.method)
 
-    async def ask_engines(self, engines: list[Replica], method: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """Does `ask_engine` for all `engines` at once, and returns their answers in order."""
-        calls = {engine: self.ask_engine(engine, method, *arguments) for engine in engines}
+    async def run_in_engines(self, engines: list[Replica], method: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Does `run_in_engine` for all `engines` at once, and returns their answers in order."""
+        calls = {engine: self.run_in_engine(engine, method, *arguments) for engine in engines}
         return await self._gather_engine_answers(calls)
 
-    async def stream(self, sending: Awaitable[Any], engines: list[Replica], version: int, delivery: Delivery) -> None:
-        """Has `engines` load the weights while the learner sends them. `sending` is a call of `ask_learner`."""
+    async def load_while_sending(
+        self, sending: Awaitable[Any], engines: list[Replica], version: int, delivery: Delivery
+    ) -> None:
+        """Has `engines` load the weights while the learner sends them. `sending` is a call of `run_in_learner`."""
         receiving = {}
         for engine in engines:
             receiving[engine] = self._call_engine(engine, "receive", (version, delivery), request="receive")
-        await self.together(sending, receiving)
+        await self.wait_for_learner_and_engines(sending, receiving)
 
-    async def together(self, sending: Awaitable[Any], receiving: Mapping[Replica, Awaitable[Any]]) -> Any:
+    async def wait_for_learner_and_engines(
+        self, sending: Awaitable[Any], receiving: Mapping[Replica, Awaitable[Any]]
+    ) -> Any:
         """Waits for a call to the learner and for calls to engines that depend on it. Returns the learner's answer.
 
         If one call fails, the others would wait for it until their deadline. So every engine that has not finished is
@@ -123,7 +127,7 @@ class SyncLink:
                 elif not call.cancelled():
                     call.exception()  # asyncio would log an exception that nobody has looked at.
 
-    async def put_both_weights_on_gpus(self) -> None:
+    async def put_learner_and_engine_weights_on_gpus(self) -> None:
         """If the learner and the engines take turns on their GPUs, leaves both with their weights there.
 
         To make room for the two copies, the learner's optimiser and the engines' caches are off the GPUs. The learner

@@ -12,10 +12,10 @@ from raylrl.sync.layout import WeightLayout
 class Delivery:
     """Tells an engine how one version of the weights reaches it."""
 
-    transport: str
+    transport_name: str
     """The `name` of the transport."""
     layout: WeightLayout
-    ticket: Any = None
+    weights_handle: Any = None
     """Whatever the receiving side needs to find the weights, such as references to Ray objects."""
 
 
@@ -27,13 +27,13 @@ class TransportCall:
     nothing else to its processes. A tuple arrives there as a list.
     """
 
-    transport: str
+    transport_name: str
     """The `name` of the transport."""
     method: str
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(method: Any, *arguments: Any, **keywords: Any) -> TransportCall:
+    def from_method(method: Any, *arguments: Any, **keywords: Any) -> TransportCall:
         """Returns the call of `method`, which is a bound method of a transport."""
         return TransportCall(method.__self__.name, method.__name__, arguments, keywords)

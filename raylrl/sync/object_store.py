@@ -30,11 +30,11 @@ class ObjectStoreTransport(Transport):
     name = "object store"
 
     @classmethod
-    def can_serve(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
+    def can_reach_engine(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
         return True
 
     @classmethod
-    def transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
         usual_s = size_bytes / STORED_BYTES_PER_S
         return speeds.delay_s(usual_s)  # This scales the time for an optimistic or a pessimistic estimate.
 
@@ -45,8 +45,8 @@ class ObjectStoreTransport(Transport):
 
     async def send(self, link: SyncLink, engines: list[Replica], version: int, layout: WeightLayout) -> Delivery:
         """Has the learner store the buckets. Ray frees them once no process holds the returned delivery."""
-        bucket_refs = await link.ask_learner(self.put, layout)
-        return Delivery(self.name, layout, ticket=bucket_refs)
+        bucket_refs = await link.run_in_learner(self.put, layout)
+        return Delivery(self.name, layout, weights_handle=bucket_refs)
 
     # The sending side
 
@@ -55,7 +55,7 @@ class ObjectStoreTransport(Transport):
         import ray
         import torch
 
-        buckets = worker.gather_buckets(layout, are_wanted=worker.rank == 0)
+        buckets = worker.gather_buckets(layout, this_worker_sends=worker.rank == 0)
         # A bucket is stored as its bytes, since numpy has no bf16.
         return [ray.put(bucket.cpu().view(torch.uint8).numpy()) for bucket in buckets]
 
@@ -65,10 +65,10 @@ class ObjectStoreTransport(Transport):
         """Returns the stored weights. This runs in the engine's Ray actor, as vLLM's own processes cannot use Ray."""
         import torch
 
-        from raylrl.sync.tensors import unflatten
+        from raylrl.sync.tensors import unpack_buckets
 
-        bucket_refs = delivery.ticket
+        bucket_refs = delivery.weights_handle
         stored_arrays = await asyncio.gather(*bucket_refs)
         # Ray's arrays are read-only, so each is copied, but only when its bucket is reached.
         buckets = (torch.tensor(array) for array in stored_arrays)
-        return unflatten(delivery.layout, buckets)
+        return unpack_buckets(delivery.layout, buckets)

@@ -27,7 +27,7 @@ def choose_transport(
     GPUs, or have a fraction of one GPU each.
     """
     for transport in candidates:
-        if transport.can_serve(model, is_on_learner_gpu=is_on_learner_gpu):
+        if transport.can_reach_engine(model, is_on_learner_gpu=is_on_learner_gpu):
             return transport
     names = ", ".join(transport.name for transport in candidates)
     raise ValueError(f"None of these transports can reach the engine: {names}.")
@@ -41,7 +41,7 @@ class LocalTransports:
 
     def run(self, call: TransportCall, process: LearnerProcess | EngineProcess) -> Any:
         """Runs a method of a transport's sending or receiving side in this process, and returns its result."""
-        method = getattr(self.by_name[call.transport], call.method)
+        method = getattr(self.by_name[call.transport_name], call.method)
         return method(process, *call.arguments, **call.keywords)
 
     async def fetch(self, delivery: Delivery) -> NamedTensors | None:
@@ -49,8 +49,8 @@ class LocalTransports:
 
         Returns None if the transport sends straight to the engine's processes. Each of those then calls `receive`.
         """
-        return await self.by_name[delivery.transport].fetch(delivery)
+        return await self.by_name[delivery.transport_name].fetch(delivery)
 
     def receive(self, delivery: Delivery, process: EngineProcess) -> NamedTensors:
         """Returns the weights that `delivery` announces, in one process of an engine. The iterator may block."""
-        return self.by_name[delivery.transport].receive(process, delivery)
+        return self.by_name[delivery.transport_name].receive(process, delivery)

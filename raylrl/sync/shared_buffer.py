@@ -24,7 +24,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from raylrl.errors import ChannelBroken
 from raylrl.models.gpu_allocator import non_expandable_segments
 from raylrl.sync.layout import WeightLayout
-from raylrl.sync.tensors import unflatten
+from raylrl.sync.tensors import unpack_buckets
 
 DEVICE_ARGUMENT_INDEX = 6  # The position of the GPU's index among the arguments of `rebuild_cuda_tensor`.
 
@@ -40,7 +40,7 @@ class BufferReceiver:
 
     def receive(self, layout: WeightLayout) -> Iterator[tuple[str, Tensor]]:
         """Yields each tensor with its name, waiting for the sender as needed. The socket is closed at the end."""
-        return unflatten(layout, self._receive_buckets(layout))
+        return unpack_buckets(layout, self._receive_buckets(layout))
 
     def close(self) -> None:
         self._listener.close()
@@ -49,8 +49,8 @@ class BufferReceiver:
     def _receive_buckets(self, layout: WeightLayout) -> Iterator[Tensor]:
         with closing(self), self._listener.accept() as sender:
             buffer = _map_buffer(sender.recv(), layout, self._device)
-            last_index = len(layout.buckets) - 1
-            for index, element_count in enumerate(layout.elements):
+            last_index = len(layout.shapes_by_bucket) - 1
+            for index, element_count in enumerate(layout.elements_per_bucket):
                 sender.recv()  # "filled"
                 # The bucket is copied, because vLLM may hold its tensors while the buffer is refilled. vLLM fuses some
                 # tensors, such as a layer's q, k and v projections, and keeps each until the others have arrived.
@@ -89,7 +89,7 @@ def _send_buckets(
         # This turns off the "expandable segments" of torch's CUDA allocator for the buffer. Sharing such memory with
         # another process takes a system call that containers forbid.
         with non_expandable_segments():
-            buffer = torch.empty(max(layout.elements), dtype=getattr(torch, layout.dtype), device=device)
+            buffer = torch.empty(max(layout.elements_per_bucket), dtype=getattr(torch, layout.dtype), device=device)
     else:
         buffer = _map_buffer(str(cpu_buffer_file), layout, device)
 
@@ -114,7 +114,9 @@ def _map_buffer(handle: Any, layout: WeightLayout, device: torch.device) -> Tens
     if device.type == "cuda":
         handle[DEVICE_ARGUMENT_INDEX] = device.index  # Each process numbers the GPUs that it sees in its own way.
         return rebuild_cuda_tensor(*handle)
-    return torch.from_file(handle, shared=True, size=max(layout.elements), dtype=getattr(torch, layout.dtype))
+    return torch.from_file(
+        handle, shared=True, size=max(layout.elements_per_bucket), dtype=getattr(torch, layout.dtype)
+    )
 
 
 def _wait_for_copies(device: torch.device) -> None:

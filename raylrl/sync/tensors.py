@@ -9,13 +9,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from raylrl.sync.layout import WeightLayout, element_counts
+from raylrl.sync.layout import WeightLayout, elements_per_tensor
 
 CHUNK = 2**20  # A checksum works on this many 16-bit words at a time, which bounds its memory.
 MAX_INT32 = 2**31 - 1
 
 
-def flatten(tensors: Sequence[Tensor], dtype: str) -> Tensor:
+def pack_bucket(tensors: Sequence[Tensor], dtype: str) -> Tensor:
     """Returns one bucket, [total elements], that holds the tensors end to end in the torch dtype of that name."""
     sizes = [tensor.numel() for tensor in tensors]
     bucket = torch.empty(sum(sizes), dtype=getattr(torch, dtype), device=tensors[0].device)
@@ -24,11 +24,11 @@ def flatten(tensors: Sequence[Tensor], dtype: str) -> Tensor:
     return bucket
 
 
-def unflatten(layout: WeightLayout, buckets: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
+def unpack_buckets(layout: WeightLayout, buckets: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor's name, and a view of it in its bucket. A bucket may hold the layout's dtype, or raw bytes."""
     dtype = getattr(torch, layout.dtype)
-    for shapes, bucket in zip(layout.buckets, buckets, strict=True):
-        pieces = bucket.view(dtype).split(element_counts(shapes))
+    for shapes, bucket in zip(layout.shapes_by_bucket, buckets, strict=True):
+        pieces = bucket.view(dtype).split(elements_per_tensor(shapes))
         for (name, shape), piece in zip(shapes, pieces, strict=True):
             yield name, piece.view(tuple(shape))
 

@@ -40,7 +40,7 @@ NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
 
 
 class BucketSource(Protocol):
-    def __call__(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]: ...
+    def __call__(self, layout: WeightLayout, *, this_worker_sends: bool) -> Iterator[torch.Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ class LearnerProcess:
     """Yields each bucket of a layout as one flat tensor, or yields nothing if the buckets are not wanted."""
 
     @contextmanager
-    def buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[Iterator[torch.Tensor]]:
+    def buckets(self, layout: WeightLayout, *, this_worker_sends: bool) -> Iterator[Iterator[torch.Tensor]]:
         """Gives the buckets one at a time, and on the way out gathers any that the caller has not taken.
 
         The workers gather each bucket together, so a worker that stopped early would leave the others waiting. For the
         same reason, every worker must enter this block, even one that sends nothing.
         """
-        buckets = self.gather_buckets(layout, are_wanted=are_wanted)
+        buckets = self.gather_buckets(layout, this_worker_sends=this_worker_sends)
         try:
             yield buckets
         finally:
@@ -102,12 +102,12 @@ class Transport(ABC):
 
     @classmethod
     @abstractmethod
-    def can_serve(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
+    def can_reach_engine(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
         """Returns whether this transport can reach an engine of `model`, on or off the GPUs of its learner."""
 
     @classmethod
     @abstractmethod
-    def transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
         """Returns the seconds that the plan counts for moving the weights, without gathering or loading them."""
 
     # The driver's side
@@ -116,7 +116,7 @@ class Transport(ABC):
     def describe(self) -> str:
         """Returns the words that complete "The weights went to 2 engines ...", such as "by IPC"."""
 
-    def advice(self) -> str | None:
+    def speed_advice(self) -> str | None:
         """Returns what the user could do to make this transport faster, if there is anything."""
         return None
 
@@ -142,7 +142,7 @@ class Transport(ABC):
         raise NotImplementedError
 
 
-def suits_streaming(model: ModelSettings) -> bool:
+def should_send_device_to_device(model: ModelSettings) -> bool:
     """Returns whether the weights of `model` should go straight from the learner's device to an engine's.
 
     That needs both on GPUs or both on CPUs, as no backend joins a GPU to a CPU. A LoRA adapter is too small to gain.

@@ -40,7 +40,7 @@ class WeightSync:
         turns: Turns,
     ) -> None:
         """`probe` is the token ids on which log-probs are compared. `pool` returns the engines' present pool."""
-        self.candidates: Sequence[type[Transport]] = TRANSPORTS
+        self.candidate_transports: Sequence[type[Transport]] = TRANSPORTS
         """The transports to choose from. The self-test narrows this list, to try one that would not be chosen."""
         self.layout: WeightLayout
         """Which tensors are sent, and in which buckets. `connect` gets it from the learner."""
@@ -64,7 +64,7 @@ class WeightSync:
         if engines == self._engines:
             return
         self._engines = engines
-        self._link.shared_gpus = await self._find_shared_gpus(engines)
+        self._link.shared_gpus_by_engine = await self._find_shared_gpus(engines)
         async with self._link.learner.turn():
             self.layout = await self._link.command_learner("weight_layout")
             for transport, receivers in self._engines_by_transport().items():
@@ -95,14 +95,14 @@ class WeightSync:
 
     def describe(self) -> str:
         """Returns a sentence on the last sync, with no full stop. The speed in it includes gathering and loading."""
-        size_gb = self.layout.bytes / BYTES_PER_GB
+        size_gb = self.layout.total_bytes / BYTES_PER_GB
         ways = " and ".join(transport.describe() for transport in self._engines_by_transport())
         node_ids = {engine.node for engine in self._engines} | set(self._link.learner.nodes)
         engines = _count_with_noun(len(self._engines), "engine")
         nodes = _count_with_noun(len(node_ids), "node")
         text = f"{size_gb:.3g} GB went to {engines} {ways}, on {nodes}, at {size_gb / self._last_send_s:.3g} GB/s"
         for transport in self._transports.by_name.values():
-            advice = transport.advice()
+            advice = transport.speed_advice()
             if advice:
                 text += f". {advice}"
         return text
@@ -113,7 +113,7 @@ class WeightSync:
         An engine is there if the two take turns, or if Ray has given each of them a fraction of the same GPU.
         """
         shared_gpus = {engine: engine.turn_gpus for engine in engines if engine.turn_gpus}
-        model = self._link.model
+        model = self._link.model_settings
         has_fraction_of_gpu = 0 < model.gpus < 1
         if has_fraction_of_gpu and model.tensor_parallel == 1:
             learner_gpus = await self._link.learner.reserved_gpus()
@@ -124,10 +124,12 @@ class WeightSync:
 
     def _engines_by_transport(self) -> dict[Transport, list[Replica]]:
         """Returns the engines that each transport serves, in order of preference. An unused transport is left out."""
-        engines_by_name: dict[str, list[Replica]] = {transport.name: [] for transport in self.candidates}
+        engines_by_name: dict[str, list[Replica]] = {transport.name: [] for transport in self.candidate_transports}
         for engine in self._engines:
-            is_on_learner_gpu = engine in self._link.shared_gpus
-            chosen = choose_transport(self._link.model, is_on_learner_gpu=is_on_learner_gpu, candidates=self.candidates)
+            is_on_learner_gpu = engine in self._link.shared_gpus_by_engine
+            chosen = choose_transport(
+                self._link.model_settings, is_on_learner_gpu=is_on_learner_gpu, candidates=self.candidate_transports
+            )
             engines_by_name[chosen.name].append(engine)
         return {self._transports.by_name[name]: engines for name, engines in engines_by_name.items() if engines}
 

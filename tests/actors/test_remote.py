@@ -126,4 +126,4 @@ async def test_an_unreachable_server_is_found_at_the_start():
 
 def test_what_is_meant_for_our_own_chat_template_is_not_sent():
     asked = ChatQuery([{"role": "user", "content": "a", "chat_template_kwargs": {"b": 1}}], 1, Sampling())
-    assert Dialect(ModelSettings(url="http://localhost/v1")).body(asked, 1)["messages"] == said("a")
+    assert Dialect(ModelSettings(url="http://localhost/v1")).request_body(asked, 1)["messages"] == said("a")

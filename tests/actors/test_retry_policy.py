@@ -25,16 +25,16 @@ async def test_calls_wait_out_an_outage_with_one_probe_among_them(monkeypatch):
     server = Server()
     retry_policy = RetryPolicy(lambda: server.answer("hello"))
     server.is_down = True
-    waiting = asyncio.gather(*(retry_policy.call(lambda n=n: server.answer(n)) for n in range(20)))
+    waiting = asyncio.gather(*(retry_policy.call_through_outages(lambda n=n: server.answer(n)) for n in range(20)))
     await asyncio.sleep(0.1)
-    assert retry_policy.outage == "status 500" and not waiting.done() and len(server.calls) < 30
+    assert retry_policy.outage_error == "status 500" and not waiting.done() and len(server.calls) < 30
     server.is_down = False
-    assert await waiting == list(range(20)) and retry_policy.outage is None
+    assert await waiting == list(range(20)) and retry_policy.outage_error is None
 
 
 async def test_a_request_that_alone_fails_is_no_outage():
     server = Server()
     retry_policy = RetryPolicy(lambda: server.answer("hello"))
     with pytest.raises(ModelFailure):
-        await retry_policy.call(lambda: server.answer("poison"))
-    assert server.calls == ["poison", "hello"] * 2 and retry_policy.outage is None
+        await retry_policy.call_through_outages(lambda: server.answer("poison"))
+    assert server.calls == ["poison", "hello"] * 2 and retry_policy.outage_error is None

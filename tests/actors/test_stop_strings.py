@@ -9,8 +9,8 @@ def as_text(ids):
 def test_a_string_is_reached_with_its_last_byte_and_not_by_a_character_that_the_window_splits():
     ids = list("€€€€€€ Café: x".encode())
     stop = StopStrings(["Café:"], as_text)
-    assert next(count for count in range(1, len(ids)) if stop.are_reached(ids[:count])) == len(ids) - 2
-    assert not StopStrings(["\ufffd"], as_text).are_reached(ids[:18])
+    assert next(count for count in range(1, len(ids)) if stop.appear_at_end_of(ids[:count])) == len(ids) - 2
+    assert not StopStrings(["\ufffd"], as_text).appear_at_end_of(ids[:18])
 
 
 def test_a_late_stop_loses_its_further_tokens_with_their_logprobs_and_versions():
@@ -18,6 +18,6 @@ def test_a_late_stop_loses_its_further_tokens_with_their_logprobs_and_versions()
     late = Completion("length", TokenSequence(list(b"ab.cd!"), arrays, versions=[4, 5, 6], version_starts=[0, 2, 3]))
     kept_arrays = {"sampler_logprobs": [-1, -2, -3], "routes": [[0, 1], [2, 3], [4, 5]]}
     kept = TokenSequence(list(b"ab."), kept_arrays, versions=[4, 5], version_starts=[0, 2])
-    assert StopStrings(["!", "b."], as_text).cut(late) == Completion("stop", kept)
-    assert StopStrings(["!"], as_text).cut(late).finish_reason == "stop"
-    assert StopStrings(["?"], as_text).cut(late) == late
+    assert StopStrings(["!", "b."], as_text).cut_after_first(late) == Completion("stop", kept)
+    assert StopStrings(["!"], as_text).cut_after_first(late).finish_reason == "stop"
+    assert StopStrings(["?"], as_text).cut_after_first(late) == late

@@ -15,7 +15,7 @@ from raylrl.records import Example, Request
 from raylrl.sync.layout import WeightLayout, WeightProbe
 from raylrl.sync.messages import Delivery
 from raylrl.sync.object_store import ObjectStoreTransport
-from raylrl.sync.tensors import checksum, flatten
+from raylrl.sync.tensors import checksum, pack_bucket
 from tests.support.local import job_of
 from tests.support.messages import naming
 from tests.support.models import gap, miniature_of
@@ -64,8 +64,10 @@ def eager_to_stop():
 
 async def send(engine, model, version):
     tensors = dict(model.named_parameters())
-    layout = WeightLayout.of({name: tensor.shape for name, tensor in tensors.items()}, torch.float32, 20_000)
-    flats = [flatten([tensors[name].data for name, _ in bucket], "float32").numpy() for bucket in layout.buckets]
+    layout = WeightLayout.from_shapes({name: tensor.shape for name, tensor in tensors.items()}, torch.float32, 20_000)
+    flats = [
+        pack_bucket([tensors[name].data for name, _ in bucket], "float32").numpy() for bucket in layout.shapes_by_bucket
+    ]
     await engine.begin_sync(layout)
     await engine.receive(
         version, Delivery(ObjectStoreTransport.name, layout, [asyncio.sleep(0, flat) for flat in flats])

@@ -59,26 +59,29 @@ async def _try_engine(settings, name, prompts):
 
 async def sync(engine, settings):
     """An adapter comes as from Ray's object store, and all weights come by IPC."""
-    layout = WeightLayout.of(engine._expected, engine.dtype, int(settings.sync.bucket_mb * 2**20))
+    layout = WeightLayout.from_shapes(engine._trained_shapes, engine.dtype, int(settings.sync.bucket_mb * 2**20))
     await engine.begin_sync(layout)
     await engine.wake(only_weights=True)
     if engine.lora_config:
-        buckets = [torch.zeros(elements, dtype=engine.dtype).view(torch.uint8).numpy() for elements in layout.elements]
+        buckets = [
+            torch.zeros(elements, dtype=engine.dtype).view(torch.uint8).numpy()
+            for elements in layout.elements_per_bucket
+        ]
         stored = [asyncio.sleep(0, bucket) for bucket in buckets]
         await engine.receive(1, Delivery(ObjectStoreTransport.name, layout, stored))
     else:
         sending = []
-        addresses = await engine.run_transport(TransportCall.of(IpcTransport().listen))
+        addresses = await engine.run_transport(TransportCall.from_method(IpcTransport().listen))
         for card, address in enumerate(addresses):
             sending.append(asyncio.to_thread(send_zeros, address, layout, torch.device("cuda", card)))
         await asyncio.gather(*sending, engine.receive(1, Delivery(IpcTransport.name, layout)))
     await engine.wake()
-    checksums = dict.fromkeys(engine._expected, checksum(torch.zeros(2)))
+    checksums = dict.fromkeys(engine._trained_shapes, checksum(torch.zeros(2)))
     await engine.verify(WeightProbe(PROBE_IDS, [0.0] * (len(PROBE_IDS) - 1), checksums, checksums), max_gap=None)
 
 
 def send_zeros(address, layout, device):
     """They come from the host, so that the test takes no more of the card than the buffer."""
     torch.cuda.set_device(device)
-    buckets = (torch.empty(elements, dtype=getattr(torch, layout.dtype)) for elements in layout.elements)
+    buckets = (torch.empty(elements, dtype=getattr(torch, layout.dtype)) for elements in layout.elements_per_bucket)
     send_through_buffer([address], layout, buckets, device)

@@ -82,7 +82,7 @@ def try_learner(settings, batches, sampling=None):
         trial.collective_bytes.append(own_account().collective_bytes - bytes_before)
 
         learner.weight_probe(list(range(3, 30)))
-        deque(learner.gather_buckets(learner.weight_layout(), are_wanted=True), maxlen=0)
+        deque(learner.gather_buckets(learner.weight_layout(), this_worker_sends=True), maxlen=0)
         if settings.colocate is True:
             learner.sleep(keeps_weights=False)
             trial.asleep_gb = max(trial.asleep_gb or 0, own_account().held_bytes[0] / GB)

@@ -31,10 +31,12 @@ def test_a_learner_gives_up_its_memory_and_goes_on_as_if_it_had_not(llama, proce
             learner.trainer.step(Batch("rl", random_groups(seed=step), lr=1e-2))
             if does_sleep:
                 awake = held_bytes(learner)
-                sent = list(learner.gather_buckets(learner.weight_layout(), are_wanted=True))
+                sent = list(learner.gather_buckets(learner.weight_layout(), this_worker_sends=True))
                 learner.perform("sleep", (True,))
                 assert held_bytes(learner) < awake / 2
-                assert all(map(torch.equal, learner.gather_buckets(learner.weight_layout(), are_wanted=True), sent))
+                assert all(
+                    map(torch.equal, learner.gather_buckets(learner.weight_layout(), this_worker_sends=True), sent)
+                )
                 learner.perform("sleep", (False,))
                 assert held_bytes(learner) < awake / 50
                 for command in ("sequence_logprobs", "run_transport"):

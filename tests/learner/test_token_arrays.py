@@ -54,7 +54,7 @@ def context_with_routing_engine(folder):
                 if text != "plain":
                     values["routes"] = routes_of(token_id)
                 tokens.append(token_id, 0, values)
-            return [StopStrings(["#"], chat.decode).cut(Completion("stop", tokens))]
+            return [StopStrings(["#"], chat.decode).cut_after_first(Completion("stop", tokens))]
 
     return EpisodeContext(job, RoutingEngine(job.settings), "1-0"), texts
 

@@ -71,6 +71,6 @@ async def test_vllm_reads_beyond_the_stated_length_as_transformers_does(tmp_path
     engine = VllmEngine("policy", job.settings, is_trained=False)
     await engine.start()
     try:
-        assert gap(await engine.read(ids.tolist()), plain_logprobs(model, ids)) < 1e-3
+        assert gap(await engine.prompt_logprobs(ids.tolist()), plain_logprobs(model, ids)) < 1e-3
     finally:
         engine.stop()

@@ -41,7 +41,7 @@ SIZES = {
 
 
 def can_broadcast(model):
-    return BroadcastTransport.can_serve(model, is_on_learner_gpu=False)
+    return BroadcastTransport.can_reach_engine(model, is_on_learner_gpu=False)
 
 
 def vllm_roles(job):

@@ -35,7 +35,7 @@ def dictated(folder, *turns, words=()):
         async def call(self, pool, method, arguments, **routing):
             (request,) = arguments
             stop = StopStrings(request.stop, job.chat("policy").decode)
-            return [stop.cut(complete(request.sampling.max_tokens)) for _ in range(request.n)]
+            return [stop.cut_after_first(complete(request.sampling.max_tokens)) for _ in range(request.n)]
 
     return EpisodeContext(job, Dictation(job.settings), "1-0")
 

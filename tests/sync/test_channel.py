@@ -63,9 +63,9 @@ def test_the_nccl_group_connects_at_once_and_its_failures_spare_the_process(monk
 
 def test_the_links_are_read_from_nccls_log_unless_the_user_has_a_log_of_their_own(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"NCCL_DEBUG": "WARN"})
-    channel.keep_nccl_log(tmp_path)
+    channel.write_nccl_log_to(tmp_path)
     assert channel.read_nccl_log() == "" and os.environ == {"NCCL_DEBUG": "WARN"}
     os.environ.clear()
-    channel.keep_nccl_log(tmp_path)
+    channel.write_nccl_log_to(tmp_path)
     (tmp_path / f"nccl-{os.getpid()}.log").write_text(LOG)
     assert channel.links_in(channel.read_nccl_log()) == ["NET/AWS Libfabric", "NET/Socket", "P2P"]

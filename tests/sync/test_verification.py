@@ -29,7 +29,7 @@ async def test_one_missed_update_at_the_papers_rate_is_refused_by_name(tmp_path,
     await engine.start()
 
     async def send():
-        buckets = learner.gather_buckets(learner.weight_layout(), are_wanted=True)
+        buckets = learner.gather_buckets(learner.weight_layout(), this_worker_sends=True)
         stored = [asyncio.sleep(0, bucket.view(torch.uint8).numpy()) for bucket in buckets]
         await engine.receive(0, Delivery(ObjectStoreTransport.name, learner.weight_layout(), stored))
 

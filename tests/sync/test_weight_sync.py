@@ -93,8 +93,8 @@ async def assert_a_reply_in_flight_outlasts_a_sync(policy, engine, version):
 
 async def assert_a_withheld_tensor_fails_by_name(policy, engine):
     layout = policy.sync.layout
-    *kept, (withheld, _) = layout.buckets[-1]
-    policy.sync.layout = replace(layout, buckets=[*layout.buckets[:-1], kept])
+    *kept, (withheld, _) = layout.shapes_by_bucket[-1]
+    policy.sync.layout = replace(layout, shapes_by_bucket=[*layout.shapes_by_bucket[:-1], kept])
     with pytest.raises(SyncError, match=naming("policy", "refuses", "lacks", withheld)):
         await policy.sync_weights(9)
     asked = engine.call.remote("generate", Request(PROMPT, 1, Sampling(max_tokens=1), seed=0))
@@ -138,8 +138,8 @@ async def assert_one_missed_update_is_refused(policy, engine):
     async def lose_it(version, weights):
         pass
 
-    await engine.__ray_call__.remote(lambda replica: setattr(replica._service, "_load", lose_it))
-    policy.sync.candidates = [ObjectStoreTransport]
+    await engine.__ray_call__.remote(lambda replica: setattr(replica._service, "_load_weights", lose_it))
+    policy.sync.candidate_transports = [ObjectStoreTransport]
     await policy.learner.step(Batch("rl", random_groups(), lr=5e-7))
     with pytest.raises(SyncError, match=naming("policy", "not hold", "learner's")):
         await policy.sync_weights(9)
@@ -225,7 +225,7 @@ async def test_vllm_follows_full_weights_by_broadcast_and_through_the_object_sto
     async with started(llama, *VLLM) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines)
         assert "by broadcast" in policy.sync.describe()
-        policy.sync.candidates = [ObjectStoreTransport]
+        policy.sync.candidate_transports = [ObjectStoreTransport]
         await assert_parity_after_every_sync(policy, engines, first=2)
         assert "object store" in policy.sync.describe()
         await assert_one_missed_update_is_refused(policy, engines[0])
@@ -238,7 +238,7 @@ async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through
     bounds = {"max_gap": 0.1, "mean_gap": 0.03}
     async with started(folder, "dtype=bfloat16", "tensor_parallel=2", "learner.zero=2", *VLLM) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines, **bounds)
-        policy.sync.candidates = [ObjectStoreTransport]
+        policy.sync.candidate_transports = [ObjectStoreTransport]
         await assert_parity_after_every_sync(policy, engines, first=2, **bounds)
         await assert_one_missed_update_is_refused(policy, engines[0])
         await assert_its_children_die_with_it(engines[0])

@@ -14,8 +14,8 @@ from urllib.parse import parse_qsl, urlsplit
 import openai
 
 from raylrl.actors.remote.dialect import Dialect
-from raylrl.actors.remote.http_client import Call, HttpClient, Quota, current_call
-from raylrl.actors.remote.outcomes import cause_of, ending_of
+from raylrl.actors.remote.http_client import CallState, HttpClient, Quota, current_call
+from raylrl.actors.remote.outcomes import classify_http_error, normalize_finish_reason
 from raylrl.actors.remote.retry import RetryPolicy
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.secrets import without_password
@@ -41,7 +41,7 @@ FILLER_TOKENS = 64  # How many tokens are added to a prompt, to test whether the
 class Client:
     """The connection to one remote model."""
 
-    model: str
+    served_model_name: str
     """The model's name on the server. `connect` sets it."""
 
     def __init__(
@@ -101,12 +101,12 @@ class Client:
         served_models = await self._list_models()
         served_names = [model.id for model in served_models]
         if self._settings.path:  # For a remote model, the setting `path` is its name in the API.
-            self.model = self._settings.path
+            self.served_model_name = self._settings.path
         elif len(served_names) > 1:
             shown = ", ".join(served_names[:MAX_MODELS_SHOWN])
             raise UsageError(f"{self._model_at_url} serves {shown}. Name one in models.{self._name}.path.")
         else:
-            self.model = served_names[0] if served_names else self._name
+            self.served_model_name = served_names[0] if served_names else self._name
         self._dialect.is_vllm = any(getattr(model, "owned_by", None) == "vllm" for model in served_models)
 
     async def complete(self, query: ChatQuery, n: int) -> ChatResult:
@@ -114,18 +114,20 @@ class Client:
         # A call that waits out an outage stays within the limit, and so keeps further calls from piling up.
         async with self._concurrency_limit:
             if self.retry_policy:
-                return await self.retry_policy.call(partial(self._complete, query, n))
+                return await self.retry_policy.call_through_outages(partial(self._complete, query, n))
             return await self._complete(query, n)
 
     async def _complete(self, query: ChatQuery, n: int) -> ChatResult:
         """Makes the request, and makes it again without any field that the server says it does not take."""
         while True:  # The loop ends, as each further round gives up one of the few optional fields.
-            body = self._dialect.body(query, n)
+            body = self._dialect.request_body(query, n)
             try:
                 return await self._request(body, query)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 is_bad_request = _failure_cause(error) == "bad_request"  # As opposed to "too_long", for example.
-                found_refused_field = is_bad_request and self._dialect.note_refusals(body, str(error), error.param)
+                found_refused_field = is_bad_request and self._dialect.record_refused_fields(
+                    body, str(error), error.param
+                )
                 if not found_refused_field:
                     raise self._translate_error(error) from None
             except (openai.APIError, ValueError) as error:
@@ -146,7 +148,7 @@ class Client:
                     raise self._translate_error(error) from None
                 # The key may still be valid: Anthropic's list of models wants it in another header than its chat API
                 # does. So a chat request tests the key. A bad key raises `RunError`, which is not suppressed.
-                self.model = self._settings.path
+                self.served_model_name = self._settings.path
                 with suppress(ModelFailure):
                     await self._complete(TEST_QUERY, n=1)
                 return []
@@ -169,10 +171,12 @@ class Client:
         # OpenAI counts all that a request may use against the limit, however little of it is used.
         estimated_tokens = estimated_prompt_tokens + n * query.sampling.max_tokens
         is_verdict = query.verdict_cache_key is not None
-        call = Call(estimated_tokens=estimated_tokens, is_verdict=is_verdict)
+        call = CallState(estimated_tokens=estimated_tokens, is_verdict=is_verdict)
         current_call.set(call)  # The HTTP client beneath the library reads and updates this.
         # The fields go in `extra_body`, which the library sends as it is, as some are not in OpenAI's API.
-        response = await self._api.chat.completions.create(model=self.model, messages=body["messages"], extra_body=body)
+        response = await self._api.chat.completions.create(
+            model=self.served_model_name, messages=body["messages"], extra_body=body
+        )
 
         completions = _read_completions(response)[:n]
         if len(completions) < n:  # The server has ignored the field.
@@ -187,7 +191,7 @@ class Client:
                 "Give it a longer context, as with OLLAMA_CONTEXT_LENGTH",
                 kind="too_long",
             )
-        notes = [f"{self._model_at_url} {note}." for note in self._dialect.describe_refusals()]
+        notes = [f"{self._model_at_url} {note}." for note in self._dialect.describe_refused_fields()]
         latency_s = time.monotonic() - call.sent_at
         return ChatResult(completions, prompt_tokens, completion_tokens, latency_s, notes=notes)
 
@@ -210,7 +214,7 @@ class Client:
             try:
                 # The messages in `extra_body` replace the empty list.
                 response = await self._api.chat.completions.create(
-                    model=self.model, messages=[], extra_body=longer_body
+                    model=self.served_model_name, messages=[], extra_body=longer_body
                 )
             except openai.APIError:  # A server that refuses a long prompt does not cut one.
                 return False
@@ -222,7 +226,7 @@ class Client:
         """Returns our error for the library's: a `RunError` if no later call can succeed, or else a `ModelFailure`."""
         call = current_call.get()
         # If our HTTP client rejected a response, its reason says more than the status that the library saw.
-        text = call.rejection if call and call.rejection else str(error)
+        text = call.rejection_reason if call and call.rejection_reason else str(error)
         if self._api_key:
             text = text.replace(self._api_key, "***")
         text = " ".join(text.split())[:MAX_ERROR_LENGTH]
@@ -237,7 +241,9 @@ class Client:
             self._fatal_error = RunError(f"{self._model_at_url} refuses the key: {text} {advice}")
         elif cause == "no_model":
             advice = f"Check {setting}.path, and that {setting}.url ends as the API's, in /v1."
-            self._fatal_error = RunError(f'{self._model_at_url} has no model "{self.model}": {text} {advice}')
+            self._fatal_error = RunError(
+                f'{self._model_at_url} has no model "{self.served_model_name}": {text} {advice}'
+            )
         return self._fatal_error or ModelFailure(text, cause)
 
 
@@ -255,7 +261,7 @@ def _with_longer_prompt(body: dict[str, Any]) -> dict[str, Any]:
 def _failure_cause(error: Exception) -> str:
     """Returns the word for why a call failed, such as "bad_key" or "timeout"."""
     if isinstance(error, openai.APIStatusError):
-        return cause_of(error.status_code, error.response.text)
+        return classify_http_error(error.status_code, error.response.text)
     if isinstance(error, openai.APITimeoutError):
         return "timeout"
     if isinstance(error, openai.APIConnectionError):
@@ -280,7 +286,7 @@ def _read_completion(choice: Any) -> Completion:
     if isinstance(content, list):  # Some reasoning models answer in parts.
         content = "".join(part["text"] for part in content if part["type"] == "text")
     text = content if isinstance(content, str) else ""
-    return Completion(ending_of(choice.finish_reason) or "stop", text=text)
+    return Completion(normalize_finish_reason(choice.finish_reason) or "stop", text=text)
 
 
 def _read_token_count(response: Any, field: str) -> int:

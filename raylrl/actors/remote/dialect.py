@@ -63,7 +63,7 @@ class Dialect:
         choice = self._settings.structured_output
         return choice == "regex" or (choice == "auto" and self.is_vllm)
 
-    def body(self, query: ChatQuery, n: int) -> dict[str, Any]:
+    def request_body(self, query: ChatQuery, n: int) -> dict[str, Any]:
         """Returns the body of a request for `n` answers, without its field "model"."""
         fields = self._sampling_fields(query)
         if n > 1:
@@ -78,7 +78,7 @@ class Dialect:
         # The user can remove a field by setting it to null in `extra_body`.
         return {name: value for name, value in body.items() if value is not None}
 
-    def note_refusals(self, sent: dict[str, Any], message: str, parameter: str | None) -> bool:
+    def record_refused_fields(self, sent: dict[str, Any], message: str, parameter: str | None) -> bool:
         """Notes the fields that the server has refused, and returns whether there were any.
 
         `sent` is the body of a request that the server called bad, `message` is the server's error, and `parameter` is
@@ -104,7 +104,7 @@ class Dialect:
         self.refused_fields |= newly_refused
         return bool(newly_refused)
 
-    def describe_refusals(self) -> list[str]:
+    def describe_refused_fields(self) -> list[str]:
         """Returns a clause for each refused field, to go after the model's name in a message."""
         notes = []
         for name in sorted(self.refused_fields):

@@ -14,7 +14,7 @@ from typing import Any
 import httpx2
 import openai
 
-from raylrl.actors.remote.outcomes import cause_of, flaw_in
+from raylrl.actors.remote.outcomes import classify_http_error, why_response_is_unusable
 
 SECONDS_PER_MINUTE = 60
 
@@ -59,7 +59,7 @@ class Quota:
 
 
 @dataclass
-class Call:
+class CallState:
     """What the caller of the openai library and the `HttpClient` beneath it tell each other about one call."""
 
     estimated_tokens: float
@@ -68,13 +68,13 @@ class Call:
     """Whether the answer is a judge's verdict, which is accepted only if the response has a `finish_reason`."""
     sent_at: float = 0.0
     """When the last try was sent, by `time.monotonic`."""
-    rejection: str | None = None
+    rejection_reason: str | None = None
     """Why the last try's response was rejected although its status was 200, or None if it was not."""
 
 
 # The library has no way to pass our data on to its HTTP client. So the present call is kept in a context variable, of
 # which each asyncio task has its own value.
-current_call: ContextVar[Call | None] = ContextVar("call", default=None)
+current_call: ContextVar[CallState | None] = ContextVar("call", default=None)
 
 
 class HttpClient(openai.DefaultAsyncHttpxClient):
@@ -91,7 +91,7 @@ class HttpClient(openai.DefaultAsyncHttpxClient):
         if call:
             await self._quota.wait_and_charge(call.estimated_tokens)  # This limits the library's retries too.
             call.sent_at = time.monotonic()
-            call.rejection = None
+            call.rejection_reason = None
 
         try:
             # The library's own timeout bounds each read, so a server that trickles its answer would never exceed it.
@@ -102,10 +102,10 @@ class HttpClient(openai.DefaultAsyncHttpxClient):
             raise httpx2.ReadTimeout(f"no whole answer came within {self._timeout_s:g} s", request=request) from None
 
         if call and response.status_code == HTTPStatus.OK and request.method == "POST":
-            call.rejection = flaw_in(response.text, is_verdict=call.is_verdict)
-            if call.rejection:
+            call.rejection_reason = why_response_is_unusable(response.text, is_verdict=call.is_verdict)
+            if call.rejection_reason:
                 response.status_code = HTTPStatus.BAD_GATEWAY.value  # The library tries again after this status.
         # Retrying helps neither an account without credit nor a prompt that is too long.
-        if response.is_error and cause_of(response.status_code, response.text) in ("no_credit", "too_long"):
+        if response.is_error and classify_http_error(response.status_code, response.text) in ("no_credit", "too_long"):
             response.headers["x-should-retry"] = "false"  # The library obeys this header, whatever the status.
         return response

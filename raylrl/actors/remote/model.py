@@ -33,8 +33,8 @@ class RemoteModel:
         await self._client.connect()
         # A server may move, so the model's name in the API identifies the judge better than its URL does. If the model
         # has no such name, the client falls back to our name for it, such as "judge", and the URL must serve instead.
-        has_own_name = self._client.model != self._name
-        model_id = self._client.model if has_own_name else self._settings.url
+        has_own_name = self._client.served_model_name != self._name
+        model_id = self._client.served_model_name if has_own_name else self._settings.url
         self._judge_identity = [model_id, self._settings.extra_body]
         if self._settings.chat_template_kwargs:
             self._judge_identity.append(self._settings.chat_template_kwargs)
@@ -42,9 +42,9 @@ class RemoteModel:
     async def health(self) -> Health:
         """Reports an outage that calls are waiting out, if there is one."""
         retry_policy = self._client.retry_policy
-        return Health(outage=retry_policy.outage if retry_policy else None)
+        return Health(outage=retry_policy.outage_error if retry_policy else None)
 
-    async def take_tokens(self) -> int:
+    async def pop_tokens_used(self) -> int:
         """Returns how many tokens the server has read and written since the last call of this method."""
         tokens_used = self._tokens_used
         self._tokens_used = 0

@@ -55,7 +55,7 @@ CONTENT_FILTER_WORDING = re.compile(
 RATE_LIMIT_WORDING = re.compile(r"rate[_ ]limit|per min", re.IGNORECASE)
 
 
-def ending_of(finish_reason: object) -> str | None:
+def normalize_finish_reason(finish_reason: object) -> str | None:
     """Returns "stop", "length" or "refused". None means that the server broke the answer off."""
     for ending, spellings in SPELLINGS_BY_FINISH_REASON.items():
         if spellings.fullmatch(str(finish_reason)):
@@ -63,7 +63,7 @@ def ending_of(finish_reason: object) -> str | None:
     return None
 
 
-def flaw_in(body: str, *, is_verdict: bool) -> str | None:
+def why_response_is_unusable(body: str, *, is_verdict: bool) -> str | None:
     """Returns why the body of a response with status 200 cannot be used, or None if it can.
 
     `is_verdict` says that the answer is a judge's. A judge's answer that was broken off may still parse, with a 1 where
@@ -75,7 +75,7 @@ def flaw_in(body: str, *, is_verdict: bool) -> str | None:
         return f"the server's answer is not a chat completion: {body}"
     for choice in choices:
         finish_reason = choice.get("finish_reason", None if is_verdict else "stop")
-        ending = ending_of(finish_reason)
+        ending = normalize_finish_reason(finish_reason)
         if choice.get("error"):
             return f"the server broke its answer off: {choice['error']}"
         if ending is None:
@@ -85,7 +85,7 @@ def flaw_in(body: str, *, is_verdict: bool) -> str | None:
     return None
 
 
-def cause_of(status: int, body: str) -> str:
+def classify_http_error(status: int, body: str) -> str:
     """Returns why a request failed, given the response's status and body.
 
     After "no_credit", "bad_key" or "no_model", no later request can succeed. The other causes are the kinds of

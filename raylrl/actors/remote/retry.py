@@ -24,10 +24,10 @@ class RetryPolicy:
         """`test_call` is a call that any working server answers. It is the probe until another call has worked."""
         self._last_working_call = test_call
         self._probe_task: asyncio.Task[bool] | None = None
-        self.outage: str | None = None
+        self.outage_error: str | None = None
         """While the server is down, the error that the probe last met."""
 
-    async def call(self, model_call: ModelCall) -> ChatResult:
+    async def call_through_outages(self, model_call: ModelCall) -> ChatResult:
         """Returns the result of `model_call`, making it again after each outage.
 
         There is no timeout here. The run's driver watches how long an outage lasts, as only the driver can save a
@@ -64,12 +64,12 @@ class RetryPolicy:
             while True:
                 outage = await self._probe_once()
                 if not outage:
-                    return self.outage is not None  # It is set if an earlier round of this loop failed.
-                self.outage = outage
+                    return self.outage_error is not None  # It is set if an earlier round of this loop failed.
+                self.outage_error = outage
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
         finally:
-            self.outage = None
+            self.outage_error = None
 
     async def _probe_once(self) -> str | None:
         """Returns the error that shows the server to be down, or None if it is up."""

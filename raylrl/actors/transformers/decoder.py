@@ -100,7 +100,7 @@ class Decoder:
             if unfinished:
                 self.running += unfinished
                 new_rows.append((prefilled_prompt, len(unfinished)))
-        self._cache.add(new_rows)
+        self._cache.add_rows(new_rows)
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -120,7 +120,7 @@ class Decoder:
             self.clear()
         for row in reversed(range(len(self.running))):
             if self.running[row].is_finished:  # The last row takes its place, both in the cache and here.
-                self._cache.drop(row)
+                self._cache.drop_row(row)
                 self.running[row] = self.running[-1]
                 self.running.pop()
 
@@ -180,7 +180,7 @@ class Decoder:
 
 
 def _has_reached_stop_string(stream: Stream) -> bool:
-    return stream.stop_strings is not None and stream.stop_strings.are_reached(stream.completion.token_ids)
+    return stream.stop_strings is not None and stream.stop_strings.appear_at_end_of(stream.completion.token_ids)
 
 
 def _logits_processors(stream: Stream) -> list[LogitsProcessor]:

@@ -39,7 +39,7 @@ class DecodingPath:
     """Why the model cannot use its own cache either, or None if it can."""
 
     @staticmethod
-    def of(model: Any, max_length: int | None) -> "DecodingPath":
+    def fastest_for(model: Any, max_length: int | None) -> "DecodingPath":
         """Returns the fastest way that decodes `model` correctly, for sequences of up to `max_length` tokens."""
         # Each of these checks returns a reason in words, or None if it finds nothing wrong. The first goes by the
         # model's config. The others measure the gap in log-probs on the miniature.
@@ -81,7 +81,7 @@ class DecodingPath:
 
 
 @torch.no_grad()
-def decoding_error(path: DecodingPath, model: Any) -> float:
+def max_decoding_logprob_gap(path: DecodingPath, model: Any) -> float:
     """Returns the largest gap between the log-probs that `path` samples with and those of a plain forward pass.
 
     The trial has two groups whose prompts start alike, with samples of different lengths, and then a second turn.
@@ -119,8 +119,9 @@ def _decode_to_the_end(decoder: Decoder, groups: list[list[Stream]]) -> None:
 # once, as `fast_path_fault_on_miniature` caches its result by function. The placeholder only serves to select a slower
 # way.
 _PLACEHOLDER_REASON = "another is tried"
-_gap_with_shared_cache = partial(decoding_error, DecodingPath())
-_gap_with_own_cache = partial(decoding_error, DecodingPath(why_no_shared_cache=_PLACEHOLDER_REASON))
+_gap_with_shared_cache = partial(max_decoding_logprob_gap, DecodingPath())
+_gap_with_own_cache = partial(max_decoding_logprob_gap, DecodingPath(why_no_shared_cache=_PLACEHOLDER_REASON))
 _gap_without_cache = partial(
-    decoding_error, DecodingPath(why_no_shared_cache=_PLACEHOLDER_REASON, why_no_own_cache=_PLACEHOLDER_REASON)
+    max_decoding_logprob_gap,
+    DecodingPath(why_no_shared_cache=_PLACEHOLDER_REASON, why_no_own_cache=_PLACEHOLDER_REASON),
 )

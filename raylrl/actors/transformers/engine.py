@@ -24,7 +24,7 @@ from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.stop_strings import StopStrings
 from raylrl.actors.transformers.decoder import Stream
 from raylrl.actors.transformers.decoding_path import DecodingPath
-from raylrl.actors.transformers.patterns import Patterns
+from raylrl.actors.transformers.patterns import MatcherFactory
 from raylrl.actors.transformers.prefix_cache import PrefixCache
 from raylrl.models.architecture import Architecture
 from raylrl.models.gpu_allocator import prepare_allocator
@@ -56,7 +56,7 @@ class TransformersEngine(Engine):
     async def start(self) -> None:
         prepare_allocator(torch.device(self.device), self.settings.max_gpu_memory_gb)
         model = without_vision_and_audio(load_model(self.folder, self.dtype))  # A vision tower would only take memory.
-        decoding_path = DecodingPath.of(model, self.chat.max_length)  # The fastest kind of cache that suits the model.
+        decoding_path = DecodingPath.fastest_for(model, self.chat.max_length)
         prefixes = PrefixCache(self._max_cached_tokens(Architecture.of(model)))
         if self.is_trained:
             set_trainable_parameters(model, self.settings)  # Under LoRA, this adds the adapter that syncs will fill.
@@ -69,10 +69,10 @@ class TransformersEngine(Engine):
         self._trained_tensors = trained_tensors(model)
 
         embedding_rows = len(model.get_input_embeddings().weight)
-        self._matcher_factory = Patterns(self.chat.tokenizer, embedding_rows, self.chat.stop_ids)
+        self._matcher_factory = MatcherFactory(self.chat.tokenizer, embedding_rows, self.chat.stop_ids)
         # Rounding depends on what else is in the batch. With room for one stream, each group runs alone.
         self._max_streams = 1 if self.is_deterministic else self.settings.sequences_at_once
-        self._thread = ModelThread(model, self.threads)
+        self._thread = ModelThread(model, self.cpu_threads)
         # NCCL keeps its connection under a device with an index, such as "cuda:0", and `self.device` is only "cuda".
         self._process = EngineProcess(rank=0, device=model.device)
         self._offload = Offload(model.device)
@@ -119,7 +119,7 @@ class TransformersEngine(Engine):
     def _new_stream(self, request: Request, index: int) -> Stream:
         stream = Stream(request, random.Random(derive_seed(request.seed, index)))
         if request.pattern:
-            stream.matcher = self._matcher_factory.matcher(request.pattern)
+            stream.matcher = self._matcher_factory.new_matcher(request.pattern)
         if request.stop:
             stream.stop_strings = StopStrings(request.stop, self.chat.decode)
         return stream
@@ -211,7 +211,7 @@ class TransformersEngine(Engine):
     def _move_to_device(self) -> None:
         self._offload.move_back()
         for linear in self._packed_linears.values():
-            linear.load(linear.weight)  # This puts the weight into oneDNN's layout again.
+            linear.set_packed_weight(linear.weight)  # This puts the weight into oneDNN's layout again.
 
     async def _restore_cache_and_resume(self) -> None:
         self._may_decode.set()
@@ -221,7 +221,7 @@ class TransformersEngine(Engine):
     async def run_transport(self, call: TransportCall) -> list[Any]:
         return [await self._thread.run(self.transports.run, call, self._process)]
 
-    async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
+    async def _load_weights(self, version: int, weights: NamedTensors | Delivery) -> None:
         if isinstance(weights, Delivery):
             # This returns a lazy iterator, so the wait for the tensors happens on the model's thread.
             weights = self.transports.receive(weights, self._process)
@@ -231,7 +231,7 @@ class TransformersEngine(Engine):
         self._decoder.forget_prefixes()
         for name, tensor in tensors:
             if name in self._packed_linears:
-                self._packed_linears[name].load(tensor)
+                self._packed_linears[name].set_packed_weight(tensor)
             # A tied embedding is in both dictionaries. A name that is in neither raises a KeyError here.
             if name in self._trained_tensors or name not in self._packed_linears:
                 self._trained_tensors[name].data.copy_(tensor)
@@ -251,5 +251,5 @@ class TransformersEngine(Engine):
         for name, tensor in self._trained_tensors.items():
             yield name, tensor.to(self.dtype)
         for name, linear in self._packed_linears.items():
-            if name in self._expected:  # Otherwise the layer is frozen, and no sync brings it.
+            if name in self._trained_shapes:  # Otherwise the layer is frozen, and no sync brings it.
                 yield name, linear.weight.to_dense().to(self.dtype)

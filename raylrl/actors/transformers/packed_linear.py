@@ -23,9 +23,9 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.bias = linear.bias
         self._dtype = dtype
-        self.load(linear.weight.data)
+        self.set_packed_weight(linear.weight.data)
 
-    def load(self, weight: Tensor) -> None:
+    def set_packed_weight(self, weight: Tensor) -> None:
         """Replaces the weight with a rearranged copy of `weight`, [outputs, inputs]."""
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(self._dtype), TYPICAL_ROWS)
 

@@ -33,7 +33,7 @@ class Matcher:
         return logits.masked_fill(bias == 0, -torch.inf)
 
 
-class Patterns:
+class MatcherFactory:
     """Makes a new logits processor for each constrained sample of one model."""
 
     def __init__(self, tokenizer: Any, embedding_rows: int, stop_ids: list[int]) -> None:
@@ -48,7 +48,7 @@ class Patterns:
 
         return from_tokenizer(self._tokenizer, self._vocabulary_size, self._stop_ids)
 
-    def matcher(self, pattern: str) -> Matcher:
+    def new_matcher(self, pattern: str) -> Matcher:
         """Returns a new matcher for one sample. It raises `UsageError` if llguidance cannot compile `pattern`."""
         from llguidance import LLMatcher
 

@@ -39,11 +39,11 @@ class PlainCache:
         self._rows: list[_Row] = []
 
     def prefill(self, prompt: list[int]) -> tuple[Tensor, _Group]:
-        """Runs the prompt. Returns the next token's logits, [1, vocabulary], and the group to pass to `add`."""
+        """Runs the prompt. Returns the next token's logits, [1, vocabulary], and the group to pass to `add_rows`."""
         group = _Group(torch.tensor([prompt], device=self._model.device), cache=None)
         return self._run(group), group
 
-    def add(self, groups: Sequence[tuple[_Group, int]]) -> None:
+    def add_rows(self, groups: Sequence[tuple[_Group, int]]) -> None:
         """Appends rows to the batch. `groups` has each prefilled group, with the number of rows that it gets.
 
         The group's tensors still hold only the prompt's single sequence. The next `step` copies it for each row.
@@ -78,7 +78,7 @@ class PlainCache:
     def save_as_prefix(self, row: int, ids: list[int]) -> None:
         """Does nothing. `SharedCache` saves a row for later prompts, but not every model's own cache can be rewound."""
 
-    def drop(self, row: int) -> None:
+    def drop_row(self, row: int) -> None:
         """Removes a row. The last row takes its place."""
         self._rows[row] = self._rows[-1]
         self._rows.pop()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raylrl.models.prefix_sharing import shared_prefix_length
 
-Layers = dict[Any, Tensor]
+KeysAndValuesByLayer = dict[Any, Tensor]
 """One sequence's keys and values, by attention module: [2 (keys and values), 1, key heads, tokens, dim]."""
 TokenIds = tuple[int, ...]
 
@@ -23,11 +23,11 @@ class PrefixCache:
         self.clear()
 
     def clear(self) -> None:
-        self._layers: dict[TokenIds, Layers] = {}  # The oldest sequence comes first.
+        self._layers: dict[TokenIds, KeysAndValuesByLayer] = {}  # The oldest sequence comes first.
         self._sorted_sequences: list[TokenIds] = []
         self._token_count = 0
 
-    def longest_prefix(self, ids: list[int]) -> tuple[int, Layers]:
+    def longest_prefix(self, ids: list[int]) -> tuple[int, KeysAndValuesByLayer]:
         """Returns how many of the first tokens of `ids` are cached, and their keys and values."""
         length, closest = self._find_closest(tuple(ids))
         if length == 0:
@@ -35,7 +35,7 @@ class PrefixCache:
         prefix_layers = {layer: tensor[:, :, :, :length] for layer, tensor in self._layers[closest].items()}
         return length, prefix_layers
 
-    def add(self, ids: list[int], layers: Layers) -> None:
+    def add(self, ids: list[int], layers: KeysAndValuesByLayer) -> None:
         """Keeps the keys and values of `ids`. The tensors are not copied, so nothing may write to them afterwards."""
         sequence = tuple(ids)
         common_length, closest = self._find_closest(sequence)

@@ -20,7 +20,7 @@ from torch import Tensor
 from transformers import AttentionInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
-from raylrl.actors.transformers.prefix_cache import Layers, PrefixCache
+from raylrl.actors.transformers.prefix_cache import KeysAndValuesByLayer, PrefixCache
 from raylrl.models.architecture import RECURRENT_LAYERS
 from raylrl.models.causal_attention import AttentionScoring, causal_attention, pad_value_to_key_width
 
@@ -40,7 +40,7 @@ class Prompt:
     ids: list[int]
     states: Any
     """The recurrent layers' states, as a transformers cache. None if the model has no such layer."""
-    layers: Layers = field(default_factory=dict)
+    layers: KeysAndValuesByLayer = field(default_factory=dict)
     """The keys and values so far, by attention module."""
     cached_tokens: int = 0
     """How many of its tokens came from the prefix cache."""
@@ -74,7 +74,7 @@ class SharedCache:
         self._has_row_indices = False  # Whether `_build_row_indices` has run since the rows last changed.
 
     def prefill(self, ids: list[int]) -> tuple[Tensor, Prompt]:
-        """Runs a prompt. Returns the next token's logits, [1, vocabulary], and the `Prompt` to pass to `add`.
+        """Runs a prompt. Returns the next token's logits, [1, vocabulary], and the `Prompt` to pass to `add_rows`.
 
         A prefix that is in the prefix cache, such as a system message or earlier turns, is not computed again. A
         recurrent state cannot be rewound to a prefix, so nothing is cached for a model with recurrent layers.
@@ -101,7 +101,7 @@ class SharedCache:
             layers[layer] = torch.cat([prompt, reply], dim=TOKEN_DIM)
         self._prefixes.add(ids, layers)
 
-    def add(self, groups: Sequence[tuple[Prompt, int]]) -> None:
+    def add_rows(self, groups: Sequence[tuple[Prompt, int]]) -> None:
         """Appends rows to the batch. `groups` has each prefilled prompt, with the number of rows that it gets."""
         if groups:
             self._add_keys_and_values(groups)
@@ -143,7 +143,7 @@ class SharedCache:
             table[key] = torch.cat([table[key], *new_rows])
         self._states = caches[0]
 
-    def drop(self, row: int) -> None:
+    def drop_row(self, row: int) -> None:
         """Removes a row. The last row takes its place."""
         last_row = len(self._group_of_row) - 1
         for replies in self._replies.values():

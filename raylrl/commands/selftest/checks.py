@@ -158,7 +158,7 @@ class _PolicyChecks:
 
     async def sync(self, *, only_by: type[Transport] | None = None) -> str:
         """Trains a step and syncs it, by the transport that a run would choose unless `only_by` names another."""
-        self.policy.sync.candidates = [only_by] if only_by else TRANSPORTS
+        self.policy.sync.candidate_transports = [only_by] if only_by else TRANSPORTS
         if not await self._train_and_sync():
             raise RunError("the engine failed in the sync, for the cause that is shown above")
         return f"{self.policy.sync.describe()}; {await self.sampling()}"
@@ -184,7 +184,7 @@ class _PolicyChecks:
 
     async def killed_engine(self) -> str:
         """Checks that the learner survives an engine's death in a broadcast, and that a new engine gets the weights."""
-        self.policy.sync.candidates = TRANSPORTS
+        self.policy.sync.candidate_transports = TRANSPORTS
         (engine,) = self.policy.engines.serving()
         await self.policy.learner.call("run_function", _function_in_learner("kill_in_next_broadcast"), engine.actor)
         if await self._train_and_sync():

@@ -26,7 +26,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig
 
-from raylrl.actors.transformers.decoding_path import DecodingPath, decoding_error
+from raylrl.actors.transformers.decoding_path import DecodingPath, max_decoding_logprob_gap
 from raylrl.actors.transformers.engine import TransformersEngine
 from raylrl.actors.vllm_engine import VllmEngine
 from raylrl.commands.selftest.results import Outcome, Results, outcome
@@ -73,7 +73,7 @@ def check_miniature(model: ModelSettings, results: Results, groups: list[str]) -
             learner_paths = FastPaths.of(weightless_model, chat.max_length)
             checks["learner"] = partial(_check_learner, learner_paths, folder)
         if "transformers" in groups:
-            decoding_path = DecodingPath.of(weightless_model, chat.max_length)
+            decoding_path = DecodingPath.fastest_for(weightless_model, chat.max_length)
             checks["transformers: decoding"] = partial(_check_decoding, decoding_path, folder)
         training_checks_by_engine = {"transformers": _check_training_and_export, "vllm": _check_vllm_training}
         for engine, check_training in training_checks_by_engine.items():
@@ -113,7 +113,7 @@ def _check_learner(paths: FastPaths, folder: Path) -> Outcome:
 
 def _check_decoding(path: DecodingPath, folder: Path) -> Outcome:
     """Compares the transformers engine's log-probs, as it decodes by the code path `path`, with plain transformers'."""
-    logprob_gap = decoding_error(path, load_model(folder, torch.float32, attn_implementation="eager"))
+    logprob_gap = max_decoding_logprob_gap(path, load_model(folder, torch.float32, attn_implementation="eager"))
     # As text, `path` is a clause that says how the engine decodes.
     detail = f"it {path}. Its log-probs are off plain transformers' by {logprob_gap:.1g}"
     return outcome(logprob_gap <= MAX_ERROR, detail)
@@ -302,13 +302,12 @@ async def _sync_weights(learner: Any, engine: TransformersEngine | VllmEngine, l
     """Gives the engine the learner's weights, as the object-store transport would, and has the engine verify them."""
     await engine.begin_sync(layout)
     # The engine awaits each bucket, as it would await a reference into Ray's object store. `asyncio.sleep(0, result)`
-    # makes an awaitable of the bucket's bytes. `are_wanted` is false only on ranks that just help to gather a bucket.
+    # makes an awaitable of the bucket's bytes.
     awaitable_buckets = [
         asyncio.sleep(0, result=bucket.cpu().view(torch.uint8).numpy())
-        for bucket in learner.gather_buckets(layout, are_wanted=True)
+        for bucket in learner.gather_buckets(layout, this_worker_sends=True)
     ]
-    # A delivery's `ticket` is what the engine needs to fetch the weights, which here is the buckets themselves.
-    await engine.receive(version, Delivery(ObjectStoreTransport.name, layout, ticket=awaitable_buckets))
+    await engine.receive(version, Delivery(ObjectStoreTransport.name, layout, weights_handle=awaitable_buckets))
     checksums_and_logprobs = learner.weight_probe(PROMPT_IDS)
     await engine.verify(checksums_and_logprobs, max_gap=None)  # None means the default limit for the dtype.
 
