@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from tenacity import AsyncRetrying, retry, retry_if_exception_type, stop_after_delay, wait_exponential
 
-from raylrl.config.secrets import without_password
+from raylrl.config.secrets import mask_url_secrets
 from raylrl.console import say
 from raylrl.errors import RunError, StorageError, UsageError, first_line
 
@@ -170,7 +170,7 @@ class Store:
             return
 
         url = urlsplit(self.place)
-        place_without_password = without_password(self.place)
+        place_without_password = mask_url_secrets(self.place)
         if url.scheme not in SCHEMES or not url.netloc:
             raise UsageError(f"{place_without_password} is neither a folder nor an s3:// or gs:// URL with a bucket.")
         if url.password:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from raylrl.config.listing import Setting, listing
+from raylrl.config.listing import ListedSetting, list_settings
 from raylrl.config.settings import Settings
 from raylrl.tasks.loading import BUILT_IN, TaskCode
 
@@ -52,7 +52,7 @@ PLACEMENT_KEY = re.compile(r"(?P<section>.*)\.(cpus|accelerator|labels)")
 SAMPLING_OVERRIDE_KEY = re.compile(r"(?!models\.)(?P<section>.*\.sampling)\.\w+")
 
 
-def table_row(setting: Setting) -> str:
+def table_row(setting: ListedSetting) -> str:
     placement = PLACEMENT_KEY.fullmatch(setting.key)
     if placement:
         keys = f"`{placement['section']}.cpus`, `.accelerator`, `.labels`"
@@ -69,7 +69,7 @@ def table_row(setting: Setting) -> str:
     return f"| `{setting.key}` | `{setting.value or 'null'}` | {setting.meaning} |\n"
 
 
-def section(title: str, settings: Iterable[Setting], introduction: str = "") -> str:
+def section(title: str, settings: Iterable[ListedSetting], introduction: str = "") -> str:
     """Returns a heading with a table of `settings` under it, or "" if there are none."""
     rows = []
     for setting in settings:
@@ -81,12 +81,12 @@ def section(title: str, settings: Iterable[Setting], introduction: str = "") -> 
     return f"\n## {title}\n\n{introduction}| Key | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
 
 
-def settings_added_by(task_name: str) -> list[Setting]:
-    settings = listing(TaskCode.find(task_name).load().settings_type, {})
+def settings_added_by(task_name: str) -> list[ListedSetting]:
+    settings = list_settings(TaskCode.find(task_name).load().settings_type, {})
     return [setting for setting in settings if setting.key.partition(".")[0] not in Settings.model_fields]
 
 
-def task_section(task_name: str, settings: list[Setting], earlier_tasks: dict[str, list[Setting]]) -> str:
+def task_section(task_name: str, settings: list[ListedSetting], earlier_tasks: dict[str, list[ListedSetting]]) -> str:
     """Returns a task's section. If the task extends an earlier one's settings, only the further ones are listed."""
     title = f"task={task_name}"
     for earlier_name, earlier_settings in earlier_tasks.items():
@@ -98,13 +98,13 @@ def task_section(task_name: str, settings: list[Setting], earlier_tasks: dict[st
 
 
 def page() -> str:
-    with_a_model = listing(Settings, {"models": {"NAME": {}}})
+    with_a_model = list_settings(Settings, {"models": {"NAME": {}}})
     model_settings = [setting for setting in with_a_model if setting.key.startswith("models.")]
     text = INTRODUCTION
-    text += section("The run", listing(Settings, {}))
+    text += section("The run", list_settings(Settings, {}))
     text += section("Models", model_settings, MODELS_INTRODUCTION)
 
-    earlier_tasks: dict[str, list[Setting]] = {}
+    earlier_tasks: dict[str, list[ListedSetting]] = {}
     for task_name in BUILT_IN:
         settings = settings_added_by(task_name)
         text += task_section(task_name, settings, earlier_tasks)

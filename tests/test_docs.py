@@ -11,10 +11,10 @@ from importlib.util import find_spec
 import pytest
 import yaml
 
-from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, take_options
+from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, split_off_options
 from raylrl.commands.cli import COMMANDS
-from raylrl.commands.effects.check import in_effect
-from raylrl.config.overrides import parse_words
+from raylrl.commands.effects.check import check_settings_take_effect
+from raylrl.config.overrides import parse_setting_words
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
 from raylrl.records import Reply
@@ -72,8 +72,8 @@ def test_the_settings_of_every_command_are_accepted(command, tmp_path, monkeypat
     arguments = [argument for argument in command.arguments if not argument.startswith("output=")]
     arguments = [argument.replace("=URL", f"={UNUSED_URL}") for argument in arguments]
     for options in (CheckOptions, TryOptions):
-        _, arguments = take_options(arguments, options)
-    in_effect(load_job(arguments, lambda: 0, command.name), command.name)
+        _, arguments = split_off_options(arguments, options)
+    check_settings_take_effect(load_job(arguments, lambda: 0, command.name), command.name)
 
 
 def test_no_command_within_a_sentence_or_a_launch_file_has_a_setting_without_effect(monkeypatch):
@@ -87,12 +87,12 @@ def test_no_command_within_a_sentence_or_a_launch_file_has_a_setting_without_eff
         for command, line in re.findall(pattern, text, re.MULTILINE):
             arguments = [argument for argument in shlex.split(line) if not argument.startswith("output=")]
             for options in (CheckOptions, TryOptions):
-                _, arguments = take_options(arguments, options)
+                _, arguments = split_off_options(arguments, options)
             try:
                 job = load_job(arguments, lambda: 0, command)
             except UsageError:  # The command has a placeholder, such as task=NAME.
                 continue
-            in_effect(job, command)
+            check_settings_take_effect(job, command)
             accepted += 1
     assert accepted > 30
 
@@ -127,7 +127,7 @@ def test_the_settings_that_a_page_recommends_exist(page):
             keys.append(f"models.policy.{name}")
     assert keys
     for key in keys:
-        parse_words({key: "1"}, PromptsSettings)
+        parse_setting_words({key: "1"}, PromptsSettings)
 
 
 def test_the_code_that_the_pages_quote_is_that_of_the_examples():
@@ -176,7 +176,7 @@ def test_the_migration_table_names_settings_that_exist():
             _, our_cell, trl_cell, *_ = line.split("|")
             our_names.update(re.findall("`(.*?)`", our_cell))
             trl_names.update(re.findall("`(.*?)`", trl_cell))
-    parse_words({name.replace("P.", "models.policy."): "1" for name in our_names}, PromptsSettings)
+    parse_setting_words({name.replace("P.", "models.policy."): "1" for name in our_names}, PromptsSettings)
     assert trl_names - set(GRPOConfig.__dataclass_fields__) == {"model", "reward_funcs", "peft_config", "tools", "k3"}
 
 

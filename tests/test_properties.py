@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from raylrl import Rubric, as_messages, read_json
 from raylrl.commands.task_arguments import TaskArguments
-from raylrl.config.listing import listing
+from raylrl.config.listing import list_settings
 from raylrl.config.settings import Settings
 from raylrl.data import json_rows
 from raylrl.data.checks import check_well_formed
@@ -29,7 +29,7 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
     max_leaves=6,
 )
-KEYS = [setting.key for setting in listing(Settings, {"models": {"policy": {}}}) if setting.key != "task"]
+KEYS = [setting.key for setting in list_settings(Settings, {"models": {"policy": {}}}) if setting.key != "task"]
 KEYS += ["models", *sorted({key.rpartition(".")[0] for key in KEYS} - {""})]
 
 

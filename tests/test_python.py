@@ -16,7 +16,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import raylrl
-from raylrl.commands.python_values import as_settings
+from raylrl.commands.python_values import to_json_settings
 from tests.support.local import read_lines, said
 
 ROOT = Path(__file__).parents[1]
@@ -33,12 +33,12 @@ def policy(llama, **more):
 def test_rows_are_the_same_from_a_list_a_data_frame_and_a_data_set():
     rows = [{"prompt": said("é"), "answer": 0.1 + 0.2, "hint": None}, {"prompt": said("b"), "answer": 2.5, "hint": "c"}]
     for given in (rows, pd.DataFrame(rows), Dataset.from_list(rows), Dataset.from_list(rows).to_pandas(), iter(rows)):
-        assert read_lines(Path(as_settings({"data.train": given})["data"]["train"])) == rows
-    assert as_settings({"data": {"train": [Path("a"), "b"]}}) == {"data": {"train": ["a", "b"]}}
+        assert read_lines(Path(to_json_settings({"data.train": given})["data"]["train"])) == rows
+    assert to_json_settings({"data": {"train": [Path("a"), "b"]}}) == {"data": {"train": ["a", "b"]}}
     with pytest.raises(raylrl.UsageError, match=r"several splits \(train, test\)"):
-        as_settings({"data": {"train": DatasetDict(train=Dataset.from_list(rows), test=Dataset.from_list(rows))}})
+        to_json_settings({"data": {"train": DatasetDict(train=Dataset.from_list(rows), test=Dataset.from_list(rows))}})
     with pytest.raises(raylrl.UsageError, match="holds a set"):
-        as_settings({"data": {"train": [{"prompt": {1}}]}})
+        to_json_settings({"data": {"train": [{"prompt": {1}}]}})
 
 
 @pytest.mark.long

@@ -137,7 +137,7 @@ async def use_engine(job, tokens):
     requests = []
     for reply_tokens in (2, max_tokens, max_tokens):
         prompt_ids = random_ids(rng, tokens - max_tokens).tolist()
-        sampling = model.sampling.changed({"min_tokens": reply_tokens, "max_tokens": reply_tokens})
+        sampling = model.sampling.with_changes({"min_tokens": reply_tokens, "max_tokens": reply_tokens})
         requests.append(Request(prompt_ids, n=group_size, sampling=sampling, seed=0))
     await asyncio.gather(*(engine.generate(request) for request in requests))
 

@@ -65,7 +65,7 @@ class Engine(SleepableService):
         self.settings = settings.models[name]
         self.is_trained = is_trained
         self.is_deterministic = settings.deterministic
-        self.takes_turns = settings.takes_turns(name)
+        self.takes_turns = settings.is_colocated(name)
         """Whether the engine is colocated with a learner, and so sleeps while the learner has the GPUs."""
         self.device = "cuda" if self.settings.gpus else "cpu"
         self.dtype = compute_dtype(self.settings.dtype, self.device)

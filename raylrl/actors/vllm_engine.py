@@ -28,7 +28,7 @@ from raylrl.actors.engine import POLL_S, Engine
 from raylrl.actors.vllm_arguments import set_vllm_environment, vllm_arguments
 from raylrl.actors.vllm_error_log import ErrorLog
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.config.overrides import merge
+from raylrl.config.overrides import deep_merge
 from raylrl.errors import ModelFailure, RunError, SyncError, UsageError
 from raylrl.records import SAMPLER_LOGPROBS, Completion, Request, TokenSequence
 from raylrl.sync.layout import Checksums, WeightProbe, list_first_few
@@ -110,7 +110,7 @@ class VllmEngine(Engine):
                 f"vLLM is not installed ({error}). Install raylrl[gpu], or set models.{name}.engine=transformers."
             ) from None
         try:
-            arguments = AsyncEngineArgs(**merge(vllm_arguments(self), self.settings.engine_kwargs))
+            arguments = AsyncEngineArgs(**deep_merge(vllm_arguments(self), self.settings.engine_kwargs))
         except TypeError as error:
             raise UsageError(f"vLLM refuses models.{name}.engine_kwargs: {error}") from None
         self._load_logger = LoadLogger()

@@ -20,7 +20,7 @@ from raylrl.cluster.nodes import Inventory, Node, cluster_inventory, unclaimed_i
 from raylrl.cluster.placement import describe_shortfall, node_suits_role
 from raylrl.cluster.resources import Resources, total_gpus
 from raylrl.config.infrastructure import ClusterSettings
-from raylrl.config.resolve import GPUS_NEEDED
+from raylrl.config.resolve import GPUS_NEEDED_BY_PROFILE
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 
@@ -79,11 +79,11 @@ def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list
     declared = settings.cluster
     # If the settings give both the number and the size of the GPUs, nothing is looked up. The same settings then give
     # the same plan on any machine.
-    if declared.describes_gpus:
+    if declared.gives_gpu_count_and_memory:
         return [_hardware_with_nodes_like(declared.gpus or 0, _usual_node(), declared)]
 
     present = find_hardware()
-    wanted_gpus = declared.gpus or max(GPUS_NEEDED[settings.profile], 1)
+    wanted_gpus = declared.gpus or max(GPUS_NEEDED_BY_PROFILE[settings.profile], 1)
     are_all_nodes_known = present.inventory.lists_all_nodes and not declared.wait_for_nodes
     plans_for_absent_gpus = not present.gpus and declared.gpu_memory_gb
     if not are_all_nodes_known or plans_for_absent_gpus:

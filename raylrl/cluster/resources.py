@@ -146,7 +146,7 @@ def pool_resources(settings: Settings, name: str) -> Resources:
 def learner_resources(settings: Settings, name: str) -> Resources:
     """Returns what the learner of the model `name` needs."""
     learner = settings.models[name].learner
-    if settings.takes_turns(name, learner=True):
+    if settings.is_colocated(name, learner=True):
         bundle = {"CPU": CPUS_ON_SHARED_GPUS}
         labels = {}
     else:
@@ -222,7 +222,7 @@ def shared_gpu_count(job: Job, roles: Roles) -> int:
 
 def colocated_replicas(job: Job, roles: Roles, pool: str) -> int:
     """Returns how many of a pool's replicas take turns. Any further ones have GPUs of their own, and never sleep."""
-    if not job.settings.takes_turns(pool):
+    if not job.settings.is_colocated(pool):
         return 0
     model = job.settings.models[pool]
     gpus = model.learner.workers if _shares_gpus_of_its_learner(job, roles, pool) else shared_gpu_count(job, roles)
@@ -244,12 +244,12 @@ def _roles_that_take_turns(job: Job, roles: Roles) -> list[Role]:
     """Returns the roles that share GPUs. The sandbox never does, and without colocation no role does."""
     if job.settings.colocate is not True:
         return []
-    return [role for role in roles if job.settings.takes_turns(role.name, learner=role.kind == "learner")]
+    return [role for role in roles if job.settings.is_colocated(role.name, learner=role.kind == "learner")]
 
 
 def _shares_gpus_of_its_learner(job: Job, roles: Roles, pool: str) -> bool:
     """Returns whether `pool` is a policy's engines that share exactly the GPUs of that policy's learner."""
-    return pool in roles.trained_models and job.settings.takes_turns(pool, learner=True)
+    return pool in roles.trained_models and job.settings.is_colocated(pool, learner=True)
 
 
 def _settings_of(job: Job, role: Role) -> ModelSettings | LearnerSettings:

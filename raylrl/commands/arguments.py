@@ -1,6 +1,6 @@
 """Turns a command's `key=value` words into a `Job`: a task, built with its complete and checked settings.
 
-A few words, such as `--smoke`, are options of one command, and are not settings. `take_options` separates those.
+A few words, such as `--smoke`, are options of one command, and are not settings. `split_off_options` separates those.
 
 A *profile* (cpu, gpu or paper) is the set of defaults for one size of hardware. The *earlier run* is the run, if any,
 that the command resumes, starts from or scores again. `asked` holds only the settings that a user gave, as nested
@@ -13,14 +13,19 @@ from typing import TypeVar
 
 from pydantic import PositiveInt, ValidationError
 
-from raylrl.commands.earlier_run import kept_settings
+from raylrl.commands.earlier_run import settings_kept_from_run
 from raylrl.commands.foreign_run import check_trusted, hazards_not_in
 from raylrl.commands.task_arguments import TaskArguments
 from raylrl.config.given import value_at
 from raylrl.config.infrastructure import ClusterSettings
 from raylrl.config.models import ModelSettings, Sampling
-from raylrl.config.overrides import Tree, merge
-from raylrl.config.resolve import describe_fault, largest_profile, named_profile, pinned_models
+from raylrl.config.overrides import SettingsTree, deep_merge
+from raylrl.config.resolve import (
+    describe_validation_error,
+    explicit_model_settings,
+    largest_profile_that_fits,
+    requested_profile,
+)
 from raylrl.config.secrets import check_nothing_is_masked
 from raylrl.config.section import Section
 from raylrl.config.settings import Settings
@@ -41,11 +46,11 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     stored_settings = earlier.settings if earlier else {}
     check_nothing_is_masked(asked, task_arguments.task_type.settings_type, task_arguments.source_types)
 
-    profile = named_profile(asked.get("profile") or stored_settings.get("profile"))
+    profile = requested_profile(asked.get("profile") or stored_settings.get("profile"))
     if not profile:
         task_arguments.check_under_any_profile(command)  # Counting GPUs may be slow, so mistakes are shown first.
         declared_gpus = value_at(asked, ("cluster", "gpus"))
-        profile = largest_profile(declared_gpus if isinstance(declared_gpus, int) else count_gpus())
+        profile = largest_profile_that_fits(declared_gpus if isinstance(declared_gpus, int) else count_gpus())
     settings = task_arguments.settings(profile, command)
 
     if earlier:
@@ -59,7 +64,7 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
 
     spec = task_arguments.build_task_spec(settings, command)  # From a spec, any process can build the task.
     # These are the models' settings that the task or the user gave. The memory planner must not change them.
-    pinned = pinned_models(task_arguments.task_type.defaults(profile), asked, command)
+    pinned = explicit_model_settings(task_arguments.task_type.defaults(profile), asked, command)
     for name, model in spec.settings["models"].items():
         _unset_untouched_defaults(model, set_for_model=pinned.get(name, {}))
     return Job(spec.build(), spec, asked, arguments, pinned, settings_by_origin=task_arguments.given)
@@ -75,15 +80,15 @@ def _with_what_the_run_keeps(
     schema = task_arguments.task_type.settings_type
     asked = task_arguments.asked
     hazards_before = find_hazards(settings.model_dump(), schema)
-    kept_values = kept_settings(earlier.settings, settings, asked)
-    arguments_with_kept_values = replace(task_arguments, asked=merge(kept_values, asked))
+    kept_values = settings_kept_from_run(earlier.settings, settings, asked)
+    arguments_with_kept_values = replace(task_arguments, asked=deep_merge(kept_values, asked))
     settings = arguments_with_kept_values.settings(settings.profile, command)
     new_hazards = hazards_not_in(find_hazards(settings.model_dump(), schema), hazards_before)
     check_trusted(earlier, new_hazards, asked)
     return settings
 
 
-def _with_clips_in_order(settings: Settings, asked: Tree, stored_settings: Tree) -> Settings:
+def _with_clips_in_order(settings: Settings, asked: SettingsTree, stored_settings: SettingsTree) -> Settings:
     """Returns the settings with a default `loss.clip_high` unset, if the user gave a wider `loss.clip`.
 
     The user's clip then applies on both sides. But an earlier run that was trained with this very pair keeps it.
@@ -100,7 +105,7 @@ def _with_clips_in_order(settings: Settings, asked: Tree, stored_settings: Tree)
     return settings.model_copy(update={"loss": symmetric_loss})
 
 
-def _unset_untouched_defaults(model: Tree, set_for_model: Tree) -> None:
+def _unset_untouched_defaults(model: SettingsTree, set_for_model: SettingsTree) -> None:
     """Deletes from a model's settings each sampling value and `attempts` that neither the task nor the user set.
 
     pydantic counts every value in the dictionary as set, even a default, and that matters for these. Only the sampling
@@ -122,9 +127,9 @@ class CheckOptions(Section):
     plan: str | None = None
     """The config file to which to write the sizes that the check chooses, such as each model's number of GPUs."""
 
-    def is_for_elsewhere(self, cluster: ClusterSettings) -> bool:
+    def is_for_another_cluster(self, cluster: ClusterSettings) -> bool:
         """Returns whether the check is for GPUs that the settings only describe, and that need not be here."""
-        return cluster.describes_gpus and not self.smoke
+        return cluster.gives_gpu_count_and_memory and not self.smoke
 
 
 class TryOptions(Section):
@@ -136,7 +141,7 @@ class TryOptions(Section):
     """Whether to keep running, and score the replies again each time that the user saves their code."""
 
 
-def take_options(words: Sequence[str], options_type: type[Options]) -> tuple[Options, list[str]]:
+def split_off_options(words: Sequence[str], options_type: type[Options]) -> tuple[Options, list[str]]:
     """Returns the options among `words`, and the other words. A flag such as `--smoke` is short for `smoke=true`."""
     fields = options_type.model_fields
     flags = {f"--{name}" for name, field in fields.items() if field.annotation is bool}
@@ -153,5 +158,5 @@ def take_options(words: Sequence[str], options_type: type[Options]) -> tuple[Opt
     try:
         options = options_type.model_validate(option_texts)
     except ValidationError as error:
-        raise UsageError(describe_fault(error.errors()[0])) from None
+        raise UsageError(describe_validation_error(error.errors()[0])) from None
     return options, other_words

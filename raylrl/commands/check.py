@@ -20,8 +20,8 @@ from raylrl.cluster.resources import Resources, pool_resources, run_resources, t
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import CheckOptions
 from raylrl.commands.check_plan import show_and_apply_plan, show_memory
-from raylrl.commands.smoke import smoke
-from raylrl.config.data import TRAIN
+from raylrl.commands.smoke import run_smoke_trials
+from raylrl.config.data import DATA_TRAIN_KEY
 from raylrl.config.infrastructure import RolloutSettings
 from raylrl.console import print_results
 from raylrl.data.items import Item
@@ -116,7 +116,9 @@ class Checks:
             self.sources = read_sources(self.job)
             check_rows_have_task_columns(self.job, *self.sources)
             items_by_source = {
-                source.setting_key: source.items for source in self.sources if source.setting_key.startswith(TRAIN)
+                source.setting_key: source.items
+                for source in self.sources
+                if source.setting_key.startswith(DATA_TRAIN_KEY)
             }
             equal_weights = dict.fromkeys(items_by_source, 1.0)
             # A `Mixture` joins the sources into one sequence. Its weights matter only to the order of training.
@@ -181,7 +183,7 @@ class Checks:
 
     def _is_for_another_cluster(self) -> bool:
         """Returns whether the settings only describe the GPUs, which need not be here."""
-        return self.options.is_for_elsewhere(self.job.settings.cluster)
+        return self.options.is_for_another_cluster(self.job.settings.cluster)
 
     async def _check_with_ray(self) -> None:
         self._check_placement()
@@ -249,7 +251,7 @@ class Checks:
         """
         settings = self.job.settings
         for name in self.job.roles.frozen_models:
-            serving_model = settings.target_of(name)  # This differs from `name` if `name` is an alias.
+            serving_model = settings.resolve_alias(name)
             is_remote = bool(settings.models[serving_model].url)
             if name != "judge" and not is_remote:
                 continue
@@ -284,5 +286,5 @@ class Checks:
     async def _try_training(self, rollouts: Rollouts, policies: list[Policy]) -> None:
         for policy in policies:
             with self.findings.about("smoke"):
-                async for finding in smoke(self.job, policy, rollouts, self.train_items):
+                async for finding in run_smoke_trials(self.job, policy, rollouts, self.train_items):
                     self.findings.passed(finding)

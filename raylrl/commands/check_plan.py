@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from raylrl.commands.arguments import CheckOptions
-from raylrl.config.overrides import Tree, merge
+from raylrl.config.overrides import SettingsTree, deep_merge
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
@@ -41,14 +41,14 @@ def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: C
         show(_describe_duration(steps, step_time, gpus=plan.gpus_used))
 
     cluster = job.settings.cluster
-    if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
+    if cluster.gpu_memory_gb and not options.is_for_another_cluster(cluster):
         # The plan relied on the GPU memory that the user stated, so the real GPUs must have that much.
         plan.check_against_real_hardware()
     if cluster.gpus or options.plan:
         default_name = f"{job.spec.code.name}-{cluster.gpus}gpu.yaml"
         file = Path(options.plan or default_name).expanduser()
         # `job.user_settings` has the settings that the user gave, and `plan.changes` has those that the plan chose.
-        asked_and_planned = merge(job.user_settings, {"profile": job.settings.profile}, plan.planned_settings)
+        asked_and_planned = deep_merge(job.user_settings, {"profile": job.settings.profile}, plan.planned_settings)
         without_secrets = mask_job_secrets(job, asked_and_planned)
         _write_config(file, without_secrets, plan.gpus_available)
         show(f"to keep these sizes, run `raylrl run config={file}`")
@@ -87,7 +87,7 @@ def _describe_duration(steps: int, step_time: StepTime, gpus: int) -> str:
     )
 
 
-def _write_config(file: Path, settings: Tree, gpus: int) -> None:
+def _write_config(file: Path, settings: SettingsTree, gpus: int) -> None:
     """Writes `settings` as YAML. A file that already has other content is never overwritten."""
     # `cluster.gpus` is left out: the sizes say how many GPUs are needed, and a run can ask the real nodes for theirs.
     settings.get("cluster", {}).pop("gpus", None)

@@ -131,22 +131,22 @@ def _dispatch(command_name: str, words: list[str]) -> None:
 
 def _run_with_a_task(command_name: str, words: list[str]) -> None:
     from raylrl.cluster.connection import count_cluster_gpus, count_local_gpus
-    from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, take_options
+    from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, split_off_options
 
     options: Any = None
     if command_name == "check":
-        options, words = take_options(words, CheckOptions)
+        options, words = split_off_options(words, CheckOptions)
     elif command_name == "try":
-        options, words = take_options(words, TryOptions)
+        options, words = split_off_options(words, TryOptions)
     only_reads_rows = command_name == "rows"  # It starts no cluster, and does no rollouts.
     count_gpus = count_local_gpus if only_reads_rows else count_cluster_gpus
     job = load_job(words, count_gpus, command_name)
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
 
     # This import is slow. It comes after `load_job`, so that a mistyped setting is refused at once.
-    from raylrl.commands.effects.check import in_effect
+    from raylrl.commands.effects.check import check_settings_take_effect
 
-    job = in_effect(job, command_name)  # This raises for a setting that would have no effect.
+    job = check_settings_take_effect(job, command_name)  # This raises for a setting that would have no effect.
     if not only_reads_rows:
         source_jobs = job.source_jobs  # Each set of rows, such as data.train.math, may have a task of its own.
         for source_job in source_jobs:
@@ -172,11 +172,11 @@ def _help(words: list[str]) -> str:
     setting_words = [word for word in words if "=" in word]
     if not any(word.removeprefix("--").startswith(("task=", "config=")) for word in setting_words):
         return _usage()
-    from raylrl.commands.arguments import CheckOptions, take_options
+    from raylrl.commands.arguments import CheckOptions, split_off_options
     from raylrl.commands.help import task_help
 
     # Options such as plan=FILE are dropped, as they would be refused as unknown settings.
-    _, setting_words = take_options(setting_words, CheckOptions)
+    _, setting_words = split_off_options(setting_words, CheckOptions)
     return task_help(setting_words)
 
 

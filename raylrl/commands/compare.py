@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import NormalDist, fmean, stdev
 from typing import Any, NamedTuple
 
-from raylrl.commands.sampled_rows import first_prompt
+from raylrl.commands.sampled_rows import first_prompt_of_sample
 from raylrl.config.data import name_of_source
 from raylrl.console import one_line_preview, print_results
 from raylrl.data.identity import identity_of
@@ -216,13 +216,13 @@ def _pair_rows(samples_a: list[Row], samples_b: list[Row]) -> list[Row]:
 
 def _id_and_last_request(sample: Row) -> object:
     """Returns the row's id and its prompt's last user message. An id alone may be just a line number."""
-    requests = [message["content"] for message in first_prompt(sample) if message["role"] == "user"]
+    requests = [message["content"] for message in first_prompt_of_sample(sample) if message["role"] == "user"]
     return (sample["row_id"], *requests[-1:])
 
 
 def _identity_of_prompt(sample: Row) -> object:
     """Returns a digest of the sample's prompt. A sample with no prompt gets a key that equals no other."""
-    prompt = first_prompt(sample)
+    prompt = first_prompt_of_sample(sample)
     return identity_of(prompt) if prompt else object()
 
 

@@ -12,11 +12,11 @@ weights. A *profile* is the set of defaults for one size of hardware.
 from pathlib import Path
 from typing import Any
 
-from raylrl.config.kinds import leaves
-from raylrl.config.models import START
-from raylrl.config.overrides import Tree
-from raylrl.config.resolve import SOURCES, overlay
-from raylrl.config.secrets import MASK, holds_a_mask
+from raylrl.config.kinds import setting_leaves
+from raylrl.config.models import START_SUFFIX
+from raylrl.config.overrides import SettingsTree
+from raylrl.config.resolve import MODEL_ORIGIN_SETTINGS, merge_unsetting_conflicts
+from raylrl.config.secrets import SECRET_MASK, holds_a_mask
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.store.folder import SETTINGS_FILE, stored_settings
@@ -34,7 +34,7 @@ KEPT_READ_OPTIONS = ("typed_cells", "skip_totals", "revisions")
 """The settings under `data` that say how files are read, and that a resumed or forked run keeps."""
 
 
-def earlier_run(given: Tree, command: str) -> StoredCommand | None:
+def find_earlier_run(given: SettingsTree, command: str) -> StoredCommand | None:
     """Returns the run that the command resumes, forks or scores again, if any.
 
     `given` has the top-level settings that the user gave this command.
@@ -53,7 +53,7 @@ def earlier_run(given: Tree, command: str) -> StoredCommand | None:
     return None
 
 
-def inherited_settings(run: StoredCommand, given: Tree, command: str) -> Tree:
+def inherited_settings(run: StoredCommand, given: SettingsTree, command: str) -> SettingsTree:
     """Returns the settings that the earlier run's user gave, and that this command inherits.
 
     `given` has this command's top-level settings. A resume that names a task inherits nothing, as it repeats a whole
@@ -70,19 +70,19 @@ def inherited_settings(run: StoredCommand, given: Tree, command: str) -> Tree:
     return inherited
 
 
-def _without_defaults_of_algorithm(settings: Tree) -> Tree:
+def _without_defaults_of_algorithm(settings: SettingsTree) -> SettingsTree:
     """Returns the settings without the old algorithm's defaults, which would override those of the new algorithm."""
     remaining = {key: value for key, value in settings.items() if key not in SECTIONS_OF_AN_ALGORITHM}
     remaining["batch"] = {key: settings["batch"][key] for key in BATCH_SIZES}
     return remaining
 
 
-def over_inherited(inherited: Tree, asked: Tree) -> Tree:
+def merge_over_inherited(inherited: SettingsTree, asked: SettingsTree) -> SettingsTree:
     """Returns this command's settings, `asked`, laid over the `inherited` ones.
 
     A new `data.train` leaves the inherited `data.eval` in place, so that the two runs can be compared.
     """
-    combined = overlay(inherited, asked)
+    combined = merge_unsetting_conflicts(inherited, asked)
     inherited_eval = inherited.get("data", {}).get("eval")
     if inherited_eval and "eval" not in asked.get("data", {}):
         combined["data"]["eval"] = inherited_eval
@@ -94,7 +94,7 @@ def is_same_task(task: str, other_task: str) -> bool:
     return Path(task).name == Path(other_task).name
 
 
-def run_of_config(file: str) -> StoredCommand | None:
+def run_owning_config_file(file: str) -> StoredCommand | None:
     """Returns the run to which `file` belongs if it is a run's config.yaml, and otherwise None."""
     path = Path(file).expanduser()
     if path.name == SETTINGS_FILE and stored_settings(str(path.parent)):
@@ -102,7 +102,7 @@ def run_of_config(file: str) -> StoredCommand | None:
     return None
 
 
-def check_no_text_was_masked(run: StoredCommand, asked: Tree, typed: Tree) -> None:
+def check_no_text_was_masked(run: StoredCommand, asked: SettingsTree, typed: SettingsTree) -> None:
     """Raises if `asked` has a text from `run` that was stored with a mask in it, and so is no longer the original.
 
     An older release masked whatever looked like a secret, even a URL within a prompt. `typed` has the settings that the
@@ -110,13 +110,13 @@ def check_no_text_was_masked(run: StoredCommand, asked: Tree, typed: Tree) -> No
     """
     if run.masks_only_secrets:
         return
-    typed_leaves = leaves(typed, Settings)
-    for leaf in leaves(asked, Settings):
+    typed_leaves = setting_leaves(typed, Settings)
+    for leaf in setting_leaves(asked, Settings):
         if holds_a_mask(leaf.value) and leaf not in typed_leaves:
-            raise UsageError(f"{leaf.key} was stored with {MASK} in place of some of its text. Give it again.")
+            raise UsageError(f"{leaf.key} was stored with {SECRET_MASK} in place of some of its text. Give it again.")
 
 
-def kept_defaults(defaults: Tree, run: StoredCommand) -> Tree:
+def defaults_as_in_run(defaults: SettingsTree, run: StoredCommand) -> SettingsTree:
     """Returns a built-in task's `defaults` with the values that they had in `run`.
 
     A task's defaults may change from release to release, and a run must go on as it began. Under the key `when` are
@@ -134,7 +134,7 @@ def kept_defaults(defaults: Tree, run: StoredCommand) -> Tree:
     return run_defaults
 
 
-def _with_stored_values(defaults: Tree, stored: Tree, asked: Any) -> Tree:
+def _with_stored_values(defaults: SettingsTree, stored: SettingsTree, asked: Any) -> SettingsTree:
     """Returns `defaults` with each value replaced by the run's `stored` one. Keys that the run lacked are dropped.
 
     `asked` is what the run's user gave in the same section.
@@ -155,7 +155,7 @@ def _with_stored_values(defaults: Tree, stored: Tree, asked: Any) -> Tree:
     return values
 
 
-def kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
+def settings_kept_from_run(stored: SettingsTree, settings: Settings, user: SettingsTree) -> SettingsTree:
     """Returns the settings that a resumed or forked run keeps from `stored`, whatever today's defaults are.
 
     The run keeps how its rows were read, whether it trains a model's routers, and its hub commits. Under a GPU profile
@@ -169,7 +169,7 @@ def kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
             continue
         kept_options = {"revisions": stored_model.get("revisions", {}), "train_routers": stored_model["train_routers"]}
         # NAME@start is a copy of the policy NAME from before RL, and takes its path and length from that policy.
-        follows_its_policy = name.endswith(START)
+        follows_its_policy = name.endswith(START_SUFFIX)
         if settings.profile != "cpu" and not follows_its_policy:
             kept_options["max_model_len"] = stored_model.get("max_model_len")
             if not _names_model(user, name):
@@ -179,7 +179,7 @@ def kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
     return {"data": read_options, "models": models}
 
 
-def _names_model(user: Tree, name: str) -> bool:
+def _names_model(user: SettingsTree, name: str) -> bool:
     """Returns whether the user says where the model `name` comes from, as with its `path` or its `url`."""
     user_model = user.get("models", {}).get(name, {})
-    return any(user_model.get(key) for key in SOURCES)
+    return any(user_model.get(key) for key in MODEL_ORIGIN_SETTINGS)

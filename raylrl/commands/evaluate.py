@@ -11,8 +11,8 @@ from contextlib import ExitStack
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import Resources, job_resources
-from raylrl.config.data import EVAL, TRAIN
-from raylrl.config.models import START
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
+from raylrl.config.models import START_SUFFIX
 from raylrl.console import print_results, say
 from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
@@ -49,7 +49,7 @@ def main(job: Job) -> None:
         job = job.with_verdict_cache_in(output.local_folder)
     job = _with_start_models(job)
 
-    rows_setting = EVAL if job.settings.data.eval else TRAIN
+    rows_setting = DATA_EVAL_KEY if job.settings.data.eval else DATA_TRAIN_KEY
     sources = [read_source(job, key, length_check=check_prompt_length) for key in source_keys(job, rows_setting)]
 
     roles = job.serving_roles()
@@ -81,7 +81,7 @@ def _with_start_models(job: Job) -> Job:
     for name in job.task.policies:
         if not job.settings.uses_start_model(name):
             continue
-        start_name = name + START
+        start_name = name + START_SUFFIX
         # Only a model that raylrl exported records its start.
         start_settings = training_start_settings(job.settings.models[name])
         if start_settings:

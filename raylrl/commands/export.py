@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from raylrl.config.models import ModelSettings
-from raylrl.config.overrides import split_words
+from raylrl.config.overrides import split_key_value_words
 from raylrl.config.secrets import check_nothing_is_masked
 from raylrl.config.settings import Settings
-from raylrl.config.traits import Trait, names_with
+from raylrl.config.traits import Trait, fields_with_trait
 from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
 from raylrl.filesystem import Store, absolute_place, join_path
@@ -25,7 +25,7 @@ from raylrl.store.saved_run import SavedRun
 from raylrl.store.trust import find_hazards, untrusted_run_error
 
 OPTIONS = ("step", "output")
-SETTINGS_OF_AN_EXPORT = set(names_with(Trait.SHAPES_EXPORTS, ModelSettings))
+SETTINGS_OF_AN_EXPORT = set(fields_with_trait(Trait.NEEDED_FOR_EXPORT, ModelSettings))
 """The names of the model settings that affect what is exported."""
 
 
@@ -60,7 +60,7 @@ def _parse_words(words: Sequence[str]) -> tuple[str, dict[str, str]]:
     if not words or words[0].split("=")[0] in OPTIONS:
         raise UsageError("Name a run: raylrl export RUN_DIR step=N, where N may be best or last.")
     run_folder = absolute_place(words[0])
-    options = split_words(words[1:])
+    options = split_key_value_words(words[1:])
     for key in options:
         if key not in OPTIONS:
             raise UsageError(f"export takes no {key}. {did_you_mean(key, OPTIONS)}")

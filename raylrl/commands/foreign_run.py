@@ -11,9 +11,9 @@ gave (`asked()`), and the working `directory` that it was started in.
 from collections.abc import Iterable
 from pathlib import Path
 
-from raylrl.config.kinds import leaves
-from raylrl.config.overrides import Tree
-from raylrl.config.secrets import without_password
+from raylrl.config.kinds import setting_leaves
+from raylrl.config.overrides import SettingsTree
+from raylrl.config.secrets import mask_url_secrets
 from raylrl.config.settings import Settings
 from raylrl.filesystem import is_url
 from raylrl.store.folder import stored_settings
@@ -22,7 +22,7 @@ from raylrl.store.stored_command import StoredCommand
 from raylrl.store.trust import RUNS_A_TASK, Hazard, find_hazards, find_likely_hazards, untrusted_run_error
 
 
-def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: Tree) -> None:
+def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: SettingsTree) -> None:
     """Raises if the command has taken any hazard from `run`, and `run` is not trusted with it.
 
     `user_settings` are those that the user gave for this command.
@@ -32,7 +32,7 @@ def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_
         raise untrusted_run_error(run.path, untrusted)  # This error lists the hazards, and says how to trust the run.
 
 
-def check_tasks_are_trusted(run: StoredCommand, all_settings: Tree, user_settings: Tree) -> None:
+def check_tasks_are_trusted(run: StoredCommand, all_settings: SettingsTree, user_settings: SettingsTree) -> None:
     """Raises if `all_settings` name a task's file that the user did not name, and `run` is not trusted with it.
 
     Call this before any of those tasks is loaded, as loading a file runs it.
@@ -53,20 +53,22 @@ def hazards_not_in(candidates: Iterable[Hazard], known_hazards: list[Hazard]) ->
     return new_hazards
 
 
-def texts_in(settings: Tree) -> set[tuple[str, str]]:
+def key_and_text_pairs(settings: SettingsTree) -> set[tuple[str, str]]:
     """Returns each setting's dotted key paired with its value as text, and with each part of that between commas.
 
     For example, `reward=a,b` gives ("reward", "a,b"), ("reward", "a") and ("reward", "b").
     """
     keys_and_texts = set()
-    for setting in leaves(settings, Settings):
+    for setting in setting_leaves(settings, Settings):
         whole_text = str(setting.value)
         for text in [whole_text, *whole_text.split(",")]:
             keys_and_texts.add((setting.key, text.strip()))
     return keys_and_texts
 
 
-def _untrusted_hazards(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: Tree) -> list[Hazard]:
+def _untrusted_hazards(
+    run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: SettingsTree
+) -> list[Hazard]:
     """Returns the `inherited_hazards` that the command may not use, because the user has not trusted them."""
     if run.is_trusted_by_this_user:
         return []
@@ -76,7 +78,7 @@ def _untrusted_hazards(run: StoredCommand, inherited_hazards: Iterable[Hazard], 
 
     # The fork may have stored as an absolute path what its parent stored as a relative one. So values are also
     # compared as paths from the parent's working directory.
-    parents_paths = {(key, parent.directory / text) for key, text in texts_in(parent.asked())}
+    parents_paths = {(key, parent.directory / text) for key, text in key_and_text_pairs(parent.asked())}
     untrusted = []
     for hazard in hazards_not_in(inherited_hazards, find_hazards(parent.asked())):
         if (hazard.key, parent.directory / hazard.value) not in parents_paths:
@@ -84,7 +86,7 @@ def _untrusted_hazards(run: StoredCommand, inherited_hazards: Iterable[Hazard], 
     return untrusted
 
 
-def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: Tree) -> StoredCommand | None:
+def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: SettingsTree) -> StoredCommand | None:
     """Returns the parent of the fork `run`, if this command is the one that created `run`. Otherwise returns None.
 
     A fork's command, such as `start_from=PARENT@100 output=FORK`, inherits its task's code from the parent. If that
@@ -93,9 +95,9 @@ def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: Tree) -> Stor
     """
     output = str(user_settings.get("output") or "")
     start_from = str(user_settings.get("start_from") or "")
-    if not output or run.settings.get("output") != without_password(output):
+    if not output or run.settings.get("output") != mask_url_secrets(output):
         return None
-    if not start_from or run.settings.get("start_from") != without_password(start_from):
+    if not start_from or run.settings.get("start_from") != mask_url_secrets(start_from):
         return None
     if not is_url(output):  # A local run must still be in the folder in which it was created.
         original_folder = (run.directory / Path(output).expanduser()).resolve()

@@ -19,7 +19,7 @@ PLACEHOLDER_PROMPT: list[Message] = [{"role": "user", "content": "a"}]
 """A reply from a file has no prompt yet. This stands in for it, to find out how the chat template ends a prompt."""
 
 
-class GivenTokens:
+class ReplyTokenizer:
     """Holds the tokenizer and the chat template of each policy, and fills in the tokens of replies with them."""
 
     def __init__(self, job: Job) -> None:

@@ -10,9 +10,9 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from raylrl.commands.task_arguments import TaskArguments
-from raylrl.config.listing import Setting, listing
-from raylrl.config.resolve import named_profile
-from raylrl.config.secrets import without_secrets
+from raylrl.config.listing import ListedSetting, list_settings
+from raylrl.config.resolve import requested_profile
+from raylrl.config.secrets import mask_secrets
 from raylrl.config.settings import Settings
 from raylrl.tasks.loading import read_prompts
 
@@ -28,23 +28,25 @@ def task_help(words: Sequence[str]) -> str:
     """
     arguments = TaskArguments.read(words)
     task_type = arguments.task_type
-    profile = named_profile(arguments.asked.get("profile")) or "cpu"
+    profile = requested_profile(arguments.asked.get("profile")) or "cpu"
     unchecked_values = arguments.merged_with_defaults(profile, command="run")
-    values = without_secrets(unchecked_values, task_type.settings_type, arguments.source_types)
-    settings = list(listing(task_type.settings_type, values))
+    values = mask_secrets(unchecked_values, task_type.settings_type, arguments.source_types)
+    settings = list(list_settings(task_type.settings_type, values))
 
     first_policy = task_type.policies[0]
     other_models = list(task_type.policies[1:])
     other_models += [name for name in values["models"] if name not in task_type.policies]
     # These are the settings that every task has, with the defaults that their fields declare.
-    base_settings = listing(Settings, {"models": {name: {} for name in other_models}})
+    base_settings = list_settings(Settings, {"models": {name: {} for name in other_models}})
     base_values = {setting.key: setting.value for setting in base_settings}
 
     task_settings = [setting for setting in settings if setting.key.partition(".")[0] not in Settings.model_fields]
     no_replacements: dict[str, str] = {}
     prompt_names = sorted(read_prompts(task_type, no_replacements))  # These are the prompts that come with the task.
     for name in prompt_names:
-        task_settings.append(Setting(f"prompts.{name}", "null", f'A file that replaces the task\'s "{name}" prompt.'))
+        task_settings.append(
+            ListedSetting(f"prompts.{name}", "null", f'A file that replaces the task\'s "{name}" prompt.')
+        )
     run_settings = [
         setting for setting in settings if setting.key in base_values and not setting.key.startswith("models.")
     ]
@@ -74,11 +76,11 @@ def task_help(words: Sequence[str]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _settings_of_model(name: str, settings: Iterable[Setting]) -> list[Setting]:
+def _settings_of_model(name: str, settings: Iterable[ListedSetting]) -> list[ListedSetting]:
     return [setting for setting in settings if setting.key.startswith(f"models.{name}.")]
 
 
-def _in_two_columns(settings: Iterable[Setting]) -> str:
+def _in_two_columns(settings: Iterable[ListedSetting]) -> str:
     """Returns `key=value` on the left and the meaning on the right. If the left is too long, the meaning is below."""
     terminal_width = shutil.get_terminal_size((WIDTH_WITHOUT_A_TERMINAL, 0)).columns
     meaning_width = max(terminal_width, MIN_WIDTH) - MEANING_COLUMN

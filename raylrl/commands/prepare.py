@@ -11,7 +11,7 @@ from pathlib import Path
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import job_resources
-from raylrl.config.data import TRAIN
+from raylrl.config.data import DATA_TRAIN_KEY
 from raylrl.console import print_results, say
 from raylrl.data.checks import to_json
 from raylrl.errors import UsageError
@@ -30,7 +30,7 @@ from raylrl.training.preflight import check_models_can_load
 
 def main(job: Job) -> None:
     """Prepares the rows of `data.train`, and writes them to `output` if that is set."""
-    source_key, *other_source_keys = source_keys(job, TRAIN)
+    source_key, *other_source_keys = source_keys(job, DATA_TRAIN_KEY)
     if other_source_keys:
         raise UsageError("prepare writes one file, so data.train must name one source.")
     source = read_source(job, source_key, length_check=None)

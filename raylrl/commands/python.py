@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raylrl.cluster.connection import configured_ray_address
-from raylrl.commands.python_values import as_settings
+from raylrl.commands.python_values import to_json_settings
 from raylrl.errors import RunError, UsageError
 from raylrl.store.saved_run import SavedRun
 
@@ -66,7 +66,7 @@ def _run_command(name: str, settings: dict[str, Any]) -> str:
 
     The command's progress is copied to `sys.stderr`, which in a notebook is the cell.
     """
-    config_text = json.dumps(as_settings(settings), ensure_ascii=False)  # JSON is valid YAML.
+    config_text = json.dumps(to_json_settings(settings), ensure_ascii=False)  # JSON is valid YAML.
     environment = os.environ | {"RAY_ADDRESS": _cluster_address(), "PYTHONIOENCODING": "utf-8"}
     process = _start_python("-m", "raylrl", name, "config=/dev/stdin", env=environment, stderr=subprocess.PIPE)
     assert process.stdin and process.stdout and process.stderr

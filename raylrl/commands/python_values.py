@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from raylrl.config.overrides import Tree, merge, nested
+from raylrl.config.overrides import SettingsTree, deep_merge, nest_at_path
 from raylrl.data.arrow import with_unpadded_calls
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import write_atomically
@@ -28,7 +28,7 @@ KEY_OF_ROWS = re.compile(r"data\.(train|eval)(\.[^.]+(\.path)?)?")
 DIGEST_CHARACTERS = 20
 
 
-def as_settings(value: Any, key: str = "") -> Any:
+def to_json_settings(value: Any, key: str = "") -> Any:
     """Returns `value`, which was given for the setting `key`, as plain JSON values. The top level has the key ""."""
     if KEY_OF_ROWS.fullmatch(key):
         if isinstance(value, Mapping) and _is_hugging_face_data(value):
@@ -40,7 +40,7 @@ def as_settings(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
         return _mapping_as_settings(value, key)
     if isinstance(value, list | tuple):
-        return [as_settings(item, f"{key}.{index}") for index, item in enumerate(value)]
+        return [to_json_settings(item, f"{key}.{index}") for index, item in enumerate(value)]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if callable(value):
@@ -52,15 +52,15 @@ def as_settings(value: Any, key: str = "") -> Any:
     return plain_value
 
 
-def _mapping_as_settings(mapping: Mapping[Any, Any], key: str) -> Tree:
+def _mapping_as_settings(mapping: Mapping[Any, Any], key: str) -> SettingsTree:
     """Returns a nested dictionary. At the top level, a name may have dots in it, as on the command line."""
     is_top_level = not key
-    tree: Tree = {}
+    tree: SettingsTree = {}
     for name, value in mapping.items():
         # Below the top level, a dot may be part of a name, as in a hub id.
         path = str(name).split(".") if is_top_level else [str(name)]
         inner_key = f"{key}.{name}".lstrip(".")
-        tree = merge(tree, nested(path, as_settings(value, inner_key)))
+        tree = deep_merge(tree, nest_at_path(path, to_json_settings(value, inner_key)))
     return tree
 
 

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from raylrl.commands.sampled_rows import SampledRows
+from raylrl.commands.sampled_rows import SampledRowIndex
 from raylrl.console import one_line_preview, say
 from raylrl.data.items import Item
 from raylrl.errors import CannotPlayBack, UsageError
@@ -54,10 +54,10 @@ class RecordedEpisode(NamedTuple):
             scored_replies = await score(self.item, self.replies, episode_id, self.is_eval)
         except CannotPlayBack:
             return []
-        return pair_with_replies(self.samples, scored_replies)
+        return pair_samples_with_replies(self.samples, scored_replies)
 
 
-def pair_with_replies(samples: Sequence[Row], replies: RepliesByModel) -> list[SampleAndReply]:
+def pair_samples_with_replies(samples: Sequence[Row], replies: RepliesByModel) -> list[SampleAndReply]:
     """Returns each of an episode's samples with its reply. A model's n-th sample goes with that model's n-th reply."""
     remaining_replies = {name: iter(model_replies) for name, model_replies in replies.items()}
     return [SampleAndReply(sample, next(remaining_replies[sample["model"]])) for sample in samples]
@@ -72,7 +72,7 @@ def recorded_episodes(job: Job, run: SavedRun, asked_step: str | None) -> list[R
     is_eval = not training_steps
     samples_by_episode = _read_samples_by_episode(run, asked_step, is_eval)
     first_samples = [samples[0] for samples in samples_by_episode]
-    sampled_rows = SampledRows(job, run, first_samples, is_eval=is_eval)
+    sampled_rows = SampledRowIndex(job, run, first_samples, is_eval=is_eval)
 
     episodes = []
     missing_row_ids = []
@@ -156,7 +156,7 @@ def _reply_from_sample(sample: Row) -> Reply:
     return reply
 
 
-def describe_changes(pairs: Sequence[SampleAndReply]) -> Iterator[str]:
+def describe_reward_changes(pairs: Sequence[SampleAndReply]) -> Iterator[str]:
     """Yields the lines of a report: how many rewards changed, the old and new means, and the largest changes."""
     changed_pairs = [pair for pair in pairs if _size_of_change(pair) > MIN_CHANGE]
     changed_pairs.sort(key=_size_of_change, reverse=True)

@@ -5,7 +5,7 @@ with its checked settings. A *source* is one file or data set of rows. A *raw* r
 into training rows.
 """
 
-from raylrl.config.data import TRAIN
+from raylrl.config.data import DATA_TRAIN_KEY
 from raylrl.console import print_results, say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
@@ -21,7 +21,7 @@ TEMPLATE_TOKENS_PER_MESSAGE = 16
 
 def main(job: Job) -> None:
     """Prints the valid rows of each source that `data.train` names."""
-    for source_key in source_keys(job, TRAIN):
+    for source_key in source_keys(job, DATA_TRAIN_KEY):
         source = read_source(job, source_key, length_check=LengthCheck())
         if source.raw_row_count:
             say(

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from raylrl.config.data import EVAL, TRAIN
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
 from raylrl.conversation.types import Message
 from raylrl.data.identity import identity_of
 from raylrl.data.items import Item
@@ -44,7 +44,7 @@ class Mark(NamedTuple):
     value: object
 
 
-class SampledRows:
+class SampledRowIndex:
     """An index of the rows that the given samples may answer."""
 
     def __init__(self, job: Job, run: SavedRun, samples: Sequence[Row], *, is_eval: bool) -> None:
@@ -59,7 +59,7 @@ class SampledRows:
 
         stored_digests = _stored_source_digests(run) if self._has_older_samples else {}
         data_settings = job.settings.data
-        rows_setting = EVAL if is_eval and data_settings.eval else TRAIN
+        rows_setting = DATA_EVAL_KEY if is_eval and data_settings.eval else DATA_TRAIN_KEY
         for source_key in data_settings.sources(rows_setting):
             source = read_source(job, source_key, length_check=None)
             is_unchanged = _content_part(source.rows_digest) == _content_part(stored_digests.get(source_key, ""))
@@ -107,7 +107,7 @@ class SampledRows:
             return
         yield Mark(source, "place", sample["row_id"])
         system_prompt = self._job.for_source(source).settings.system_prompt
-        yield Mark(source, "prompt", identity_of(first_prompt(sample), system_prompt))
+        yield Mark(source, "prompt", identity_of(first_prompt_of_sample(sample), system_prompt))
         yield Mark(source, "id", sample["row_id"])
 
     def _marks_for_older_samples(self, item: Item, source_is_unchanged: bool) -> Iterator[Mark]:
@@ -121,7 +121,7 @@ class SampledRows:
             yield Mark(item.source, "id", item.id)
 
 
-def first_prompt(sample: Row) -> list[Message]:
+def first_prompt_of_sample(sample: Row) -> list[Message]:
     """Returns the prompt of the sample's first turn."""
     first_turn = sample["earlier"][0] if sample.get("earlier") else sample
     prompt = first_turn["prompt"]

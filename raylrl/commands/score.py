@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.commands.given_tokens import GivenTokens
-from raylrl.commands.rescore import ScoreFunction, describe_changes, pair_with_replies, recorded_episodes
-from raylrl.config.data import TRAIN, name_of_source
-from raylrl.config.models import START
-from raylrl.config.settings import TEACHER
+from raylrl.commands.given_tokens import ReplyTokenizer
+from raylrl.commands.rescore import ScoreFunction, describe_reward_changes, pair_samples_with_replies, recorded_episodes
+from raylrl.config.data import DATA_TRAIN_KEY, name_of_source
+from raylrl.config.models import START_SUFFIX
+from raylrl.config.settings import TEACHER_MODEL
 from raylrl.console import print_results, say
 from raylrl.data.checks import RowCounts, apply_check, check_well_formed
 from raylrl.data.items import Item
@@ -62,9 +62,9 @@ def main(job: Job) -> None:
 def _score_run(job: Job, run: SavedRun, step: str | None) -> None:
     """Scores the run's stored replies again, and prints how their rewards have changed."""
     episodes = recorded_episodes(job, run, step)
-    reply_tokenizer = GivenTokens(job)  # A reward may count a reply's tokens.
+    reply_tokenizer = ReplyTokenizer(job)  # A reward may count a reply's tokens.
     for episode in episodes:
-        for sample, reply in pair_with_replies(episode.samples, episode.replies):
+        for sample, reply in pair_samples_with_replies(episode.samples, episode.replies):
             reply_tokenizer.set_token_ids(reply, sample)
 
     # Each pair is a stored sample with its newly scored reply. An episode that cannot be played back gives no pairs.
@@ -79,7 +79,7 @@ def _score_run(job: Job, run: SavedRun, step: str | None) -> None:
     left_out_count = pairs_by_episode.count([])
     if left_out_count:
         say(f"{left_out_count} episodes are left out, as the task now asks for turns that they lack.")
-    print_results(describe_changes(pairs))
+    print_results(describe_reward_changes(pairs))
 
 
 def _score_file(job: Job, file: str) -> None:
@@ -99,7 +99,7 @@ def _score_file(job: Job, file: str) -> None:
         replies_by_row.append(record.value["replies"])
     counts.raise_or_report(file, skips_bad_rows=job.settings.data.on_bad_row == "skip")
 
-    reply_tokenizer = GivenTokens(job)  # A reward may count a reply's tokens.
+    reply_tokenizer = ReplyTokenizer(job)  # A reward may count a reply's tokens.
     for reply in _each_reply(replies_by_row):
         reply_tokenizer.set_token_ids(reply)
 
@@ -144,7 +144,7 @@ def _play_back(
     check_models_can_load(job, job.serving_roles(reward_models))
     warn_if_reward_model_is_untrained(job)  # This warns if the task's reward model has yet to be trained.
     # NAME@start, the frozen copy of a policy, is called only by evaluations, so no GPU is planned for it.
-    models_to_plan = [name for name in needed_models if not name.endswith(START)]
+    models_to_plan = [name for name in needed_models if not name.endswith(START_SUFFIX)]
     fitted_job = fit_to_gpus(job, job.serving_roles(models_to_plan))
     return run_on_cluster(lambda: _score_in_ray_workers(fitted_job, make_calls), fitted_job.settings, resources=[])
 
@@ -154,7 +154,7 @@ def _models_that_may_be_called(job: Job, replies_by_row: list[RepliesByModel]) -
     names = []
     for name in job.serving_roles().required_models:
         # Only training calls the teacher of distillation.
-        if name == TEACHER or not job.settings.has_model(name):
+        if name == TEACHER_MODEL or not job.settings.has_model(name):
             continue
         is_played_back = name in job.settings.models and all(name in replies for replies in replies_by_row)
         if not is_played_back:
@@ -198,7 +198,7 @@ def _parse_line(job: Job, line: Row) -> Row:
 
 def _source_of(job: Job, line: Row) -> str:
     """Returns the key of the named source by whose settings the line is scored, or "" for the job's own settings."""
-    all_sources = job.settings.data.sources(TRAIN)
+    all_sources = job.settings.data.sources(DATA_TRAIN_KEY)
     named_sources = {key: source for key, source in all_sources.items() if name_of_source(key)}
     for key in named_sources:
         # A line may call its source either `data.train.math` or `math`. If there is only one, it need not name it.

@@ -37,7 +37,7 @@ PARITY_TOKENS = 16  # The length of the prompt, and the greatest length of each 
 PARITY_REPLIES = 4
 
 
-async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[Item]) -> AsyncIterator[str]:
+async def run_smoke_trials(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[Item]) -> AsyncIterator[str]:
     """Runs each trial, and yields a line on what it showed. The policy's learner and engines must be up."""
     name = policy.name
     await policy.reset_optimizer_and_reference()
@@ -49,14 +49,14 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
 
     await policy.sync_weights(TRIAL_VERSION)
     yield f"{name}: {policy.sync.describe()}"
-    gap = await parity(policy)
+    gap = await check_logprob_gap(policy)
     yield f"{name}: sampled log-probs are within {gap:.2g} of the learner's, on average"
 
     restart_began = time.monotonic()
     await rollouts.stop(name)
     await rollouts.start(name)
     await policy.sync_weights(TRIAL_VERSION)
-    gap = await parity(policy)
+    gap = await check_logprob_gap(policy)
     restart_s = time.monotonic() - restart_began
     yield f"{name}: the engines restarted in {restart_s:.0f} s, and are again within {gap:.2g}"
 
@@ -119,7 +119,7 @@ def _count_characters(prompt: list[Message]) -> int:
     return sum(len(message["content"]) for message in prompt)
 
 
-async def parity(policy: Policy) -> float:
+async def check_logprob_gap(policy: Policy) -> float:
     """Samples from each engine, and returns the largest of their gaps. Raises if a gap is above the limit.
 
     An engine's *gap* is the mean absolute difference between its log-probs of the tokens that it sampled and the

@@ -20,19 +20,32 @@ from pathlib import Path
 
 from raylrl.commands.earlier_run import (
     check_no_text_was_masked,
-    earlier_run,
+    defaults_as_in_run,
+    find_earlier_run,
     inherited_settings,
     is_same_task,
-    kept_defaults,
-    over_inherited,
-    run_of_config,
+    merge_over_inherited,
+    run_owning_config_file,
 )
-from raylrl.commands.foreign_run import check_tasks_are_trusted, check_trusted, hazards_not_in, texts_in
-from raylrl.config.data import OF_A_SOURCE, SourceSettings, named_sources
-from raylrl.config.given import Given
-from raylrl.config.kinds import SourceTypes
-from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
-from raylrl.config.resolve import GPUS_NEEDED, layered, named_profile, resolve, validated
+from raylrl.commands.foreign_run import check_tasks_are_trusted, check_trusted, hazards_not_in, key_and_text_pairs
+from raylrl.config.data import PER_SOURCE_DATA_SETTINGS, SourceSettings, expand_source_shorthand
+from raylrl.config.given import GivenSettings
+from raylrl.config.kinds import SchemasBySource
+from raylrl.config.overrides import (
+    SettingsTree,
+    check_keys_are_known,
+    deep_merge,
+    parse_setting_words,
+    read_settings_yaml,
+    split_key_value_words,
+)
+from raylrl.config.resolve import (
+    GPUS_NEEDED_BY_PROFILE,
+    merge_over_defaults,
+    requested_profile,
+    validate_settings,
+    validate_settings_and_models,
+)
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.filesystem import absolute_place, is_url
@@ -50,25 +63,25 @@ class TaskArguments:
     code: TaskCode
     """Where the task's code is."""
     task_type: type[Task]
-    asked: Tree
+    asked: SettingsTree
     """All that the user set, for this command or for the earlier run. It holds no defaults."""
     earlier: StoredCommand | None = None
     """The run that the command resumes, forks or scores again."""
     keeps_defaults: bool = False
     """Whether the task's defaults are taken as the earlier run had them, and not as this release has them."""
-    given: Given = field(default_factory=Given)
+    given: GivenSettings = field(default_factory=GivenSettings)
     """What this command's own config file and `key=value` words gave."""
 
     @staticmethod
     def read(arguments: Sequence[str], command: str = "run") -> "TaskArguments":
         """Returns what a command's `key=value` words ask for. This reads any config file, and loads the task's code."""
-        words = split_words(arguments)
+        words = split_key_value_words(arguments)
         config_file = words.pop("config", None)
-        from_file = read_yaml(config_file) if config_file is not None else {}
+        from_file = read_settings_yaml(config_file) if config_file is not None else {}
         # The words cannot be parsed until the task is known, but they can already name a task or an earlier run.
         unparsed = from_file | {key: text for key, text in words.items() if text != "null"}
 
-        earlier = earlier_run(unparsed, command)
+        earlier = find_earlier_run(unparsed, command)
         inherited = inherited_settings(earlier, unparsed, command) if earlier else {}
         task_name = words.get("task") or from_file.get("task")
         if earlier and inherited:
@@ -84,14 +97,16 @@ class TaskArguments:
 
         code = _find_task(task_name, key="task")
         task_type = code.load()
-        check_keys(from_file, task_type.settings_type)
+        check_keys_are_known(from_file, task_type.settings_type)
         from_words = _parsed_words(words, task_type.settings_type)
         output = unparsed.get("output")
         resumes = bool(earlier and isinstance(output, str) and earlier.path == absolute_place(output))
-        given = Given(from_file, from_words, stored=earlier.settings if earlier else {}, resumes=resumes)
-        task_arguments = TaskArguments(code, task_type, given.combined(), earlier, given=given)
+        given = GivenSettings(
+            from_file, from_words, earlier_run_settings=earlier.settings if earlier else {}, is_resume=resumes
+        )
+        task_arguments = TaskArguments(code, task_type, given.merge_file_and_words(), earlier, given=given)
 
-        run_of_config_file = run_of_config(config_file) if config_file else None
+        run_of_config_file = run_owning_config_file(config_file) if config_file else None
         if run_of_config_file:
             check_no_text_was_masked(run_of_config_file, task_arguments.asked, from_words)
         if not earlier or not inherited:
@@ -101,12 +116,12 @@ class TaskArguments:
             inherited = {key: inherited[key] for key in ("profile", "models") if key in inherited}
         return task_arguments._inheriting(earlier, inherited, command)
 
-    def _inheriting(self, earlier: StoredCommand, inherited: Tree, command: str) -> "TaskArguments":
+    def _inheriting(self, earlier: StoredCommand, inherited: SettingsTree, command: str) -> "TaskArguments":
         """Returns these arguments laid over `inherited`. Raises if they take a hazard from an untrusted run."""
         schema = self.task_type.settings_type
 
-        def laid_over(inherited_layer: Tree) -> TaskArguments:
-            return replace(self, asked=_with_absolute_paths(over_inherited(inherited_layer, self.asked)))
+        def laid_over(inherited_layer: SettingsTree) -> TaskArguments:
+            return replace(self, asked=_with_absolute_paths(merge_over_inherited(inherited_layer, self.asked)))
 
         # The earlier run's relative paths must be made absolute, and only a setting's type shows that it is a path. So
         # the settings are combined three times. The first result names the sources' tasks, which declare more types.
@@ -121,7 +136,7 @@ class TaskArguments:
 
         all_hazards = find_hazards(combined.asked, schema, source_types)
         # A function is a hazard only if it came from the earlier run, and not from this user or from a task's defaults.
-        keys_and_texts = texts_in(self.asked) | combined._texts_of_defaults()
+        keys_and_texts = key_and_text_pairs(self.asked) | combined._texts_of_defaults()
         texts_not_from_the_run = {text for _key, text in keys_and_texts}
         for reference, key in combined._keys_by_function(command).items():
             if reference not in texts_not_from_the_run:
@@ -154,16 +169,16 @@ class TaskArguments:
             task_type = arguments.task_type
             # `model_construct` skips validation, so it gives the defaults even if a required setting is missing.
             field_defaults = task_type.settings_type.model_construct().model_dump(warnings=False)
-            texts |= texts_in(task_type.defaults(self._profile_or_cpu))
-            texts |= texts_in(field_defaults)
+            texts |= key_and_text_pairs(task_type.defaults(self._profile_or_cpu))
+            texts |= key_and_text_pairs(field_defaults)
         return texts
 
     @property
     def _profile_or_cpu(self) -> str:
-        return named_profile(self.asked.get("profile")) or "cpu"
+        return requested_profile(self.asked.get("profile")) or "cpu"
 
     @property
-    def source_types(self) -> SourceTypes:
+    def source_types(self) -> SchemasBySource:
         """The settings class of each named source's task, by the source's key."""
         return {key: source.task_type.settings_type for key, source in self.arguments_by_source.items()}
 
@@ -184,17 +199,23 @@ class TaskArguments:
                 # An evaluation set is read and scored like the training source of the same name.
                 layers = [layer for layer in (training_sources.get(name), source) if isinstance(layer, dict)]
                 key = f"data.{kind}.{name}"
-                arguments_by_key[key] = self._arguments_of_source(key, merge(*layers))
+                arguments_by_key[key] = self._arguments_of_source(key, deep_merge(*layers))
         return arguments_by_key
 
-    def _arguments_of_source(self, key: str, source: Tree) -> "TaskArguments":
+    def _arguments_of_source(self, key: str, source: SettingsTree) -> "TaskArguments":
         """Returns the arguments of the named source at `key`. Raises for a setting that a source cannot have."""
         code = _find_task(source["task"], key=f"{key}.task") if source.get("task") else self.code
         task_type = code.load()
         asked = {name: value for name, value in source.items() if name not in SourceSettings.model_fields}
 
         added_by_task = task_type.settings_type.model_fields.keys() - Settings.model_fields.keys()
-        known_names = [*SourceSettings.model_fields, *OF_A_SOURCE, "system_prompt", "prompts", *added_by_task]
+        known_names = [
+            *SourceSettings.model_fields,
+            *PER_SOURCE_DATA_SETTINGS,
+            "system_prompt",
+            "prompts",
+            *added_by_task,
+        ]
         for name in asked:
             if name not in known_names:
                 raise UsageError(f"Unknown setting {key}.{name}. {did_you_mean(name, known_names)}")
@@ -204,27 +225,29 @@ class TaskArguments:
 
         # The source's task sees data.train.NAME.encoding as data.encoding, and so on.
         data_settings = {}
-        for name in OF_A_SOURCE:
+        for name in PER_SOURCE_DATA_SETTINGS:
             if name in asked:
                 data_settings[name] = asked.pop(name)
         return TaskArguments(code, task_type, asked | {"data": data_settings})
 
-    def merged_with_defaults(self, profile: str, command: str) -> Tree:
+    def merged_with_defaults(self, profile: str, command: str) -> SettingsTree:
         """Returns what is asked, merged over the defaults of the profile, the algorithm and the task, unchecked."""
         # Frozen models are those that RL does not train: judges, and scorers such as reward models.
         frozen_names: list[str] = []
-        frozen_defaults: Tree = {}
+        frozen_defaults: SettingsTree = {}
         for arguments in (*self.arguments_by_source.values(), self):
             frozen_names += [*arguments.task_type.judges, *arguments.task_type.scorers]
-            frozen_defaults = merge(frozen_defaults, arguments._defaults_of_frozen_models(profile))
+            frozen_defaults = deep_merge(frozen_defaults, arguments._defaults_of_frozen_models(profile))
 
         task_defaults = self.task_type.defaults(profile)
         if self.earlier and self.keeps_defaults:
-            task_defaults = kept_defaults(task_defaults, self.earlier)
-        task_layer = merge({"models": frozen_defaults}, task_defaults)
-        return layered(profile, task_layer, self.asked, command, policies=self.task_type.policies, others=frozen_names)
+            task_defaults = defaults_as_in_run(task_defaults, self.earlier)
+        task_layer = deep_merge({"models": frozen_defaults}, task_defaults)
+        return merge_over_defaults(
+            profile, task_layer, self.asked, command, policies=self.task_type.policies, frozen_models=frozen_names
+        )
 
-    def _defaults_of_frozen_models(self, profile: str) -> Tree:
+    def _defaults_of_frozen_models(self, profile: str) -> SettingsTree:
         """Returns the task's defaults for each model that is not a policy, by the model's name.
 
         This includes the models that the task's own settings imply, as reward=model:PATH does.
@@ -237,14 +260,14 @@ class TaskArguments:
 
     def settings(self, profile: str, command: str) -> Settings:
         """Returns the run's complete, checked settings under `profile`."""
-        return resolve(
+        return validate_settings_and_models(
             self.task_type.settings_type, self.merged_with_defaults(profile, command), self.task_type.policies
         )
 
     def check_under_any_profile(self, command: str) -> None:
         """Raises if the settings have the same fault under every profile, so that the choice of one cannot help."""
         errors = []
-        for profile in reversed(GPUS_NEEDED):  # This goes from the smallest profile to the largest.
+        for profile in reversed(GPUS_NEEDED_BY_PROFILE):  # This goes from the smallest profile to the largest.
             try:
                 self.settings(profile, command)
                 return
@@ -263,14 +286,14 @@ class TaskArguments:
                 run_spec.sources[key] = source._spec_without_sources(source_settings, source_overrides)
         return run_spec
 
-    def _spec_without_sources(self, settings: Settings, tree: Tree) -> TaskSpec:
+    def _spec_without_sources(self, settings: Settings, tree: SettingsTree) -> TaskSpec:
         """Returns a spec that holds `tree` as its settings, with the functions and prompts that `settings` name."""
         functions = {}
         for reference, key in settings.named_functions().items():
             functions[reference] = UserFunction.find(reference, key)
         return TaskSpec(self.code, tree, read_prompts(self.task_type, settings.prompts), functions)
 
-    def _source_settings(self, key: str, settings: Settings, command: str) -> tuple[Settings, Tree]:
+    def _source_settings(self, key: str, settings: Settings, command: str) -> tuple[Settings, SettingsTree]:
         """Returns all the settings that one named source's task sees, and the tree of those that override the run's."""
         source = self.arguments_by_source[key]
         has_another_task = source.code != self.code
@@ -278,21 +301,21 @@ class TaskArguments:
         if has_another_task:
             defaults = replace(source, asked={}).merged_with_defaults(settings.profile, command)
             added_by_task = {name: value for name, value in defaults.items() if name not in Settings.model_fields}
-            overrides = merge(added_by_task, overrides)
+            overrides = deep_merge(added_by_task, overrides)
 
         # A run's spec knows how to combine a source's settings with the run's. These two are built only to do that.
         source_spec = TaskSpec(source.code, overrides, prompts={}, functions={})
         run_spec = TaskSpec(self.code, settings.model_dump(), prompts={}, functions={}, sources={key: source_spec})
         with _errors_naming_source(key):
-            source_settings = validated(source.task_type.settings_type, run_spec.for_source(key).settings)
+            source_settings = validate_settings(source.task_type.settings_type, run_spec.for_source(key).settings)
         if has_another_task:  # The run's `prompts` replace prompts of the run's task, which this source's task lacks.
             source_settings = source_settings.model_copy(update={"prompts": overrides.get("prompts", {})})
         return source_settings, overrides
 
 
-def _sources_by_name(value: object) -> Tree:
+def _sources_by_name(value: object) -> SettingsTree:
     """Returns the named sources in an unchecked value of data.train or data.eval. A single file has none."""
-    sources = named_sources(value)
+    sources = expand_source_shorthand(value)
     return sources if isinstance(sources, dict) else {}
 
 
@@ -310,17 +333,17 @@ def _errors_naming_source(key: str) -> Iterator[None]:
         raise UsageError(f"In {key}: {error}") from None
 
 
-def _parsed_words(words: dict[str, str], schema: type[Settings]) -> Tree:
+def _parsed_words(words: dict[str, str], schema: type[Settings]) -> SettingsTree:
     """Returns the tree that the words give, where `gpus=8` is short for `cluster.gpus=8`, and so on."""
     full_words = {}
     for key, text in words.items():
         is_short = key in HARDWARE_WORDS and key not in schema.model_fields  # A task's own setting keeps its name.
         full_key = f"cluster.{key}" if is_short else key
         full_words[full_key] = text
-    return parse_words(full_words, schema)
+    return parse_setting_words(full_words, schema)
 
 
-def _with_absolute_paths(asked: Tree) -> Tree:
+def _with_absolute_paths(asked: SettingsTree) -> SettingsTree:
     """Makes local paths in `asked` absolute, in place, because Ray's actors have another working directory."""
     verdicts = asked.get("verdicts")  # This is the folder in which a judge's verdicts are cached.
     if isinstance(verdicts, str):

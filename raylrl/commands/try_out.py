@@ -18,9 +18,9 @@ from pathlib import Path
 
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import TryOptions, load_job
-from raylrl.commands.rescore import format_score, pair_with_replies, replies_from_samples
-from raylrl.config.data import TRAIN
-from raylrl.config.overrides import split_words
+from raylrl.commands.rescore import format_score, pair_samples_with_replies, replies_from_samples
+from raylrl.config.data import DATA_TRAIN_KEY
+from raylrl.config.overrides import split_key_value_words
 from raylrl.console import escape_control_characters, print_results, say
 from raylrl.data.items import Item
 from raylrl.errors import RunError
@@ -55,7 +55,7 @@ def main(job: Job, options: TryOptions) -> None:
 def _pick_rows(job: Job, rows_per_source: int) -> list[Item]:
     """Returns some rows of each source of `data.train`, drawn at random by the job's seed."""
     picked_items = []
-    for source_key in source_keys(job, TRAIN):
+    for source_key in source_keys(job, DATA_TRAIN_KEY):
         source_items = read_source(job, source_key, length_check=None).items
         count = min(rows_per_source, len(source_items))
         picked_items += random.Random(job.settings.seed).sample(source_items, count)
@@ -125,19 +125,19 @@ async def _score_again(worker: RolloutWorker, item: Item, episode: Episode) -> l
     samples = [json.loads(json_line(reply_fields(step, episode, reply))) for reply in episode.replies]
     copies = replies_from_samples(samples)
     # The copies lack their tokens and sampling settings, which a reward may read, so those come from the originals.
-    for reply, (_sample, reply_copy) in zip(episode.replies, pair_with_replies(samples, copies), strict=True):
+    for reply, (_sample, reply_copy) in zip(episode.replies, pair_samples_with_replies(samples, copies), strict=True):
         for turn, turn_copy in zip(reply.turns, reply_copy.turns, strict=True):
             turn_copy.prompt_ids = turn.prompt_ids
             turn_copy.tokens = turn.tokens.copy()
             turn_copy.sampling_settings = turn.sampling_settings
     scored_copies = await worker.score(item, copies, episode.id)
-    return [pair.reply for pair in pair_with_replies(samples, scored_copies)]
+    return [pair.reply for pair in pair_samples_with_replies(samples, scored_copies)]
 
 
 def _watched_files(job: Job) -> list[Path]:
     """Returns the files that the rewards depend on: the config, and each source's task, functions and prompts."""
     files = []
-    config_file = split_words(job.command_line_words).get("config")
+    config_file = split_key_value_words(job.command_line_words).get("config")
     if config_file:
         files.append(Path(config_file).expanduser())
     for source_job in job.source_jobs:

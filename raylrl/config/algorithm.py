@@ -3,15 +3,16 @@
 A *step* samples a batch and trains on it, in one or more optimiser *updates*. A *group* is the replies to one row. The
 *sampler* is the inference engine that wrote the replies, and the *learner* is the model that is being trained.
 
-The docstring under a field is that setting's entry in `--help`. A `Share` is a number from 0 to 1. A setting that is
-marked `MAY_CHANGE` may get a new value when its run is resumed.
+The docstring under a field is that setting's entry in `--help`. A `Share` is a number from 0 to 1. A `Trait` on a field
+says how the rest of raylrl treats the setting. With `RESUME_CANNOT_TURN_ON`, a resumed run may not raise the setting
+from 0.
 """
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from raylrl.config.kinds import Code
+from raylrl.config.kinds import CodeReference
 from raylrl.config.section import Section, Share
 from raylrl.config.traits import Trait
 
@@ -19,19 +20,19 @@ from raylrl.config.traits import Trait
 class BatchSettings(Section):
     prompts: PositiveInt = 8
     """How many rows each training step takes."""
-    group_size: Annotated[PositiveInt, Trait.MAY_CHANGE] = 5
+    group_size: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 5
     """How many replies are sampled for each row. They form a group, whose rewards are compared with each other."""
-    passes: Annotated[PositiveInt, Trait.MAY_CHANGE] = 1
+    passes: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 1
     """How many times each step trains on its batch. Other trainers call these PPO epochs."""
-    minibatches: Annotated[PositiveInt, Trait.MAY_CHANGE] = 1
+    minibatches: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 1
     """How many minibatches a step's batch is split into. Each minibatch makes one optimiser update in each pass."""
-    refills: Annotated[NonNegativeInt, Trait.MAY_CHANGE] = 0
+    refills: Annotated[NonNegativeInt, Trait.RESUME_MAY_CHANGE] = 0
     """When all replies to a row get the same reward, drop them and sample another row in its place, up to this many
     times. This is DAPO's dynamic sampling."""
-    drop_flat: Annotated[bool, Trait.MAY_CHANGE] = False
+    drop_flat: Annotated[bool, Trait.RESUME_MAY_CHANGE] = False
     """Whether to drop a group whose rewards are all equal even when batch.refills is 0. A dropped group does not count
     when the loss is averaged."""
-    max_empty_steps: Annotated[PositiveInt, Trait.MAY_CHANGE] = 5
+    max_empty_steps: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 5
     """With batch.refills, the run stops after this many steps in a row in which every group was dropped."""
 
     @model_validator(mode="after")
@@ -73,7 +74,7 @@ class AdvantageSettings(Section):
     """A small number that is added to the standard deviation before advantages are divided by it."""
     min_std: NonNegativeFloat = 0.0
     """A lower bound on the standard deviation that advantages are divided by."""
-    custom: Code | None = None
+    custom: CodeReference | None = None
     """Your own function that computes a group's advantages, as ./file.py:function. It replaces the built-in one."""
 
 
@@ -105,12 +106,12 @@ class LossSettings(Section):
     """Whether to leave replies that were cut off out of the loss. They still count in their group's baseline."""
     entropy_coef: float = 0.0
     """The weight of the entropy bonus. The mean entropy per token, times this weight, is subtracted from the loss."""
-    custom: Code | None = None
+    custom: CodeReference | None = None
     """Your own function that computes each token's loss, as ./file.py:function. It replaces loss.objective."""
 
 
 class KlSettings(Section):
-    coef: Annotated[NonNegativeFloat, Trait.CANNOT_TURN_ON] = 0.0
+    coef: Annotated[NonNegativeFloat, Trait.RESUME_CANNOT_TURN_ON] = 0.0
     """The weight of the KL penalty against the reference, which is the policy as it was when RL began. At 0, no
     reference is kept. Under algo=dpo, this is DPO's beta."""
     estimator: Literal["k1", "k2", "k3"] = "k2"

@@ -7,7 +7,7 @@ several *named sources*. A source's *key* is its dotted name in the settings: `d
 The docstring under a field is that setting's entry in `--help`. A `Trait` on a field says how the rest of raylrl treats
 the setting:
 
-- `MAY_CHANGE`: a resumed run may have a new value.
+- `RESUME_MAY_CHANGE`: a resumed run may have a new value. Without a trait, a resume refuses any change.
 - `RESUME_CHECKS_CONTENT_ONLY`: a resumed run may have a new value only if the rows that are read stay the same.
 - `SETTABLE_PER_SOURCE`: each named source may have its own value, as in `data.train.math.encoding=cp1252`.
 """
@@ -18,12 +18,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, PositiveFloat, PositiveInt, field_validator
 
-from raylrl.config.kinds import Code, Kind, Place, Text
+from raylrl.config.kinds import CodeReference, Kind, Place, VerbatimText
 from raylrl.config.section import Encoding, Section, ShareBelowOne
-from raylrl.config.traits import Trait, names_with
+from raylrl.config.traits import Trait, fields_with_trait
 
-TRAIN = "data.train"
-EVAL = "data.eval"
+DATA_TRAIN_KEY = "data.train"
+DATA_EVAL_KEY = "data.eval"
 SOURCE_NAME = re.compile(r"[\w-]+")
 NOT_IN_A_SOURCE_NAME = re.compile(r"[^\w-]+")
 
@@ -37,17 +37,17 @@ class SourceSettings(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    path: Annotated[Place, Trait.MAY_MOVE]
+    path: Annotated[Place, Trait.RESUME_CHECKS_CONTENT_ONLY]
     """The file, folder, glob pattern, bucket URL or hub data set that holds the source's rows."""
     weight: PositiveFloat | None = None
     """The source's share of each training step, relative to the other sources' weights."""
     max_rows: PositiveInt | None = None
     """The most rows of this source to evaluate on. It overrides eval.max_rows."""
-    task: Code | None = None
+    task: CodeReference | None = None
     """The task that runs rollouts on the source's rows and scores them. If unset, the run's task is used."""
 
 
-def named_sources(value: Any) -> Any:
+def expand_source_shorthand(value: Any) -> Any:
     """Expands the short ways to give several sources in `data.train` or `data.eval` to `{name: {"path": ...}}`.
 
     Both `["a.csv"]` and `{"a": "a.csv"}` become `{"a": {"path": "a.csv"}}`. Any other value is returned as it is.
@@ -78,48 +78,48 @@ def _named_by_stems(paths: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
 
 def name_of_source(key: str) -> str:
     """Returns the name in a source's key: "math" for `data.train.math`, and "" for `data.train` itself."""
-    return key.removeprefix(TRAIN).removeprefix(EVAL).removeprefix(".")
+    return key.removeprefix(DATA_TRAIN_KEY).removeprefix(DATA_EVAL_KEY).removeprefix(".")
 
 
 class DataSettings(Section):
-    train: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE, Trait.MAY_MOVE] = None
+    train: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE, Trait.RESUME_CHECKS_CONTENT_ONLY] = None
     """The rows to train on: a file, a folder, a glob pattern, a bucket URL or a Hugging Face data set. To mix several,
     give a list, or name each as in data.train.NAME=FILE."""
-    eval: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE, Trait.MAY_MOVE] = None
+    eval: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE, Trait.RESUME_CHECKS_CONTENT_ONLY] = None
     """The rows to evaluate on, in any form that data.train takes. If unset, a part of data.train is held out."""
-    columns: Annotated[dict[str, Text], Trait.PER_SOURCE] = {}
+    columns: Annotated[dict[str, VerbatimText], Trait.SETTABLE_PER_SOURCE] = {}
     """Maps the task's column names to those in your file. For example, data.columns.messages=dialogue reads the column
     `dialogue` as `messages`."""
-    roles: Annotated[dict[str, Literal["system", "user", "assistant", "tool"]], Trait.PER_SOURCE] = {}
+    roles: Annotated[dict[str, Literal["system", "user", "assistant", "tool"]], Trait.SETTABLE_PER_SOURCE] = {}
     """Maps the speakers in your file to chat roles, as in data.roles.doctor=assistant."""
-    turn_rows: Annotated[bool | None, Trait.PER_SOURCE] = None
+    turn_rows: Annotated[bool | None, Trait.SETTABLE_PER_SOURCE] = None
     """Whether each row of the file holds only one message, so that rows must be joined into conversations. If unset,
     this is guessed from the columns."""
-    revisions: dict[str, Text] = {}
+    revisions: dict[str, VerbatimText] = {}
     """The branch, tag or commit to read from each hub data set, by the data set's id. A resumed run keeps the commits
     that it began with."""
-    encoding: Annotated[Encoding, Trait.PER_SOURCE, Trait.MAY_MOVE] = "utf-8"
+    encoding: Annotated[Encoding, Trait.SETTABLE_PER_SOURCE, Trait.RESUME_CHECKS_CONTENT_ONLY] = "utf-8"
     """The encoding of text files, such as cp1252, gbk or shift_jis. A file's byte-order mark overrides it."""
-    typed_cells: Annotated[bool, Trait.PER_SOURCE, Trait.MAY_MOVE] = False
+    typed_cells: Annotated[bool, Trait.SETTABLE_PER_SOURCE, Trait.RESUME_CHECKS_CONTENT_ONLY] = False
     """Whether the cells of a table, such as a CSV file, are parsed as numbers and booleans where they hold those.
     Otherwise they are read as text."""
-    skip_totals: Annotated[bool, Trait.PER_SOURCE, Trait.MAY_MOVE] = True
+    skip_totals: Annotated[bool, Trait.SETTABLE_PER_SOURCE, Trait.RESUME_CHECKS_CONTENT_ONLY] = True
     """Whether to skip a spreadsheet's row of totals: a last row that holds only numbers and a word such as Total."""
     eval_fraction: ShareBelowOne = 0.1
     """The share of the conversations in data.train that is held out for evaluation, when data.eval is unset."""
-    on_bad_row: Annotated[Literal["error", "skip"], Trait.MAY_CHANGE] = "error"
+    on_bad_row: Annotated[Literal["error", "skip"], Trait.RESUME_MAY_CHANGE] = "error"
     """Whether an invalid row stops the command, or is skipped and counted. Setting this also unsets any default that
     the task has for data.on_long_row."""
-    on_long_row: Annotated[Literal["skip"] | None, Trait.MAY_CHANGE] = None
+    on_long_row: Annotated[Literal["skip"] | None, Trait.RESUME_MAY_CHANGE] = None
     """With the value skip, rows that are too long are skipped, while other invalid rows still stop the command."""
-    max_prompt_tokens: Annotated[PositiveInt | None, Trait.PER_SOURCE] = None
+    max_prompt_tokens: Annotated[PositiveInt | None, Trait.SETTABLE_PER_SOURCE] = None
     """A row counts as too long if its prompt has more tokens than this. The model's max_model_len applies as well."""
 
     @field_validator("train", "eval", mode="before")
     @classmethod
     def _checked_sources(cls, value: Any) -> Any:
         """Returns a single source as it is, and several as a `SourceSettings` for each name."""
-        value = named_sources(value)
+        value = expand_source_shorthand(value)
         if value is None or isinstance(value, str):
             return value
         if not isinstance(value, dict):
@@ -149,7 +149,7 @@ class DataSettings(Section):
     def sources(self, *split_keys: str) -> dict[str, SourceSettings]:
         """Returns the sources under each of `split_keys` ("data.train", "data.eval" or both), by the source's key."""
         sources_by_key: dict[str, SourceSettings] = {}
-        for split_key, value in ((TRAIN, self.train), (EVAL, self.eval)):
+        for split_key, value in ((DATA_TRAIN_KEY, self.train), (DATA_EVAL_KEY, self.eval)):
             if split_key not in split_keys or not value:
                 continue
             if isinstance(value, dict):
@@ -161,4 +161,4 @@ class DataSettings(Section):
 
 
 # The settings of `data` for which each named source may have a value of its own.
-OF_A_SOURCE = names_with(Trait.PER_SOURCE, DataSettings)
+PER_SOURCE_DATA_SETTINGS = fields_with_trait(Trait.SETTABLE_PER_SOURCE, DataSettings)

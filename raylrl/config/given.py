@@ -10,36 +10,36 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.config.overrides import Tree, merge, nested
-from raylrl.config.resolve import overlay
-from raylrl.config.traits import Trait, names_with
+from raylrl.config.overrides import SettingsTree, deep_merge, nest_at_path
+from raylrl.config.resolve import merge_unsetting_conflicts
+from raylrl.config.traits import Trait, fields_with_trait
 
 ABSENT = object()  # Pass this as `value_at`'s default to tell a missing setting from a setting that is None.
 
 
 @dataclass(frozen=True)
-class Given:
-    from_file: Tree = field(default_factory=dict)
-    from_words: Tree = field(default_factory=dict)
-    stored: Tree = field(default_factory=dict)
+class GivenSettings:
+    from_file: SettingsTree = field(default_factory=dict)
+    from_words: SettingsTree = field(default_factory=dict)
+    earlier_run_settings: SettingsTree = field(default_factory=dict)
     """The settings of the earlier run that the command resumes, starts from or scores again."""
-    resumes: bool = False
+    is_resume: bool = False
     """Whether the command resumes that earlier run."""
 
-    def combined(self) -> Tree:
+    def merge_file_and_words(self) -> SettingsTree:
         """Returns the file's settings with the words laid over them.
 
         Overlaying unsets what conflicts with a new value. For example, a new `data.train` unsets `data.eval`. That is
         right if `data.eval` was a default. Here it came from the user's own file, so this method puts it back.
         """
-        tree = overlay(self.from_file, self.from_words)
+        tree = merge_unsetting_conflicts(self.from_file, self.from_words)
         for path in self._paths_to_restore():
             file_value = value_at(self.from_file, path)
             is_in_words = value_at(self.from_words, path, default=ABSENT) is not ABSENT
             # A resume must keep the settings that the run began with, so it restores nothing that the run lacks.
-            run_began_without_it = self.resumes and value_at(self.stored, path) is None
+            run_began_without_it = self.is_resume and value_at(self.earlier_run_settings, path) is None
             if file_value is not None and not is_in_words and not run_began_without_it:
-                tree = merge(tree, nested(path, file_value))
+                tree = deep_merge(tree, nest_at_path(path, file_value))
         return tree
 
     def _paths_to_restore(self) -> list[tuple[str, ...]]:
@@ -51,7 +51,7 @@ class Given:
 
         # If a word gives a model a `url`, the file's `path` is kept as the model's name at that server. But if the file
         # also has a setting such as `engine` or `gpus`, then its `path` named weights to load, and is not kept.
-        hosting_settings = names_with(Trait.IMPLIES_HOSTING, ModelSettings)
+        hosting_settings = fields_with_trait(Trait.IMPLIES_HOSTING, ModelSettings)
         models = self.from_file.get("models")
         if isinstance(models, dict):
             for name, model in models.items():

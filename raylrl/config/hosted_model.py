@@ -4,10 +4,11 @@ An *engine* is a process that samples from a model, by vLLM or by transformers. 
 that trains one. A *scorer* is a model that gives scores or embeddings, and writes no text. A *replica* is one copy of a
 model's engine. A `Share` is a number from 0 to 1.
 
-The `Trait` marks say how the rest of raylrl treats a setting. With `MAY_CHANGE`, a resumed run may have a new value.
-With `FIXED_IN_A_FORK`, not even a new run that starts from this one's checkpoint may. `IMPLIES_HOSTING` shows that the
-user wants raylrl to load the model. With `IGNORED_IF_UNREAD`, a user who gives the setting to a model that is not
-hosted gets no warning.
+A `Trait` on a field says how the rest of raylrl treats the setting. A *fork* is a new run that starts from another
+run's checkpoint. A config file that gives a setting marked `IMPLIES_HOSTING` is taken to mean that raylrl loads the
+model. A change to a setting that `AFFECTS_PROMPTS` makes the cached checks of prompts' lengths stale. A policy's frozen
+copy from before RL inherits each setting that `AFFECTS_REPLIES`. Giving one of these settings to a model that is not
+hosted is an error, unless the setting is `SILENT_IF_UNUSED`, or `ONLY_TUNES_ENGINES`, which gets a warning.
 """
 
 from typing import Annotated, Any, Literal
@@ -23,40 +24,46 @@ SEQUENCES_AT_ONCE = {"vllm": 128, "transformers": 64}  # By engine. 128 is the d
 class HostedModelSettings(Section):
     engine: Annotated[
         Literal["vllm", "transformers"] | None,
-        Trait.MAY_CHANGE,
-        Trait.SHAPES_REPLIES,
+        Trait.RESUME_MAY_CHANGE,
+        Trait.AFFECTS_REPLIES,
         Trait.IMPLIES_HOSTING,
-        Trait.FOR_ENGINES,
+        Trait.ONLY_TUNES_ENGINES,
     ] = None
     """The inference engine that samples from the model. If unset, it is vllm on GPUs and transformers on CPUs."""
-    gpus: Annotated[Share, Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.IGNORED_IF_UNREAD] = 0
+    gpus: Annotated[Share, Trait.RESUME_MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.SILENT_IF_UNUSED] = 0
     """The share of one GPU that each of the model's engine processes gets. At 0, the engines run on CPUs."""
-    cpu_share: Annotated[PositiveShare, Trait.MAY_CHANGE, Trait.IGNORED_IF_UNREAD] = 1
+    cpu_share: Annotated[PositiveShare, Trait.RESUME_MAY_CHANGE, Trait.SILENT_IF_UNUSED] = 1
     """The share of a node's CPU cores that the model's engine and learner compute on."""
-    tensor_parallel: Annotated[PositiveInt, Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.FOR_ENGINES] = 1
+    tensor_parallel: Annotated[
+        PositiveInt, Trait.RESUME_MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.ONLY_TUNES_ENGINES
+    ] = 1
     """How many GPUs each vLLM replica of the model is split over, by tensor parallelism."""
     dtype: Annotated[
-        Literal["auto", "float32", "bfloat16"], Trait.MAY_CHANGE, Trait.SHAPES_REPLIES, Trait.SHAPES_EXPORTS
+        Literal["auto", "float32", "bfloat16"], Trait.RESUME_MAY_CHANGE, Trait.AFFECTS_REPLIES, Trait.NEEDED_FOR_EXPORT
     ] = "auto"
     """The precision that the model's engine and learner compute in. auto is bfloat16 where the hardware supports it,
     but float32 for a reward model or an encoder."""
     quantization: Annotated[
         Literal["none", "int4"] | None,
-        Trait.FIXED_IN_A_FORK,
-        Trait.SHAPES_REPLIES,
-        Trait.SHAPES_EXPORTS,
+        Trait.FORK_CANNOT_CHANGE,
+        Trait.AFFECTS_REPLIES,
+        Trait.NEEDED_FOR_EXPORT,
         Trait.IMPLIES_HOSTING,
     ] = None
     """How the model's weights are quantised. int4 holds them in 4 bits, as for QLoRA. none converts FP8 or MXFP4 files
     to bf16. If unset, the weights stay as they are in the model's files."""
-    max_model_len: Annotated[PositiveInt | None, Trait.MAY_CHANGE, Trait.SHAPES_PROMPTS, Trait.SHAPES_REPLIES] = None
+    max_model_len: Annotated[
+        PositiveInt | None, Trait.RESUME_MAY_CHANGE, Trait.AFFECTS_PROMPTS, Trait.AFFECTS_REPLIES
+    ] = None
     """The most tokens in a prompt and its reply together. The model's own context length applies if it is shorter."""
-    gpu_memory_utilization: Annotated[PositiveShare, Trait.MAY_CHANGE, Trait.FOR_ENGINES] = 0.85
+    gpu_memory_utilization: Annotated[PositiveShare, Trait.RESUME_MAY_CHANGE, Trait.ONLY_TUNES_ENGINES] = 0.85
     """The share of its GPU's memory that vLLM may use."""
-    max_gpu_memory_gb: Annotated[PositiveFloat | None, Trait.MAY_CHANGE, Trait.IGNORED_IF_UNREAD] = None
+    max_gpu_memory_gb: Annotated[PositiveFloat | None, Trait.RESUME_MAY_CHANGE, Trait.SILENT_IF_UNUSED] = None
     """The most GPU memory, in GB, that torch may reserve in each process that serves the model. If unset, a process on
     a shared GPU gets the memory that the other processes there are estimated to leave free."""
-    engine_kwargs: Annotated[dict[str, Any], Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.FOR_ENGINES] = {}
+    engine_kwargs: Annotated[
+        dict[str, Any], Trait.RESUME_MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.ONLY_TUNES_ENGINES
+    ] = {}
     """Further arguments for vLLM, which are passed on unchanged. The transformers engine reads only max_num_seqs, which
     is 64 by default."""
 

@@ -8,6 +8,8 @@ interchangeable copies, or *replicas*, of an engine or of the sandbox.
 Before a run starts, raylrl *plans* it: it chooses sizes, such as each model's number of GPUs, from an estimate of
 memory. A *profile* is the set of defaults for one size of hardware. The docstring under a field is that setting's entry
 in `--help`.
+
+The base class `Placed` adds the settings `cpus`, `accelerator` and `labels`. `Pooled` adds those and `replicas`.
 """
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -37,7 +39,7 @@ class ClusterSettings(Section):
     removed."""
 
     @property
-    def describes_gpus(self) -> bool:
+    def gives_gpu_count_and_memory(self) -> bool:
         """Whether the user gave both the GPUs' number and their memory, so that a run can be planned without GPUs."""
         return bool(self.gpus and self.gpu_memory_gb)
 

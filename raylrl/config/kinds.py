@@ -34,12 +34,12 @@ class Kind(Enum):
     """A credential, which is never printed or stored."""
 
 
-Text = Annotated[str, Kind.TEXT]
+VerbatimText = Annotated[str, Kind.TEXT]
 Place = Annotated[str, Kind.PLACE]
-Code = Annotated[str, Kind.CODE]
+CodeReference = Annotated[str, Kind.CODE]
 # A setting of one of these types has a kind without declaring one.
 KIND_OF_TYPE = {PathLike: Kind.PLACE, AnyUrl: Kind.ADDRESS, SecretStr: Kind.SECRET, SecretBytes: Kind.SECRET}
-SourceTypes = Mapping[str, type[BaseModel]]
+SchemasBySource = Mapping[str, type[BaseModel]]
 """Maps a named source's key, such as "data.train.math", to the schema of that source's task."""
 
 
@@ -59,7 +59,9 @@ class Leaf:
         return ".".join(self.path)
 
 
-def rewritten(tree: Any, schema: type[BaseModel], change: Callable[[Leaf], Any], sources: SourceTypes | None) -> Any:
+def map_leaves(
+    tree: Any, schema: type[BaseModel], change: Callable[[Leaf], Any], sources: SchemasBySource | None
+) -> Any:
     """Returns a copy of `tree` in which each leaf is replaced by what `change` returns for it.
 
     The tree may be as the user gave it, with unknown names and values of the wrong type.
@@ -79,7 +81,7 @@ def rewritten(tree: Any, schema: type[BaseModel], change: Callable[[Leaf], Any],
             items = [visit(item, item_type, path, kind) for item in value]
             return type(value)(items)
         if isinstance(value, str) and str not in types and item_type:  # A list that is written as "a,b".
-            return with_parts_changed(value, lambda part: visit(part, item_type, path, kind))
+            return map_comma_separated(value, lambda part: visit(part, item_type, path, kind))
         return change(Leaf(path, value, kind, types))
 
     def visit_dictionary(
@@ -99,7 +101,7 @@ def rewritten(tree: Any, schema: type[BaseModel], change: Callable[[Leaf], Any],
     return visit(tree, schema, path=(), outer_kind=None)
 
 
-def leaves(tree: Any, schema: type[BaseModel], sources: SourceTypes | None = None) -> list[Leaf]:
+def setting_leaves(tree: Any, schema: type[BaseModel], sources: SchemasBySource | None = None) -> list[Leaf]:
     """Returns all the leaves of `tree`, in order."""
     all_leaves = []
 
@@ -107,11 +109,11 @@ def leaves(tree: Any, schema: type[BaseModel], sources: SourceTypes | None = Non
         all_leaves.append(leaf)
         return leaf.value
 
-    rewritten(tree, schema, collect, sources)
+    map_leaves(tree, schema, collect, sources)
     return all_leaves
 
 
-def with_parts_changed(text: str, change: Callable[[str], str]) -> str:
+def map_comma_separated(text: str, change: Callable[[str], str]) -> str:
     """Returns `text` with `change` applied to each part between commas. The spaces around each part are kept."""
     changed_parts = []
     for part in text.split(","):

@@ -14,17 +14,17 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 from pydantic import BaseModel
 
 from raylrl.config.kinds import is_section
-from raylrl.config.overrides import Tree
+from raylrl.config.overrides import SettingsTree
 
 
-class Setting(NamedTuple):
+class ListedSetting(NamedTuple):
     key: str
     value: str
     """The value as a user would type it on the command line, after the equals sign."""
     meaning: str
 
 
-def listing(schema: type[BaseModel], values: Tree, prefix: str = "") -> Iterator[Setting]:
+def list_settings(schema: type[BaseModel], values: SettingsTree, prefix: str = "") -> Iterator[ListedSetting]:
     """Yields each setting of `schema`, with its value in the nested dictionary `values`, or else its default.
 
     A dictionary of sections, such as `models`, is listed once for each name that it has in `values`.
@@ -35,16 +35,16 @@ def listing(schema: type[BaseModel], values: Tree, prefix: str = "") -> Iterator
         inner_values = values[name] if isinstance(values.get(name), dict) else {}
         if is_section(annotation):
             section_defaults = field.default.model_dump() if isinstance(field.default, BaseModel) else {}
-            yield from listing(annotation, section_defaults | inner_values, f"{key}.")
+            yield from list_settings(annotation, section_defaults | inner_values, f"{key}.")
             continue
         if get_origin(annotation) is dict:
             _, entry_type = get_args(annotation)
             if is_section(entry_type):
                 for entry_name, entry_values in inner_values.items():
-                    yield from listing(entry_type, entry_values, f"{key}.{entry_name}.")
+                    yield from list_settings(entry_type, entry_values, f"{key}.{entry_name}.")
                 continue
         default = None if field.is_required() else field.get_default(call_default_factory=True)
-        yield Setting(key, _command_line_text(values.get(name, default)), _meaning(schema, name))
+        yield ListedSetting(key, _command_line_text(values.get(name, default)), _meaning(schema, name))
 
 
 def _command_line_text(value: Any) -> str:

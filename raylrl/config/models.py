@@ -4,10 +4,15 @@ A model is *hosted* if raylrl loads its weights, *remote* if a server at its `ur
 model. A hosted model may also be *trained*. The settings of each kind are in a file of their own, and `ModelSettings`
 joins them, so that the user sees one flat list.
 
-The `Trait` marks say how the rest of raylrl treats a setting. With `MAY_CHANGE`, a resumed run may have a new value.
-With `FIXED_IN_A_FORK`, not even a new run that starts from this one's checkpoint may. `IMPLIES_HOSTING` shows that the
-user wants raylrl to load the model. With `IGNORED_IF_UNREAD`, a user who gives the setting to a model that is not
-hosted gets no warning. A `Place` is a path or a URL, and a `PositiveShare` is a number above 0 and at most 1.
+A `Trait` on a field says how the rest of raylrl treats the setting. A *fork* is a new run that starts from another
+run's checkpoint. A config file that gives a setting marked `IMPLIES_HOSTING` is taken to mean that raylrl loads the
+model. A change to a setting that `AFFECTS_PROMPTS` makes the cached checks of prompts' lengths stale. A policy's frozen
+copy from before RL inherits each setting that `AFFECTS_REPLIES`. Giving a setting that is for `HOSTED_MODELS_ONLY` to
+another kind of model is an error, unless the setting is `SILENT_IF_UNUSED`.
+
+A `Place` is a path or a URL, and a `PositiveShare` is a number above 0 and at most 1. `VerbatimText` and `Kind.TEXT`
+mark values that are stored exactly as given. A `Kind.ADDRESS` means the same in any working directory. The base class
+`Pooled` adds the settings `replicas`, `cpus`, `accelerator` and `labels`.
 """
 
 from typing import Annotated, Any, Self
@@ -15,13 +20,13 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raylrl.config.hosted_model import HostedModelSettings
-from raylrl.config.kinds import Kind, Place, Text
+from raylrl.config.kinds import Kind, Place, VerbatimText
 from raylrl.config.remote_model import RemoteModelSettings
 from raylrl.config.section import Pooled, PositiveShare, Section
 from raylrl.config.trained_model import TrainedModelSettings
 from raylrl.config.traits import Trait
 
-START = "@start"  # `NAME@start` is the name of a frozen copy of the policy NAME, as it was when RL began.
+START_SUFFIX = "@start"  # `NAME@start` is the name of a frozen copy of the policy NAME, as it was when RL began.
 
 # A command makes a model's local path absolute as it reads it, so the path means the same in any working directory.
 ModelAddress = Annotated[str, Kind.ADDRESS]
@@ -49,17 +54,17 @@ class Sampling(Section):
         return self
 
     @property
-    def matches_learner(self) -> bool:
+    def is_plain_softmax(self) -> bool:
         """Whether tokens are drawn from the plain softmax at the temperature, which is what training differentiates."""
         return self.temperature > 0 and self.top_p == 1 and self.top_k == 0 and self.repetition_penalty == 1
 
-    def capped(self, max_tokens: int | None) -> "Sampling":
+    def with_token_limit(self, max_tokens: int | None) -> "Sampling":
         """Returns these settings with replies limited to `max_tokens`, if that is below their own limit."""
         if max_tokens is None or max_tokens >= self.max_tokens:
             return self
-        return self.changed({"max_tokens": max_tokens, "min_tokens": min(self.min_tokens, max_tokens)})
+        return self.with_changes({"max_tokens": max_tokens, "min_tokens": min(self.min_tokens, max_tokens)})
 
-    def changed(self, changes: dict[str, Any]) -> "Sampling":
+    def with_changes(self, changes: dict[str, Any]) -> "Sampling":
         """Returns these settings with the fields in `changes` replaced and checked."""
         if not changes:
             return self
@@ -84,65 +89,79 @@ class SamplingChanges(Section):
     repetition_penalty: PositiveFloat | None = None
     """If set, this is used in place of the model's own sampling.repetition_penalty."""
 
-    def given(self) -> dict[str, Any]:
-        """Returns the fields that are set, in the form that `Sampling.changed` takes."""
+    def non_null_fields(self) -> dict[str, Any]:
+        """Returns the fields that are set, in the form that `Sampling.with_changes` takes."""
         return self.model_dump(exclude_none=True)
 
 
 class CommonModelSettings(Pooled):
     """The settings that say which model this is, and how it is prompted and sampled.
 
-    The fields marked `HOSTED_ONLY` would fit `HostedModelSettings`, but moving them would change the order of the
-    fields. A stored config.yaml has that order, and the keys of cached rows depend on it.
+    The fields marked `HOSTED_MODELS_ONLY` would fit `HostedModelSettings`, but moving them would change the order of
+    the fields. A stored config.yaml has that order, and the keys of cached rows depend on it.
     """
 
-    path: Annotated[ModelAddress | None, Trait.FIXED_IN_A_FORK, Trait.SHAPES_EXPORTS] = None
+    path: Annotated[ModelAddress | None, Trait.FORK_CANNOT_CHANGE, Trait.NEEDED_FOR_EXPORT] = None
     """The Hugging Face hub id, folder or bucket URL of a model or a PEFT adapter. If url is set, this is the model's
     name at that server."""
     adapter: Annotated[
-        ModelAddress | None, Trait.HOSTED_ONLY, Trait.FIXED_IN_A_FORK, Trait.SHAPES_EXPORTS, Trait.IMPLIES_HOSTING
+        ModelAddress | None,
+        Trait.HOSTED_MODELS_ONLY,
+        Trait.FORK_CANNOT_CHANGE,
+        Trait.NEEDED_FOR_EXPORT,
+        Trait.IMPLIES_HOSTING,
     ] = None
     """A PEFT adapter that is merged into the model at `path` before the model is used."""
     revisions: Annotated[
-        dict[str, Text], Trait.HOSTED_ONLY, Trait.FIXED_IN_A_FORK, Trait.SHAPES_REPLIES, Trait.SHAPES_EXPORTS
+        dict[str, VerbatimText],
+        Trait.HOSTED_MODELS_ONLY,
+        Trait.FORK_CANNOT_CHANGE,
+        Trait.AFFECTS_REPLIES,
+        Trait.NEEDED_FOR_EXPORT,
     ] = {}
     """The branch, tag or commit to load from each of the model's hub repositories, by the repository's id. A resumed
     run keeps the commits that it began with."""
     special_tokens: Annotated[
-        dict[str, Text],
-        Trait.HOSTED_ONLY,
-        Trait.FIXED_IN_A_FORK,
-        Trait.SHAPES_PROMPTS,
-        Trait.SHAPES_REPLIES,
-        Trait.SHAPES_EXPORTS,
+        dict[str, VerbatimText],
+        Trait.HOSTED_MODELS_ONLY,
+        Trait.FORK_CANNOT_CHANGE,
+        Trait.AFFECTS_PROMPTS,
+        Trait.AFFECTS_REPLIES,
+        Trait.NEEDED_FOR_EXPORT,
     ] = {}
     """Special tokens to add to the tokenizer, as in `special_tokens.pad_token=<pad>`. The embeddings grow if they have
     no row for a new token."""
-    merge_folder: Annotated[Place | None, Trait.HOSTED_ONLY, Trait.MAY_CHANGE, Trait.IGNORED_IF_UNREAD] = None
+    merge_folder: Annotated[Place | None, Trait.HOSTED_MODELS_ONLY, Trait.RESUME_MAY_CHANGE, Trait.SILENT_IF_UNUSED] = (
+        None
+    )
     """The folder for the copy of the model that merging an adapter or converting its weights makes. If unset, the copy
     goes under $RAYLRL_CACHE."""
-    url: Annotated[ServerUrl | None, Trait.MAY_CHANGE] = None
+    url: Annotated[ServerUrl | None, Trait.RESUME_MAY_CHANGE] = None
     """The base URL of an OpenAI-compatible server that serves the model. If it is set, raylrl does not load the
     model."""
     alias: str | None = None
     """The name of another of the run's models, which then answers for this one. This model's own sampling settings
     still apply."""
-    sampling: Annotated[Sampling, Trait.MAY_CHANGE, Trait.SHAPES_REPLIES] = Sampling()
+    sampling: Annotated[Sampling, Trait.RESUME_MAY_CHANGE, Trait.AFFECTS_REPLIES] = Sampling()
     chat_template: Annotated[
-        Text | None, Trait.HOSTED_ONLY, Trait.SHAPES_PROMPTS, Trait.SHAPES_REPLIES, Trait.SHAPES_EXPORTS
+        VerbatimText | None,
+        Trait.HOSTED_MODELS_ONLY,
+        Trait.AFFECTS_PROMPTS,
+        Trait.AFFECTS_REPLIES,
+        Trait.NEEDED_FOR_EXPORT,
     ] = None
     """A Jinja chat template to use in place of the model's own, as a file or as text. With "none", prompts are sent as
     raw text."""
     chat_template_kwargs: Annotated[
-        dict[str, Any], Kind.TEXT, Trait.SHAPES_PROMPTS, Trait.SHAPES_REPLIES, Trait.SHAPES_EXPORTS
+        dict[str, Any], Kind.TEXT, Trait.AFFECTS_PROMPTS, Trait.AFFECTS_REPLIES, Trait.NEEDED_FOR_EXPORT
     ] = {}
     """Variables to pass to the chat template, as in chat_template_kwargs.enable_thinking=false."""
     response_template: Annotated[
-        dict[str, Any] | None, Kind.TEXT, Trait.HOSTED_ONLY, Trait.SHAPES_PROMPTS, Trait.SHAPES_REPLIES
+        dict[str, Any] | None, Kind.TEXT, Trait.HOSTED_MODELS_ONLY, Trait.AFFECTS_PROMPTS, Trait.AFFECTS_REPLIES
     ] = None
     """The response template by which transformers parses the model's tool calls. If unset, the model's own is used, or
     else a known format that fits its chat template."""
-    attempts: Annotated[PositiveInt, Trait.MAY_CHANGE] = 3
+    attempts: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 3
     """The most times that a judge is asked for a verdict that can be parsed. In a task's code, the calls ctx.compare
     and ctx.judge ask only once, unless you set this."""
 

@@ -15,11 +15,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from omegaconf import OmegaConf
 from pydantic import BaseModel, SecretStr
 
-from raylrl.config.data import DataSettings, named_sources
+from raylrl.config.data import DataSettings, expand_source_shorthand
 from raylrl.config.kinds import is_section
 from raylrl.errors import UsageError, did_you_mean, first_line
 
-Tree = dict[str, Any]
+SettingsTree = dict[str, Any]
 HIDDEN_DOLLAR = "\ufdd3"  # This Unicode non-character stands in for "$" while OmegaConf parses a text.
 SOURCE_FIELDS = ("train", "eval")  # The fields of `data` that hold one source of rows, or several named ones.
 # This stands in for the type of everything at and below data.train and data.eval. The keys that a named source may have
@@ -27,7 +27,7 @@ SOURCE_FIELDS = ("train", "eval")  # The fields of `data` that hold one source o
 _TYPE_OF_SOURCES = object()
 
 
-def split_words(words: Sequence[str]) -> dict[str, str]:
+def split_key_value_words(words: Sequence[str]) -> dict[str, str]:
     """Returns the unparsed value of each `key=value` or `--key=value` word, by key. A repeated key's last word wins."""
     texts_by_key = {}
     for word in words:
@@ -39,37 +39,37 @@ def split_words(words: Sequence[str]) -> dict[str, str]:
     return texts_by_key
 
 
-def parse_words(words: dict[str, str], schema: type[BaseModel]) -> Tree:
+def parse_setting_words(words: dict[str, str], schema: type[BaseModel]) -> SettingsTree:
     """Returns the tree for `words`, which maps dotted keys to unparsed values. Raises for a key that `schema` lacks."""
-    tree: Tree = {}
+    tree: SettingsTree = {}
     for key, text in words.items():
         path = key.split(".")
         value = _parse_value(key, text, _type_at(path, schema))
-        tree = merge(tree, with_named_sources(nested(path, value)))
+        tree = deep_merge(tree, with_named_sources(nest_at_path(path, value)))
     return tree
 
 
-def nested(path: Sequence[str], value: Any) -> Tree:
+def nest_at_path(path: Sequence[str], value: Any) -> SettingsTree:
     """Returns the tree that holds only `value`, at `path`."""
     name, *inner_path = path
     if not inner_path:
         return {name: value}
-    return {name: nested(inner_path, value)}
+    return {name: nest_at_path(inner_path, value)}
 
 
-def merge(*layers: Tree) -> Tree:
+def deep_merge(*layers: SettingsTree) -> SettingsTree:
     """Returns the trees merged into a new one. Dictionaries are merged key by key, and otherwise later values win."""
-    merged: Tree = {}
+    merged: SettingsTree = {}
     for layer in layers:
         for key, value in layer.items():
             if isinstance(value, dict):
                 below = merged.get(key)
-                value = merge(below if isinstance(below, dict) else {}, value)
+                value = deep_merge(below if isinstance(below, dict) else {}, value)
             merged[key] = value
     return merged
 
 
-def leaf_paths(tree: Tree) -> Iterator[tuple[str, ...]]:
+def leaf_paths(tree: SettingsTree) -> Iterator[tuple[str, ...]]:
     """Yields the path of each value in `tree`. An empty dictionary counts as a value."""
     for name, value in tree.items():
         if isinstance(value, dict) and value:
@@ -79,7 +79,7 @@ def leaf_paths(tree: Tree) -> Iterator[tuple[str, ...]]:
             yield (str(name),)
 
 
-def with_named_sources(tree: Tree) -> Tree:
+def with_named_sources(tree: SettingsTree) -> SettingsTree:
     """Returns `tree` with each `data.train.NAME: FILE` written out as `data.train.NAME.path: FILE`, and likewise eval.
 
     A later layer can then change one key of that source and keep its path. A list of files stays a list, which a later
@@ -90,11 +90,11 @@ def with_named_sources(tree: Tree) -> Tree:
     data = dict(tree["data"])
     for name in SOURCE_FIELDS:
         if isinstance(data.get(name), dict):
-            data[name] = named_sources(data[name])
+            data[name] = expand_source_shorthand(data[name])
     return tree | {"data": data}
 
 
-def read_yaml(path: str | Path) -> Tree:
+def read_settings_yaml(path: str | Path) -> SettingsTree:
     """Returns the tree in a YAML file of settings. Its keys are not checked."""
     try:
         text = Path(path).expanduser().read_text("utf-8-sig")
@@ -135,7 +135,7 @@ def _with_dollars_restored(value: Any) -> Any:
     return value
 
 
-def check_keys(tree: Tree, schema: type[BaseModel]) -> None:
+def check_keys_are_known(tree: SettingsTree, schema: type[BaseModel]) -> None:
     """Raises for the first key in `tree` that `schema` does not have."""
     for path in leaf_paths(tree):
         _type_at(path, schema)

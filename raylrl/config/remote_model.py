@@ -1,8 +1,7 @@
 """The settings under `models.NAME` of a remote model: one that an OpenAI-compatible server serves at its `url`.
 
-A setting that is marked `MAY_CHANGE` may get a new value when its run is resumed. With `LISTED_IF_UNREAD`, a user who
-gives the setting to a model without a `url` gets a note, and no error. *Rollout workers* are the Ray actors that call
-the model.
+Giving one of these settings to a model without a `url` is an error, unless the setting is marked `WARN_IF_UNUSED`.
+*Rollout workers* are the Ray actors that call the model.
 """
 
 from typing import Annotated, Any, Literal
@@ -14,20 +13,20 @@ from raylrl.config.traits import Trait
 
 
 class RemoteModelSettings(Section):
-    api_key_env: Annotated[str | None, Trait.MAY_CHANGE] = None
+    api_key_env: Annotated[str | None, Trait.RESUME_MAY_CHANGE] = None
     """The name of the environment variable that holds the API key for the server at the model's url."""
-    concurrency: Annotated[PositiveInt, Trait.MAY_CHANGE, Trait.LISTED_IF_UNREAD] = 32
+    concurrency: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE, Trait.WARN_IF_UNUSED] = 32
     """The most requests in flight at once to the server at the model's url, over all rollout workers."""
-    requests_per_minute: Annotated[PositiveFloat | None, Trait.MAY_CHANGE] = None
+    requests_per_minute: Annotated[PositiveFloat | None, Trait.RESUME_MAY_CHANGE] = None
     """The most requests a minute, retries included, to the server at the model's url. They are spaced evenly."""
-    tokens_per_minute: Annotated[PositiveFloat | None, Trait.MAY_CHANGE] = None
+    tokens_per_minute: Annotated[PositiveFloat | None, Trait.RESUME_MAY_CHANGE] = None
     """The most tokens a minute to ask of the server at the model's url, counting each request's prompt and its
     max_tokens."""
-    structured_output: Annotated[Literal["auto", "regex", "json_schema", "none"], Trait.MAY_CHANGE] = "auto"
+    structured_output: Annotated[Literal["auto", "regex", "json_schema", "none"], Trait.RESUME_MAY_CHANGE] = "auto"
     """How the server at the model's url is made to keep to the format of a judge's verdict."""
-    timeout_s: Annotated[PositiveFloat, Trait.MAY_CHANGE, Trait.LISTED_IF_UNREAD] = 120
+    timeout_s: Annotated[PositiveFloat, Trait.RESUME_MAY_CHANGE, Trait.WARN_IF_UNUSED] = 120
     """How many seconds one request to the server at the model's url may take."""
-    retries: Annotated[NonNegativeInt, Trait.MAY_CHANGE, Trait.LISTED_IF_UNREAD] = 5
+    retries: Annotated[NonNegativeInt, Trait.RESUME_MAY_CHANGE, Trait.WARN_IF_UNUSED] = 5
     """How many times a failed request to the server at the model's url is tried again."""
     extra_body: dict[str, Any] = {}
     """Further fields to add to the body of each request to the server at the model's url."""

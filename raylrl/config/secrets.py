@@ -13,14 +13,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from raylrl.config.kinds import Kind, Leaf, SourceTypes, leaves, rewritten
-from raylrl.config.overrides import Tree, parse_words, split_words
+from raylrl.config.kinds import Kind, Leaf, SchemasBySource, map_leaves, setting_leaves
+from raylrl.config.overrides import SettingsTree, parse_setting_words, split_key_value_words
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 
-MASK = "***"
+SECRET_MASK = "***"
 PYDANTIC_MASK = "*" * 10  # This is how pydantic writes a SecretStr.
-MASKS = (MASK, PYDANTIC_MASK)
+SECRET_MASKS = (SECRET_MASK, PYDANTIC_MASK)
 
 SECRET_NAME = re.compile(r"(api[_-]?keys?|secret|password|authorization|(^|[_-])token)$", re.IGNORECASE)
 # A name such as eos_token matches SECRET_NAME, and is no credential.
@@ -42,46 +42,50 @@ QUERY_PARAMETER = re.compile(r"(?<=[?&])(?!(?:api-version|region|endpoint_overri
 MASKED_URL = re.compile(r"://(\*\*\*@|\S*[?&][^=&\s]+=\*\*\*)")  # It has a mask before its host, or in its query.
 
 
-def without_password(text: str) -> str:
+def mask_url_secrets(text: str) -> str:
     """Returns `text` with whatever may be a credential masked in each of its URLs, before the host and in the query.
 
     A key goes by many names in a query, so every value there is masked but those that are known to be harmless.
     """
 
     def with_query_masked(url: re.Match[str]) -> str:
-        return QUERY_PARAMETER.sub(rf"\g<name>={MASK}", url.group())
+        return QUERY_PARAMETER.sub(rf"\g<name>={SECRET_MASK}", url.group())
 
-    text = USER_AND_PASSWORD.sub(f"{MASK}@", text)
+    text = USER_AND_PASSWORD.sub(f"{SECRET_MASK}@", text)
     return URL_WITH_A_QUERY.sub(with_query_masked, text)
 
 
-def without_secrets(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> Tree:
+def mask_secrets(
+    tree: SettingsTree, schema: type[BaseModel] = Settings, sources: SchemasBySource | None = None
+) -> SettingsTree:
     """Returns a copy of `tree` with a mask in place of each credential."""
-    return dict(rewritten(tree, schema, _masked_value, sources))
+    return dict(map_leaves(tree, schema, _masked_value, sources))
 
 
-def word_without_secrets(word: str, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> str:
+def mask_secret_word(word: str, schema: type[BaseModel] = Settings, sources: SchemasBySource | None = None) -> str:
     """Returns one `key=value` argument of the command line, with the whole value masked if it contains a secret."""
     try:
-        tree = parse_words(split_words([word]), schema)
+        tree = parse_setting_words(split_key_value_words([word]), schema)
     except UsageError:  # The word is no setting, as with config=FILE.
         return word
-    if without_secrets(tree, schema, sources) == tree:
+    if mask_secrets(tree, schema, sources) == tree:
         return word
     key, _, _ = word.partition("=")
-    return f"{key}={MASK}"
+    return f"{key}={SECRET_MASK}"
 
 
-def check_nothing_is_masked(tree: Tree, schema: type[BaseModel], sources: SourceTypes | None = None) -> None:
+def check_nothing_is_masked(
+    tree: SettingsTree, schema: type[BaseModel], sources: SchemasBySource | None = None
+) -> None:
     """Raises if `tree` holds a mask in place of a secret. The command would otherwise use the mask as a credential."""
-    for leaf in leaves(tree, schema, sources):
+    for leaf in setting_leaves(tree, schema, sources):
         if _is_masked(leaf):
             raise UsageError(f"{leaf.key} holds a secret, which the run did not store. Give it again.")
 
 
 def holds_a_mask(value: Any) -> bool:
     """Returns whether `value` is a mask or has a masked URL in it, whatever setting it belongs to."""
-    return isinstance(value, str) and (value == MASK or bool(MASKED_URL.search(value)))
+    return isinstance(value, str) and (value == SECRET_MASK or bool(MASKED_URL.search(value)))
 
 
 def is_undeclared_url(leaf: Leaf) -> bool:
@@ -91,19 +95,19 @@ def is_undeclared_url(leaf: Leaf) -> bool:
 
 def _is_masked(leaf: Leaf) -> bool:
     if _is_secret(leaf):
-        return leaf.value in MASKS
+        return leaf.value in SECRET_MASKS
     may_be_a_url = _is_declared_url(leaf) or is_undeclared_url(leaf)
     return may_be_a_url and holds_a_mask(leaf.value)
 
 
 def _masked_value(leaf: Leaf) -> Any:
     if _is_secret(leaf):
-        return MASK
+        return SECRET_MASK
     if _is_declared_url(leaf) and isinstance(leaf.value, str):
-        return without_password(leaf.value)
+        return mask_url_secrets(leaf.value)
     if is_undeclared_url(leaf):
         # The task may need this URL's query, so only the parameters with a credential's name are masked.
-        url = USER_AND_PASSWORD.sub(f"{MASK}@", leaf.value)
+        url = USER_AND_PASSWORD.sub(f"{SECRET_MASK}@", leaf.value)
         return QUERY_PARAMETER.sub(_masked_if_secret, url)
     return leaf.value
 
@@ -111,7 +115,7 @@ def _masked_value(leaf: Leaf) -> Any:
 def _masked_if_secret(parameter: re.Match[str]) -> str:
     name = parameter.group("name")
     if SECRET_NAME_IN_A_QUERY.search(name):
-        return f"{name}={MASK}"
+        return f"{name}={SECRET_MASK}"
     return parameter.group()
 
 

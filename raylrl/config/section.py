@@ -3,15 +3,16 @@
 A *section* is a group of settings under one name, such as `loss`. A *role* is one kind of process in a run, such as a
 model's inference *engines*, the *learner* that trains it, or the *sandbox* that runs model-written programs.
 
-The `Trait` marks say how the rest of raylrl treats a setting. With `MAY_CHANGE`, a resumed run may have a new value.
-`IMPLIES_HOSTING` shows that the user wants raylrl to load the model, and not to call a server for it.
+A `Trait` on a field says how the rest of raylrl treats the setting. A config file that gives a setting marked
+`IMPLIES_HOSTING` is taken to mean that raylrl loads the model. A setting that `ONLY_TUNES_ENGINES` gets a warning, and
+no error, if it is given to a model that has no engines. `VerbatimText` is a string that is stored exactly as given.
 """
 
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, field_validator
 
-from raylrl.config.kinds import Text
+from raylrl.config.kinds import VerbatimText
 from raylrl.config.traits import Trait
 
 T = TypeVar("T")
@@ -54,18 +55,20 @@ class Section(BaseModel):
 class Placed(Section):
     """The settings that say where in the cluster a role's processes may run."""
 
-    cpus: Annotated[PositiveFloat | None, Trait.MAY_CHANGE] = None
+    cpus: Annotated[PositiveFloat | None, Trait.RESUME_MAY_CHANGE] = None
     """How many CPUs Ray reserves for each process. If unset, it reserves one for each GPU, and at least 0.1."""
-    accelerator: Annotated[str | None, Trait.MAY_CHANGE] = None
+    accelerator: Annotated[str | None, Trait.RESUME_MAY_CHANGE] = None
     """The type of GPU to run on, by Ray's name for it, such as H100."""
-    labels: Annotated[dict[str, Text], Trait.MAY_CHANGE] = {}
+    labels: Annotated[dict[str, VerbatimText], Trait.RESUME_MAY_CHANGE] = {}
     """The labels that a node must have to run these processes, in Ray's label selector syntax."""
 
 
 class Pooled(Placed):
     """The settings of a role that runs as a pool of interchangeable replicas."""
 
-    replicas: Annotated[int | tuple[int, int], Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.FOR_ENGINES] = 1
+    replicas: Annotated[
+        int | tuple[int, int], Trait.RESUME_MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.ONLY_TUNES_ENGINES
+    ] = 1
     """How many replicas to run. With [min,max], their number grows and shrinks with the queue of waiting work."""
 
     @field_validator("replicas", mode="before")

@@ -8,7 +8,7 @@ URL.
 
 A `Trait` on a field says how the rest of raylrl treats that setting, or all the settings of that section:
 
-- `MAY_CHANGE`: a resumed run may have a new value. Without a trait, a resume refuses any change.
+- `RESUME_MAY_CHANGE`: a resumed run may have a new value. Without a trait, a resume refuses any change.
 - `RESUME_CHECKS_CONTENT_ONLY`: the setting is a location, which may change. Any rows or prompts there must not.
 - `NOT_IN_ROW_CACHE_KEY`: a change does not invalidate the cache of validated rows.
 - `NOT_IN_PREPARATION_KEY`: a change does not invalidate the training rows that a task has made from raw data.
@@ -28,10 +28,10 @@ from raylrl.config.algorithm import (
     PpoSettings,
     RetireSettings,
 )
-from raylrl.config.data import EVAL, TRAIN, DataSettings, name_of_source
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY, DataSettings, name_of_source
 from raylrl.config.infrastructure import ClusterSettings, RolloutSettings, SandboxSettings, SyncSettings
-from raylrl.config.kinds import Code, Place, Text
-from raylrl.config.models import START, ModelSettings
+from raylrl.config.kinds import CodeReference, Place, VerbatimText
+from raylrl.config.models import START_SUFFIX, ModelSettings
 from raylrl.config.section import Section
 from raylrl.config.stages import EvalSettings, RewardModelSettings, WarmupSettings
 from raylrl.config.supervision import (
@@ -61,82 +61,88 @@ Algo = Literal[
     "dpo",
 ]
 OFFLINE_ALGOS = ("sft", "dpo")  # These learn from the answers in the rows, and sample nothing.
-TEACHER = "teacher"  # The name, under `models`, of the model that distillation learns from.
+TEACHER_MODEL = "teacher"  # The name, under `models`, of the model that distillation learns from.
 
 
 class Settings(Section):
     """A run's settings. A task subclasses this to add settings of its own, which then sit at the top level."""
 
-    task: Annotated[Code, Trait.MAY_MOVE] = ""
+    task: Annotated[CodeReference, Trait.RESUME_CHECKS_CONTENT_ONLY] = ""
     """The task to train on: the name of a built-in or installed task, or a ./file.py that defines one."""
     profile: Profile = "cpu"
     """Which hardware the defaults are chosen for. If unset, it is $RAYLRL_PROFILE, or else the largest profile that the
     cluster has enough GPUs for."""
-    output: Annotated[Place | None, Trait.MAY_MOVE, Trait.NOT_FOR_ROW_CHECKS, Trait.NOT_FOR_PREPARATION] = None
+    output: Annotated[
+        Place | None, Trait.RESUME_CHECKS_CONTENT_ONLY, Trait.NOT_IN_ROW_CACHE_KEY, Trait.NOT_IN_PREPARATION_KEY
+    ] = None
     """The folder or bucket URL that the run writes to. It must be new or empty, or hold a run to resume. If unset, a
     new folder is made under $RAYLRL_STORAGE or ~/raylrl-runs."""
-    start_from: Annotated[Place | None, Trait.MAY_MOVE, Trait.NOT_FOR_ROW_CHECKS, Trait.NOT_FOR_PREPARATION] = None
+    start_from: Annotated[
+        Place | None, Trait.RESUME_CHECKS_CONTENT_ONLY, Trait.NOT_IN_ROW_CACHE_KEY, Trait.NOT_IN_PREPARATION_KEY
+    ] = None
     """Another run's checkpoint to start from, as RUN@STEP. The new run takes over its weights, its optimiser state and
     its settings."""
-    system_prompt: Text | None = None
+    system_prompt: VerbatimText | None = None
     """A system prompt to add to each prompt for a policy that does not have one already."""
-    seed: Annotated[NonNegativeInt, Trait.NOT_FOR_ROW_CHECKS] = 0
+    seed: Annotated[NonNegativeInt, Trait.NOT_IN_ROW_CACHE_KEY] = 0
     """The random seed for the order of the rows, for sampling and for dropout."""
-    steps: Annotated[NonNegativeInt | None, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = None
+    steps: Annotated[NonNegativeInt | None, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = None
     """How many training steps the run takes in total, not counting a warm-up. Set this or `epochs`."""
-    epochs: Annotated[PositiveFloat | None, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = None
+    epochs: Annotated[PositiveFloat | None, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = None
     """How many times to go through the training rows. Set this or `steps`."""
     algo: Algo = "grpo"
     """The training algorithm. It also chooses the defaults of the batch, advantage, loss and kl settings."""
-    staleness: Annotated[NonNegativeInt, Trait.MAY_CHANGE] = 0
+    staleness: Annotated[NonNegativeInt, Trait.RESUME_MAY_CHANGE] = 0
     """By how many steps sampling may run ahead of training. At 0, the two alternate. The weights that sampled a reply
     are at most staleness + sync.every - 1 steps old when it is trained on."""
-    colocate: Annotated[bool | Literal["auto"], Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = "auto"
+    colocate: Annotated[bool | Literal["auto"], Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = "auto"
     """Whether sampling and training take turns on the same GPUs. With auto, raylrl decides as it plans the run's
     memory, and does not colocate on CPUs."""
-    on_judge_failure: Annotated[Literal["exclude", "zero"], Trait.MAY_CHANGE] = "exclude"
+    on_judge_failure: Annotated[Literal["exclude", "zero"], Trait.RESUME_MAY_CHANGE] = "exclude"
     """What happens to a reply for which the judge gives no verdict. exclude leaves the reply out of its group's
     baseline and out of the loss. zero counts its missing scores as 0."""
-    deterministic: Annotated[bool, Trait.MAY_CHANGE] = False
+    deterministic: Annotated[bool, Trait.RESUME_MAY_CHANGE] = False
     """Whether to fix how work is batched and ordered, so that a run can be repeated bit for bit. This is slower."""
-    timeline: Annotated[bool, Trait.MAY_CHANGE] = False
+    timeline: Annotated[bool, Trait.RESUME_MAY_CHANGE] = False
     """Whether to write timeline.json, a trace of where the run's time goes, which Perfetto can show."""
-    judge_outage_s: Annotated[PositiveFloat, Trait.MAY_CHANGE] = 1800
+    judge_outage_s: Annotated[PositiveFloat, Trait.RESUME_MAY_CHANGE] = 1800
     """How many seconds rollouts wait for a judge that is down to come back."""
-    judge_outage_steps: Annotated[PositiveInt, Trait.MAY_CHANGE] = 5
+    judge_outage_steps: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 5
     """The run stops after this many steps in a row in which the judge gave no usable verdict."""
-    verdicts: Annotated[Place | None, Trait.MAY_MOVE, Trait.NOT_FOR_ROW_CHECKS, Trait.NOT_FOR_PREPARATION] = None
+    verdicts: Annotated[
+        Place | None, Trait.RESUME_CHECKS_CONTENT_ONLY, Trait.NOT_IN_ROW_CACHE_KEY, Trait.NOT_IN_PREPARATION_KEY
+    ] = None
     """The folder in which a remote judge's verdicts are cached, so that several runs can reuse them. If unset, the
     cache is in the run's own folder."""
     replies: Place | None = None
     """What `raylrl score` scores: a file of rows that have replies, or the folder of a run."""
 
     data: DataSettings = DataSettings()
-    batch: Annotated[BatchSettings, Trait.NOT_FOR_ROW_CHECKS] = BatchSettings()
-    advantage: Annotated[AdvantageSettings, Trait.MAY_CHANGE] = AdvantageSettings()
-    overlong: Annotated[OverlongSettings, Trait.MAY_CHANGE] = OverlongSettings()
-    retire: Annotated[RetireSettings, Trait.MAY_CHANGE] = RetireSettings()
-    distill: Annotated[DistillSettings, Trait.MAY_CHANGE] = DistillSettings()
-    loss: Annotated[LossSettings, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = LossSettings()
-    kl: Annotated[KlSettings, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = KlSettings()
-    ppo: Annotated[PpoSettings, Trait.MAY_CHANGE] = PpoSettings()
+    batch: Annotated[BatchSettings, Trait.NOT_IN_ROW_CACHE_KEY] = BatchSettings()
+    advantage: Annotated[AdvantageSettings, Trait.RESUME_MAY_CHANGE] = AdvantageSettings()
+    overlong: Annotated[OverlongSettings, Trait.RESUME_MAY_CHANGE] = OverlongSettings()
+    retire: Annotated[RetireSettings, Trait.RESUME_MAY_CHANGE] = RetireSettings()
+    distill: Annotated[DistillSettings, Trait.RESUME_MAY_CHANGE] = DistillSettings()
+    loss: Annotated[LossSettings, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = LossSettings()
+    kl: Annotated[KlSettings, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = KlSettings()
+    ppo: Annotated[PpoSettings, Trait.RESUME_MAY_CHANGE] = PpoSettings()
     warmup: WarmupSettings = WarmupSettings()
     reward_model: RewardModelSettings = RewardModelSettings()
-    sandbox: Annotated[SandboxSettings, Trait.MAY_CHANGE] = SandboxSettings()
-    eval: Annotated[EvalSettings, Trait.MAY_CHANGE] = EvalSettings()
-    sync: Annotated[SyncSettings, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = SyncSettings()
-    checkpoint: Annotated[CheckpointSettings, Trait.NOT_FOR_ROW_CHECKS] = CheckpointSettings()
-    recovery: Annotated[RecoverySettings, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = RecoverySettings()
-    guards: Annotated[GuardSettings, Trait.MAY_CHANGE] = GuardSettings()
-    budget: Annotated[BudgetSettings, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = BudgetSettings()
-    rollout: Annotated[RolloutSettings, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = RolloutSettings()
-    cluster: Annotated[ClusterSettings, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = ClusterSettings()
-    timeouts: Annotated[Timeouts, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS] = Timeouts()
-    wandb: Annotated[WandbSettings, Trait.MAY_CHANGE, Trait.NOT_FOR_ROW_CHECKS, Trait.NOT_FOR_PREPARATION] = (
-        WandbSettings()
-    )
-    models: Annotated[dict[str, ModelSettings], Trait.NOT_FOR_ROW_CHECKS] = {}
-    prompts: Annotated[dict[str, Place], Trait.MAY_MOVE] = {}
+    sandbox: Annotated[SandboxSettings, Trait.RESUME_MAY_CHANGE] = SandboxSettings()
+    eval: Annotated[EvalSettings, Trait.RESUME_MAY_CHANGE] = EvalSettings()
+    sync: Annotated[SyncSettings, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = SyncSettings()
+    checkpoint: Annotated[CheckpointSettings, Trait.NOT_IN_ROW_CACHE_KEY] = CheckpointSettings()
+    recovery: Annotated[RecoverySettings, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = RecoverySettings()
+    guards: Annotated[GuardSettings, Trait.RESUME_MAY_CHANGE] = GuardSettings()
+    budget: Annotated[BudgetSettings, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = BudgetSettings()
+    rollout: Annotated[RolloutSettings, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = RolloutSettings()
+    cluster: Annotated[ClusterSettings, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = ClusterSettings()
+    timeouts: Annotated[Timeouts, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = Timeouts()
+    wandb: Annotated[
+        WandbSettings, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY, Trait.NOT_IN_PREPARATION_KEY
+    ] = WandbSettings()
+    models: Annotated[dict[str, ModelSettings], Trait.NOT_IN_ROW_CACHE_KEY] = {}
+    prompts: Annotated[dict[str, Place], Trait.RESUME_CHECKS_CONTENT_ONLY] = {}
     """Files that replace the task's own prompts, each under the prompt's name, as in prompts.judge=FILE."""
 
     @model_validator(mode="after")
@@ -165,7 +171,7 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check_no_source_is_named_like_a_model(self) -> Self:
-        for source_key in self.data.sources(TRAIN, EVAL):
+        for source_key in self.data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY):
             if name_of_source(source_key) in self.models:
                 raise ValueError(
                     f"{source_key} has a model's name, so their metrics would be mixed up. Give the source another name"
@@ -205,17 +211,17 @@ class Settings(Section):
 
         It returns False if the task declares no such model, or if the user has pointed that name at another model.
         """
-        start_model = self.models.get(policy + START)
+        start_model = self.models.get(policy + START_SUFFIX)
         policy_model = self.models[policy]
         if start_model is None or not start_model.is_hosted:
             return False
         return start_model.path == policy_model.path and start_model.adapter == policy_model.adapter
 
-    def merges_warmup(self, policy: str) -> bool:
+    def merges_warmup_adapter(self, policy: str) -> bool:
         """Returns whether the policy's warm-up adapter is merged into its base model, before RL trains a new one."""
         return bool(self.models[policy].lora.rank and self.warmup.separate)
 
-    def takes_turns(self, name: str, *, learner: bool = False) -> bool:
+    def is_colocated(self, name: str, *, learner: bool = False) -> bool:
         """Returns whether the engines of the model `name` are colocated, or with `learner=True`, its learner.
 
         In a colocated run, sampling and training take turns on the same devices, and whichever is waiting gives up its
@@ -236,11 +242,11 @@ class Settings(Section):
         """Returns whether the model `name` is set: whether it has a path, a URL or an alias."""
         return name in self.models and self.models[name].is_set
 
-    def target_of(self, name: str) -> str:
+    def resolve_alias(self, name: str) -> str:
         """Returns the name of the model that serves `name`, which is `name` itself unless that is an alias."""
         return self.models[name].alias or name
 
-    def shared(self) -> "Settings":
+    def without_task_settings(self) -> "Settings":
         """Returns these settings without those that a task adds, for actors that do not load the task's code."""
         shared_values = {name: getattr(self, name) for name in Settings.model_fields}
         return Settings.model_construct(**shared_values)

@@ -31,7 +31,7 @@ class WarmupSettings(Section):
     """The norm to which gradients are clipped in the warm-up. If unset, the model's own max_grad_norm applies."""
     lora_dropout: ShareBelowOne = 0.0
     """The dropout rate of LoRA adapters during the warm-up. RL uses no dropout."""
-    separate: Annotated[bool, Trait.FIXED_IN_A_FORK] = False
+    separate: Annotated[bool, Trait.FORK_CANNOT_CHANGE] = False
     """Whether to save the warmed-up model in the run's stages/sft folder. With LoRA, the warm-up's adapter is then
     merged into the base model, and RL trains a new adapter."""
 
@@ -55,7 +55,7 @@ class RewardModelSettings(Section):
 
 class EvalSettings(Section):
     # A run with 0 here holds out no rows, so a resume cannot change to or from 0.
-    every: Annotated[NonNegativeInt, Trait.CANNOT_TURN_ON, Trait.CANNOT_TURN_OFF] = 50
+    every: Annotated[NonNegativeInt, Trait.RESUME_CANNOT_TURN_ON, Trait.RESUME_CANNOT_TURN_OFF] = 50
     """How many steps pass between evaluations on the held-out rows. Step 0 and the last step are evaluated too. 0 turns
     evaluation off."""
     samples: PositiveInt = 1

@@ -5,8 +5,9 @@ A *replica* is one of several interchangeable copies of a process. An *engine* (
 first turn into training rows. A *guard* watches a metric for a sign that training has gone wrong. Rewards are *flat* if
 all replies to a row get the same one.
 
-The docstring under a field is that setting's entry in `--help`. A `Share` is a number from 0 to 1. A setting that is
-marked `MAY_CHANGE` may get a new value when its run is resumed.
+The docstring under a field is that setting's entry in `--help`. A `Share` is a number from 0 to 1. A `Trait` on a field
+says how the rest of raylrl treats the setting. With `RESUME_CANNOT_TURN_OFF`, a resumed run may not change the setting
+to 0.
 """
 
 from typing import Annotated
@@ -18,10 +19,10 @@ from raylrl.config.traits import Trait
 
 
 class CheckpointSettings(Section):
-    every: Annotated[NonNegativeInt, Trait.MAY_CHANGE, Trait.CANNOT_TURN_OFF] = 20
+    every: Annotated[NonNegativeInt, Trait.RESUME_MAY_CHANGE, Trait.RESUME_CANNOT_TURN_OFF] = 20
     """How many steps pass between checkpoints, in every stage of training. 0 turns checkpoints off, so that the run can
     neither resume nor restart after a failure."""
-    keep: Annotated[PositiveInt, Trait.MAY_CHANGE] = 2
+    keep: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 2
     """How many of the latest checkpoints to keep. The best checkpoint is kept as well."""
     best_by: str = "eval/reward"
     """The metric whose highest value marks the best checkpoint. Put a minus before it, as in -eval/loss, if lower is

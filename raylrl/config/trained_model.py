@@ -3,9 +3,9 @@
 A model's *learner* is the group of DeepSpeed worker processes that trains it. The *warm-up* is supervised fine-tuning
 before RL. A `Share` is a number from 0 to 1.
 
-The `Trait` marks say how the rest of raylrl treats a setting. With `MAY_CHANGE`, a resumed run may have a new value.
-With `FIXED_IN_A_FORK`, not even a new run that starts from this one's checkpoint may. With `LISTED_IF_UNREAD`, a user
-who gives the setting to a model that is not trained gets a note, and no error.
+A `Trait` on a field says how the rest of raylrl treats the setting. A *fork* is a new run that starts from another
+run's checkpoint. Giving one of these settings to a model that is not trained is an error, unless the setting is marked
+`WARN_IF_UNUSED`. The base class `Placed` adds the settings `cpus`, `accelerator` and `labels`.
 """
 
 from typing import Annotated, Any, Self
@@ -73,7 +73,7 @@ class LearnerSettings(Placed):
         return self
 
     @property
-    def recomputes_layers(self) -> bool:
+    def uses_gradient_checkpointing(self) -> bool:
         """Whether gradient checkpointing is on, by either of the settings that turn it on."""
         return self.gradient_checkpointing or self.offload_activations
 
@@ -82,21 +82,21 @@ class TrainedModelSettings(Section):
     warmup: bool | None = None
     """Whether this policy takes part in the supervised warm-up. If unset, the policy takes part unless it starts from
     an adapter or from a model that raylrl exported."""
-    lr: Annotated[NonNegativeFloat, Trait.MAY_CHANGE] = 1e-6
+    lr: Annotated[NonNegativeFloat, Trait.RESUME_MAY_CHANGE] = 1e-6
     """The peak learning rate of the model's AdamW optimiser."""
-    lr_schedule: Annotated[Schedule, Trait.MAY_CHANGE] = "constant"
+    lr_schedule: Annotated[Schedule, Trait.RESUME_MAY_CHANGE] = "constant"
     """How the learning rate decays from its peak over the run."""
-    lr_ramp_steps: Annotated[NonNegativeInt, Trait.MAY_CHANGE] = 0
+    lr_ramp_steps: Annotated[NonNegativeInt, Trait.RESUME_MAY_CHANGE] = 0
     """Over how many steps the learning rate first rises linearly to its peak. Other trainers call these warm-up
     steps."""
-    betas: Annotated[tuple[ShareBelowOne, ShareBelowOne], Trait.MAY_CHANGE] = (0.9, 0.999)
+    betas: Annotated[tuple[ShareBelowOne, ShareBelowOne], Trait.RESUME_MAY_CHANGE] = (0.9, 0.999)
     """AdamW's beta1 and beta2, the decay rates of its moving averages."""
-    weight_decay: Annotated[NonNegativeFloat, Trait.MAY_CHANGE] = 0.0
+    weight_decay: Annotated[NonNegativeFloat, Trait.RESUME_MAY_CHANGE] = 0.0
     """The weight decay of the model's AdamW optimiser."""
-    max_grad_norm: Annotated[NonNegativeFloat, Trait.MAY_CHANGE] = 1.0
+    max_grad_norm: Annotated[NonNegativeFloat, Trait.RESUME_MAY_CHANGE] = 1.0
     """The norm to which gradients are clipped. 0 turns clipping off."""
-    train_routers: Annotated[bool, Trait.FIXED_IN_A_FORK, Trait.SHAPES_EXPORTS, Trait.LISTED_IF_UNREAD] = False
+    train_routers: Annotated[bool, Trait.FORK_CANNOT_CHANGE, Trait.NEEDED_FOR_EXPORT, Trait.WARN_IF_UNUSED] = False
     """Whether to train the routers of a mixture of experts too. With LoRA, both the routers and the routed experts then
     get adapters."""
-    lora: Annotated[Lora, Trait.FIXED_IN_A_FORK, Trait.SHAPES_EXPORTS] = Lora()
-    learner: Annotated[LearnerSettings, Trait.MAY_CHANGE, Trait.LISTED_IF_UNREAD] = LearnerSettings()
+    lora: Annotated[Lora, Trait.FORK_CANNOT_CHANGE, Trait.NEEDED_FOR_EXPORT] = Lora()
+    learner: Annotated[LearnerSettings, Trait.RESUME_MAY_CHANGE, Trait.WARN_IF_UNUSED] = LearnerSettings()

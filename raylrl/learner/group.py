@@ -55,11 +55,11 @@ class LearnerGroup:
         """Whether all workers have answered the last command, and can take another."""
         self._name = name
         # This copy lacks the task's own settings, because the workers do not load the task's code.
-        self._settings = settings.shared()
+        self._settings = settings.without_task_settings()
         self._stop_ids = stop_ids
         self._custom_loss = loss
 
-        self._turn_gpus = turn_gpus if settings.takes_turns(name, learner=True) else None
+        self._turn_gpus = turn_gpus if settings.is_colocated(name, learner=True) else None
         self._shared_gpus: list[SharedGpu] = []
         self._switch_lock = asyncio.Lock()  # It is held while the learner falls asleep, wakes up or begins to stop.
         self._may_be_asleep = False

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from raylrl.config.models import ModelSettings
-from raylrl.config.overrides import merge
+from raylrl.config.overrides import deep_merge
 from raylrl.learner.precision import MasterWeights, dither_
 from raylrl.liveness import record_progress
 from raylrl.models.files import file_or_weights_digest
@@ -62,7 +62,7 @@ def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str) -> d
         config["data_types"] = {"grad_accum_dtype": "fp32"}
         if stage > 1:  # These stages reduce each micro-batch's gradient, which is bf16 already.
             config["communication_data_type"] = "bf16"
-    return merge(config, model.learner.deepspeed)
+    return deep_merge(config, model.learner.deepspeed)
 
 
 class Fragment(NamedTuple):
@@ -169,7 +169,7 @@ class ZeroModel(ABC):
 
         learner = self._settings.learner
         # Without checkpointing, autograd would keep each of a 4-bit model's weights unpacked for the backward pass.
-        if learner.recomputes_layers or self._settings.quantization == "int4":
+        if learner.uses_gradient_checkpointing or self._settings.quantization == "int4":
             is_offloaded = learner.offload_activations and self.device.type == "cuda"
             model.gradient_checkpointing_enable({"use_reentrant": False}, offload=is_offloaded)
         return model

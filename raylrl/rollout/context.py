@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.config.models import START
+from raylrl.config.models import START_SUFFIX
 from raylrl.conversation.types import Message
 from raylrl.errors import CallExpired, PromptTooLong, UsageError, did_you_mean
 from raylrl.messages import prompt_as_messages
@@ -68,7 +68,7 @@ class EpisodeContext(JudgingContext):
         self._check_has_model(name)
         if name not in self.job.task.scorers:
             raise UsageError(f'ctx.scorer("{name}") needs "{name}" among the task\'s `scorers`.')
-        pool = self.settings.target_of(name)  # The name may be an alias of another model.
+        pool = self.settings.resolve_alias(name)
         return ScorerClient(pool, self)
 
     async def call(self, function: Callable[..., Any], *arguments: Any, timeout_s: float = 30) -> Any:
@@ -124,7 +124,7 @@ class EpisodeContext(JudgingContext):
         """Raises a `UsageError` that says what to set, unless the run has a model of this name."""
         settings = self.settings
         # A name such as "policy@start" means a frozen copy of that policy, with the weights that it had when RL began.
-        if name.endswith(START) and name not in settings.models:
+        if name.endswith(START_SUFFIX) and name not in settings.models:
             raise UsageError(f'ctx.model("{name}") needs "{name}" among the task\'s `judges`, so that it is kept.')
         if settings.has_model(name):  # An entry in `models` is not enough: it must also say where the model is.
             return
@@ -176,7 +176,7 @@ class ModelClient(Sampler):
         if max_total_tokens is None:
             return await super().sample(messages, n, pattern=pattern, **sampling)
         uncapped_sampling = self.sampling_with(sampling)
-        capped_sampling = uncapped_sampling.capped(max_total_tokens)
+        capped_sampling = uncapped_sampling.with_token_limit(max_total_tokens)
         replies = await super().sample(messages, n, pattern=pattern, **capped_sampling.model_dump())
         for reply in replies:
             # The loss and the overlong penalty read `max_tokens` from here. They need the run's limit, not the cap.

@@ -161,7 +161,7 @@ class OpenEndpoint:
         parent = self._call_extended_by(keys)
         max_tokens = request.max_completion_tokens or request.max_tokens
         sampling = self._sampling_for(request)
-        prompt_room = self._chat.max_length - sampling.capped(max_tokens).max_tokens
+        prompt_room = self._chat.max_length - sampling.with_token_limit(max_tokens).max_tokens
         try:
             prompt, prompt_ids = self._build_prompt(messages, parent, prompt_room)
         except PromptTooLong:  # This is a ValueError too, but is not a malformed request.
@@ -215,7 +215,7 @@ class OpenEndpoint:
         asked_model = request.model or ""
         if not settings.has_model(asked_model):
             return
-        if settings.target_of(asked_model) != settings.target_of(self.model):  # Aliases are resolved on both sides.
+        if settings.resolve_alias(asked_model) != settings.resolve_alias(self.model):
             raise UsageError(
                 f'The agent asked the endpoint of {self.model} for the model "{asked_model}". '
                 f'Open ctx.model("{asked_model}").endpoint() for those calls'

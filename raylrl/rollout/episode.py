@@ -16,7 +16,7 @@ from typing import Any
 
 from raylrl.cluster.balancer import Affinity
 from raylrl.cluster.replica import Stub
-from raylrl.config.models import START
+from raylrl.config.models import START_SUFFIX
 from raylrl.records import Reply, Usage, derive_seed
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
@@ -112,7 +112,7 @@ class EpisodeState:
             reply.group = group
             reply.id = f"{self.episode_id}/{group}.{index}"
         model = replies[0].model
-        is_start_of_policy = model.endswith(START)  # A name such as "policy@start" is a policy as RL began.
+        is_start_of_policy = model.endswith(START_SUFFIX)  # A name such as "policy@start" is a policy as RL began.
         if model in self.job.task.policies:
             self.policy_replies += replies
         elif not is_start_of_policy:

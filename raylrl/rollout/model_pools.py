@@ -46,7 +46,7 @@ class ModelPools:
         self.roles = roles or job.serving_roles()
         self._task = job.task
         # The actors do not load the task's code, so they get the settings without those that the task adds.
-        self._settings = job.settings.shared()
+        self._settings = job.settings.without_task_settings()
         self._api_keys = job.api_keys()
         self._waits_out_outages = waits_out_outages
         self._untrained_reward_models: set[str] = set()

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from raylrl.config.data import TRAIN, name_of_source
+from raylrl.config.data import DATA_TRAIN_KEY, name_of_source
 from raylrl.config.settings import Settings
 from raylrl.data.items import Item
 from raylrl.records import Episode, digest
@@ -38,8 +38,8 @@ class RetiredRows:
         """The keys of the retired rows."""
 
         if self._threshold is not None:
-            # A source's key is "data.train.NAME", or just `TRAIN`, which is "data.train", if the source has no name.
-            for source in job.settings.data.sources(TRAIN) or [TRAIN]:
+            # A source's key is "data.train.NAME", or just "data.train" if the source has no name.
+            for source in job.settings.data.sources(DATA_TRAIN_KEY) or [DATA_TRAIN_KEY]:
                 source_of_rows = source if name_of_source(source) else UNNAMED_SOURCE
                 job_of_source = job.for_source(source)  # Each source may have a task and settings of its own.
                 self._scoring_by_source[source_of_rows] = _scoring_digest(job_of_source)

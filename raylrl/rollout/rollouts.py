@@ -237,7 +237,7 @@ class Rollouts:
 
     async def start(self, name: str) -> list[Replica]:
         """Starts a pool without waiting for its first use. Returns its replicas once they have loaded."""
-        if self.job.settings.takes_turns(name):
+        if self.job.settings.is_colocated(name):
             await self.pools.turn_gpus.wait_until_reserved()
         pool = self.pools.get(name)  # A reward model that is not trained yet has no pool.
         replicas = await pool.started() if pool else []
@@ -253,7 +253,7 @@ class Rollouts:
             return
         pool_names = []
         for name in roles.required_models:  # A model behind a URL has a pool too, which is its client.
-            target = settings.target_of(name)  # An alias shares the pool of the model that it refers to.
+            target = settings.resolve_alias(name)
             if target not in pool_names:
                 pool_names.append(target)
         chats_by_model = {}

@@ -17,7 +17,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raylrl.config.models import START, Sampling
+from raylrl.config.models import START_SUFFIX, Sampling
 from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
 from raylrl.messages import prompt_as_messages, split_prefill, uses_tools
@@ -41,7 +41,7 @@ class Sampler:
     def __init__(self, name: str, episode: EpisodeState) -> None:
         self.name = name
         self.episode = episode
-        self._target = episode.settings.target_of(name)  # This is `name` itself, unless that is an alias.
+        self._target = episode.settings.resolve_alias(name)
         self._is_remote = bool(episode.settings.models[self._target].url)
         self._is_policy = name in episode.job.task.policies
 
@@ -157,7 +157,7 @@ class Sampler:
         `max_tokens` may lower the limit in `sampling`. `dialogue_id` names the dialogue, and goes into
         the seed. If two dialogues have the same prompt, neither's seed then depends on which of them asks first.
         """
-        query = ChatQuery(prompt, n=1, sampling=sampling.capped(max_tokens), stop=stop)
+        query = ChatQuery(prompt, n=1, sampling=sampling.with_token_limit(max_tokens), stop=stop)
         (reply,) = await self._sample_replies(query, ids, dialogue_id=dialogue_id)
         # The loss and the overlong penalty read `max_tokens` from here. They need the run's limit, not the lowered one.
         reply.sampling_settings = sampling
@@ -196,8 +196,8 @@ class Sampler:
         settings = self.episode.job.settings
         eval_changes = {}
         if self.episode.is_eval and self._is_policy_or_start_copy(self.name):
-            eval_changes = settings.eval.sampling.given()  # These are only the fields that the user has set.
-        return settings.models[self.name].sampling.changed(eval_changes | changes)
+            eval_changes = settings.eval.sampling.non_null_fields()
+        return settings.models[self.name].sampling.with_changes(eval_changes | changes)
 
     def next_prompt_ids(self, reply: Reply, turns: list[Message]) -> list[int]:
         """Returns the next turn's prompt in tokens: the reply's own prompt and tokens, and then those of `turns`."""
@@ -226,7 +226,7 @@ class Sampler:
 
     def _is_policy_or_start_copy(self, name: str) -> bool:
         """Returns whether `name` is a policy, or a policy's frozen copy from the start of RL, as "policy@start" is."""
-        return name.removesuffix(START) in self.episode.job.task.policies
+        return name.removesuffix(START_SUFFIX) in self.episode.job.task.policies
 
     def _encode_prompt(self, prompt: list[Message]) -> list[int]:
         """Returns the prompt's token ids, or an empty list for a remote model."""

@@ -9,7 +9,7 @@ set, is trained on in place of the reward.
 from statistics import fmean
 
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.config.settings import TEACHER
+from raylrl.config.settings import TEACHER_MODEL
 from raylrl.errors import ModelFailure
 from raylrl.records import Episode, Reply
 from raylrl.rollout.context import EpisodeContext
@@ -36,7 +36,7 @@ async def add_teacher_logprobs(episode: Episode, ctx: EpisodeContext) -> Episode
 async def _score_with_teacher(reply: Reply, ctx: EpisodeContext) -> None:
     """Adds the teacher's log-probs to each turn of the reply. If that fails, the reply is not trained on."""
     try:
-        teacher_logprobs = await ctx.model(TEACHER).logprobs(reply)
+        teacher_logprobs = await ctx.model(TEACHER_MODEL).logprobs(reply)
     except ModelFailure as error:
         if not reply.dropped:
             reply.dropped = f"the teacher could not read it: {error}"

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 import raylrl
-from raylrl.config.kinds import Kind, leaves
+from raylrl.config.kinds import Kind, setting_leaves
 from raylrl.config.models import ModelSettings
-from raylrl.config.traits import Trait, names_with
+from raylrl.config.traits import Trait, fields_with_trait
 from raylrl.data.sequences import pickled
 from raylrl.errors import UsageError
 from raylrl.filesystem import is_url
@@ -31,7 +31,7 @@ from raylrl.models.files import (
 from raylrl.rows.validation import has_pure_checks
 from raylrl.tasks.job import Job
 
-SETTINGS_THAT_SHAPE_PROMPTS = set(names_with(Trait.SHAPES_PROMPTS, ModelSettings))
+SETTINGS_THAT_SHAPE_PROMPTS = set(fields_with_trait(Trait.AFFECTS_PROMPTS, ModelSettings))
 """The settings of a model that affect how long a prompt is, or may be."""
 TOKENIZER_FILE_PATTERNS = [*CONFIG_AND_TOKENIZER_FILES, "additional_chat_templates/*"]
 """The small files in a model's folder: its config, its tokenizer and its chat templates."""
@@ -77,7 +77,7 @@ def preparation_digest(job: Job) -> str:
     for reference, function in job.spec.functions.items():
         if repr(reference) in inputs_text:
             contents.append([function.module.source, function.module.neighbours])
-    for leaf in leaves(job.settings.model_dump(), type(job.settings)):
+    for leaf in setting_leaves(job.settings.model_dump(), type(job.settings)):
         # A leaf is a single value among the settings. A setting that is declared as a path may name a file, and so may
         # a setting with no declared kind. Taking some text for a file's name by mistake costs at most a cache miss.
         may_name_a_file = leaf.kind in (Kind.PLACE, None) and isinstance(leaf.value, str | Path)

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from raylrl.config.data import TRAIN, name_of_source
+from raylrl.config.data import DATA_TRAIN_KEY, name_of_source
 from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.data.identity import IdentitySet
@@ -236,9 +236,9 @@ def _training_items(job: Job, parts: Sequence[Part]) -> Sequence[Item]:
     If no source has a `weight`, each is weighted by its size. Otherwise a source without a weight has the weight 1.
     """
     items_by_key = {part.source.setting_key: part.items for part in parts}
-    if TRAIN in items_by_key:  # data.train is a single source with no name.
-        return items_by_key[TRAIN]
-    source_settings = job.settings.data.sources(TRAIN)
+    if DATA_TRAIN_KEY in items_by_key:  # data.train is a single source with no name.
+        return items_by_key[DATA_TRAIN_KEY]
+    source_settings = job.settings.data.sources(DATA_TRAIN_KEY)
     has_any_weight = any(source.weight for source in source_settings.values())
     weights: dict[str, float] = {}
     for key, source in source_settings.items():

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from raylrl.config.data import EVAL, TRAIN, DataSettings, name_of_source
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY, DataSettings, name_of_source
 from raylrl.console import say
 from raylrl.data.identity import BIG_ENDIAN_UINT64, IdentitySet
 from raylrl.data.items import Item
@@ -164,7 +164,7 @@ def divide(job: Job, train: Sequence[Source], eval_sets: Sequence[Source], rule:
     may_differ_by_source = any(source.has_column_identities for source in (*train, *eval_sets))
 
     def identities_to_compare(part: Part) -> np.ndarray:
-        if may_differ_by_source and part.source.setting_key.startswith(EVAL):
+        if may_differ_by_source and part.source.setting_key.startswith(DATA_EVAL_KEY):
             rows = (item.row for item in part.source.items)
             return possible_identities(job.for_source(part.source.setting_key), rows)
         return part.source_identities
@@ -253,7 +253,7 @@ def report_left_out(job: Job, division: Division) -> None:
     """Says how many rows of each source are left out of training. Raises if a source has no row left to train on."""
     eval_setting = job.settings.data.eval
     if eval_setting:
-        eval_name = eval_setting if isinstance(eval_setting, str) else EVAL
+        eval_name = eval_setting if isinstance(eval_setting, str) else DATA_EVAL_KEY
         where = f"in {eval_name} too"
         advice = (
             "Unset data.eval to hold a part out, or give it the very name of data.train to evaluate on trained rows."
@@ -290,7 +290,7 @@ def rows_to_evaluate(job: Job, parts: Sequence[Part], seed: int | None = None) -
 
 def _count_to_evaluate(job: Job, source_key: str, available: int) -> int:
     """Returns how many of a source's held-out rows are evaluated, and tells the user if that is not all of them."""
-    source_settings = job.settings.data.sources(TRAIN, EVAL).get(source_key)
+    source_settings = job.settings.data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY).get(source_key)
     if source_settings and source_settings.max_rows:
         setting = f"{source_key}.max_rows"
         limit: int | None = source_settings.max_rows
@@ -351,6 +351,6 @@ def fraction_to_hold_out(job: Job, eval_sets: Sequence[Source]) -> float:
 
 def train_and_eval_sources(sources: Sequence[Source]) -> tuple[list[Source], list[Source]]:
     """Returns the sources of `data.train`, and the sources of `data.eval`."""
-    train = [source for source in sources if source.setting_key.startswith(TRAIN)]
-    eval_sets = [source for source in sources if source.setting_key.startswith(EVAL)]
+    train = [source for source in sources if source.setting_key.startswith(DATA_TRAIN_KEY)]
+    eval_sets = [source for source in sources if source.setting_key.startswith(DATA_EVAL_KEY)]
     return train, eval_sets

@@ -17,7 +17,7 @@ from functools import partial
 
 import numpy as np
 
-from raylrl.config.data import EVAL, TRAIN, name_of_source
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY, name_of_source
 from raylrl.data.cache import cached
 from raylrl.data.checks import Check, RowCounts, apply_check, check_and_serialize, to_json
 from raylrl.data.columns import Columns, ReadOptions
@@ -54,7 +54,7 @@ class Source:
 
     It does not depend on where the rows lie. It is empty for rows that the task has prepared.
     """
-    setting_key: str = TRAIN
+    setting_key: str = DATA_TRAIN_KEY
     """The setting that names the source, such as `data.train.math`."""
     cache_key: str | None = None
     """A digest of all that the items depend on, or None if they may not be cached."""
@@ -91,8 +91,8 @@ def ranks_of(job: Job, source: Source) -> Sequence[int]:
 
 
 def source_keys(job: Job, *kinds: str) -> list[str]:
-    """Returns the keys of the job's sources of these `kinds`, each of which is `TRAIN` or `EVAL`."""
-    if TRAIN in kinds and not job.settings.data.train:
+    """Returns the keys of the job's sources of these `kinds`, each of which is `DATA_TRAIN_KEY` or `DATA_EVAL_KEY`."""
+    if DATA_TRAIN_KEY in kinds and not job.settings.data.train:
         raise UsageError("This task has no rows of its own. Set data.train to a file, a folder or a hub data set.")
     return list(job.settings.data.sources(*kinds))
 
@@ -103,8 +103,8 @@ def read_sources(job: Job) -> list[Source]:
     A run that does not evaluate still reads the sets that its user named, to keep their rows out of training.
     """
     length_check = check_prompt_length if job.roles.runs_rollouts else check_written_answers
-    sources = [read_source(job, key, length_check=length_check) for key in source_keys(job, TRAIN)]
-    for key in source_keys(job, EVAL):
+    sources = [read_source(job, key, length_check=length_check) for key in source_keys(job, DATA_TRAIN_KEY)]
+    for key in source_keys(job, DATA_EVAL_KEY):
         if job.settings.eval.every:
             sources.append(read_source(job, key, length_check=length_check))
         elif job.user_settings.get("data", {}).get("eval"):  # The user named the set. It is not a default of the task.
@@ -127,7 +127,7 @@ def read_options(job: Job) -> ReadOptions:
 
 def read_source(job: Job, key: str, *, length_check: RowLengthCheck | None) -> Source:
     """Returns the source `key`, from the cache if nothing that it depends on has changed since it was last read."""
-    name = job.settings.data.sources(TRAIN, EVAL)[key].path
+    name = job.settings.data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY)[key].path
     source_job = job.for_source(key)
 
     def digest_content() -> str | None:

@@ -34,7 +34,7 @@ def activation_bytes(role: SizedRole) -> int:
     learner = role.model_settings.learner
     one_layer_bytes = most_micro_batch_tokens(role) * layer_bytes_per_token(role)
 
-    if not learner.recomputes_layers:
+    if not learner.uses_gradient_checkpointing:
         saved_bytes = shape.trained_layers * one_layer_bytes
     elif offloads_activations(role):
         saved_bytes = one_layer_bytes  # This is the layer that is being computed again.

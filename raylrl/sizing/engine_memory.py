@@ -11,7 +11,7 @@ import math
 
 from raylrl.actors.cpu import CPU_KV_CACHE_BYTES
 from raylrl.actors.scorer import MAX_TEXTS_PER_FORWARD_PASS
-from raylrl.config.settings import TEACHER
+from raylrl.config.settings import TEACHER_MODEL
 from raylrl.sizing.precision import FP8_BYTES, FP32_BYTES, bytes_per_element, stored_weight_bytes
 from raylrl.sizing.roles import SizedRole
 from raylrl.sizing.runtime import runtime_overhead_bytes
@@ -41,7 +41,7 @@ def engine_bytes_by_part(role: SizedRole) -> dict[str, float]:
         cache_bytes = 2 * sequences_at_once * longest_sequence_cache_bytes(role)
 
     logit_bytes = sequences_at_once * role.shape.vocab_size * SAMPLING_BYTES_PER_LOGIT
-    is_distillation_teacher = role.model_name == TEACHER and role.job_settings.distill.coef
+    is_distillation_teacher = role.model_name == TEACHER_MODEL and role.job_settings.distill.coef
     if is_distillation_teacher:  # A teacher computes logits for every token that it reads.
         read_tokens = min(tokens_per_pass, role.max_sequence_tokens)
         logit_bytes = max(logit_bytes, read_tokens * role.shape.vocab_size * TEACHER_BYTES_PER_LOGIT)

@@ -72,7 +72,7 @@ def _micro_batch_s(role: SizedRole, tokens: float, sequence_length: float, speed
 
     backward_share = shape.trained_layers / shape.layers  # The backward pass ends at the lowest trained layer.
     forward_passes = 1 + no_grad_passes_per_step(role) / training_passes_per_step(role)
-    if learner.recomputes_layers:
+    if learner.uses_gradient_checkpointing:
         forward_passes += backward_share
     weight_backward_cost = FROZEN_BACKWARD_COST if shape.uses_lora else BACKWARD_COST
     weight_passes = forward_passes + backward_share * weight_backward_cost

@@ -62,7 +62,7 @@ def peak_gb_of_cpu_roles(job: Job) -> float:
             continue
         processes = role.workers_or_replicas * role.tensor_parallel
         awake_gb = peak_memory_per_rank(role).total_gb
-        takes_turns = job.settings.takes_turns(role.model_name, learner=role.kind == "learner")
+        takes_turns = job.settings.is_colocated(role.model_name, learner=role.kind == "learner")
         # A process that sleeps keeps only its runtime overhead, except that vLLM's CPU build frees nothing.
         asleep_gb = runtime_overhead_gb(role) if takes_turns and not role.is_vllm else awake_gb
         always_held_gb += asleep_gb * processes

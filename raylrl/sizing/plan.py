@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from raylrl.cluster.hardware import Hardware, find_hardware
-from raylrl.config.overrides import Tree, merge
+from raylrl.config.overrides import SettingsTree, deep_merge
 from raylrl.errors import UsageError
 from raylrl.sizing.capacity import (
     HIGH_FILL,
@@ -59,13 +59,13 @@ class Plan:
     """Under colocate=auto, why the roles do or do not take turns, such as ", as they do not fit side by side"."""
 
     @property
-    def planned_settings(self) -> Tree:
+    def planned_settings(self) -> SettingsTree:
         """The settings that the plan has chosen, as nested dictionaries to be merged into the job's settings."""
         changes_of_each_role = []
         for role in self.roles:
             model_changes = {"learner": role.planned_settings} if role.kind == "learner" else role.planned_settings
             changes_of_each_role.append({role.model_name: model_changes})
-        return {"colocate": self.colocate, "models": merge(*changes_of_each_role)}
+        return {"colocate": self.colocate, "models": deep_merge(*changes_of_each_role)}
 
     def table_lines(self) -> list[str]:
         """Returns the lines that show the plan: a row for each role, and then sentences about the whole."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from raylrl.cluster.resources import Resources, learner_resources, pool_resources
 from raylrl.config.models import ModelSettings
-from raylrl.config.overrides import Tree, merge
+from raylrl.config.overrides import SettingsTree, deep_merge
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.sizing.shape import ModelShape, shape_of
@@ -45,9 +45,9 @@ class SizedRole:
     """The stage that the job's run ends with: RL, SFT or DPO."""
     is_policy: bool = False
     """Whether the model is trained in the run's main stage. A reward model is not, as its stage comes earlier."""
-    pinned_settings: Tree = field(default_factory=dict)
+    pinned_settings: SettingsTree = field(default_factory=dict)
     """What the user or the task set under `key`."""
-    planned_settings: Tree = field(default_factory=dict)
+    planned_settings: SettingsTree = field(default_factory=dict)
     """What the plan has chosen under `key`."""
 
     def __str__(self) -> str:
@@ -93,14 +93,14 @@ class SizedRole:
         Each size is a setting in the role's section, such as `workers=4`.
         """
         free_sizes = _without_pinned(sizes, self.pinned_settings)
-        model_changes: Tree
+        model_changes: SettingsTree
         if self.kind == "learner":
             model_changes = {"learner": self.model_settings.learner.model_copy(update=free_sizes)}
         else:
             engine_kwargs = self.model_settings.engine_kwargs | free_sizes.get("engine_kwargs", {})
             model_changes = free_sizes | {"engine_kwargs": engine_kwargs}
         model = self.model_settings.model_copy(update=model_changes)
-        return replace(self, model_settings=model, planned_settings=merge(self.planned_settings, free_sizes))
+        return replace(self, model_settings=model, planned_settings=deep_merge(self.planned_settings, free_sizes))
 
 
 def sized_roles_of_run(job: Job) -> list[SizedRole]:
@@ -170,7 +170,7 @@ def total_gpus_side_by_side(roles: Iterable[SizedRole]) -> float:
     return sum(gpus_by_place.values())
 
 
-def _without_pinned(sizes: Tree, pinned: Tree) -> Tree:
+def _without_pinned(sizes: SettingsTree, pinned: SettingsTree) -> SettingsTree:
     """Returns the entries of `sizes` that are not pinned, at any depth."""
     free_values = {}
     free_sections = {}

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raylrl.config.models import START
-from raylrl.config.settings import TEACHER, Settings
+from raylrl.config.models import START_SUFFIX
+from raylrl.config.settings import TEACHER_MODEL, Settings
 from raylrl.sizing.precision import FP32_BYTES, bytes_per_element
 from raylrl.sizing.roles import SizedRole
 from raylrl.tasks.stages import Stage
@@ -83,9 +83,9 @@ class Workload:
         """
         groups = []
         for name in self.called_models:
-            real_name = self.settings.target_of(name)  # This differs from `name` only if `name` is an alias.
+            real_name = self.settings.resolve_alias(name)
             is_served_by_role = real_name == role.model_name
-            if is_served_by_role and not name.endswith(START):
+            if is_served_by_role and not name.endswith(START_SUFFIX):
                 groups.append(self._group_served_as(name, role))
         return groups
 
@@ -113,7 +113,7 @@ class Workload:
         reply_tokens = sum(
             self._group_sampled(policy, role.max_sequence_tokens).mean_sampled_tokens for policy in self.policies
         )
-        is_teacher = name == TEACHER and self.settings.distill.coef
+        is_teacher = name == TEACHER_MODEL and self.settings.distill.coef
         if role.kind == "scorer" or is_teacher:  # Either reads each whole sequence, and writes nothing.
             return SequenceGroup(group_size, shared_prefix_tokens=0, own_input_tokens=prompt_tokens + reply_tokens)
 

@@ -13,10 +13,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from raylrl.config.data import EVAL, TRAIN
-from raylrl.config.secrets import MASK, MASKS, holds_a_mask, without_password
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
+from raylrl.config.secrets import SECRET_MASK, SECRET_MASKS, holds_a_mask, mask_url_secrets
 from raylrl.config.settings import Settings
-from raylrl.config.traits import Trait, traits_at
+from raylrl.config.traits import Trait, traits_of_setting
 from raylrl.errors import UsageError
 from raylrl.models.digests import SAMPLED_WEIGHTS_PART, TEMPLATE_PART
 from raylrl.store.checkpoints import Checkpoint
@@ -55,7 +55,7 @@ class Difference(NamedTuple):
 
     @property
     def traits(self) -> set[Trait]:
-        return traits_at(self.path, Settings)
+        return traits_of_setting(self.path, Settings)
 
     def __str__(self) -> str:
         return f"{self.key} was {_value_for_message(self.old)}, and is now {_value_for_message(self.new)}"
@@ -67,7 +67,8 @@ def check_resume_changes(checkpoint: Checkpoint, settings: dict[str, Any], input
     refused = []
     for difference in _differences_under((), checkpoint.settings, settings):
         is_compared_by_content = (
-            Trait.MAY_MOVE in difference.traits  # The setting only says where a file is, or how to read it.
+            Trait.RESUME_CHECKS_CONTENT_ONLY
+            in difference.traits  # The setting only says where a file is, or how to read it.
             or _both_have_a_digest(difference.key, checkpoint.inputs, inputs)
             or names_same_code(difference.key, difference.old, inputs)
         )
@@ -93,11 +94,11 @@ def check_resume_changes(checkpoint: Checkpoint, settings: dict[str, Any], input
 
 def _resume_allows(difference: Difference) -> bool:
     traits = difference.traits
-    if Trait.CANNOT_TURN_OFF in traits and not difference.new:
+    if Trait.RESUME_CANNOT_TURN_OFF in traits and not difference.new:
         return False
-    if Trait.CANNOT_TURN_ON in traits and not difference.old:
+    if Trait.RESUME_CANNOT_TURN_ON in traits and not difference.old:
         return False
-    if Trait.MAY_CHANGE in traits:
+    if Trait.RESUME_MAY_CHANGE in traits:
         return True
     return difference.key.endswith(TIMEOUT_SUFFIX) or bool(SIZE_OF_AN_EVALUATION_SET.fullmatch(difference.key))
 
@@ -137,7 +138,7 @@ def _fork_allows(difference: Difference, parent: Checkpoint) -> bool:
         case ("models", name, *_) if name not in parent.policies:
             return True  # The fork takes only the policies' weights, so a judge may be any model.
         case _:
-            return Trait.FIXED_IN_A_FORK not in difference.traits
+            return Trait.FORK_CANNOT_CHANGE not in difference.traits
 
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
@@ -178,10 +179,10 @@ def _is_same(old: Any, new: Any) -> bool:
         return all(_is_same(old_item, new_item) for old_item, new_item in zip(old, new, strict=True))
     if isinstance(old, dict) and isinstance(new, dict):
         return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
-    if old in MASKS or (new == MASK and old is not None):  # A wholly masked value cannot be compared.
+    if old in SECRET_MASKS or (new == SECRET_MASK and old is not None):  # A wholly masked value cannot be compared.
         return True
     if holds_a_mask(old) or holds_a_mask(new):
-        return without_password(str(old)) == without_password(str(new))
+        return mask_url_secrets(str(old)) == mask_url_secrets(str(new))
     return bool(old == new)
 
 
@@ -205,7 +206,7 @@ def _changed_inputs(checkpoint: Checkpoint, new_inputs: dict[str, str]) -> Itera
     for key in old_inputs | new_inputs:
         old_digest = old_inputs.get(key, "")
         new_digest = new_inputs.get(key, "")
-        if checkpoint.state.is_from_earlier_release and key.startswith((TRAIN, EVAL)):
+        if checkpoint.state.is_from_earlier_release and key.startswith((DATA_TRAIN_KEY, DATA_EVAL_KEY)):
             # A source's digest ends in its number of valid rows, and releases differ in which rows are valid.
             old_digest, _ = hash_and_valid_count(old_digest)
             new_digest, _ = hash_and_valid_count(new_digest)

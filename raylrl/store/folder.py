@@ -16,9 +16,9 @@ from typing import Any, Literal
 
 import yaml
 
-from raylrl.config.kinds import SourceTypes
-from raylrl.config.overrides import Tree
-from raylrl.config.secrets import without_secrets
+from raylrl.config.kinds import SchemasBySource
+from raylrl.config.overrides import SettingsTree
+from raylrl.config.secrets import mask_secrets
 from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import StorageError, UsageError
@@ -74,8 +74,8 @@ class RunFolder:
         self,
         settings: Settings,
         metadata: Mapping[str, Any],
-        asked: Tree | None = None,
-        sources: SourceTypes | None = None,
+        asked: SettingsTree | None = None,
+        sources: SchemasBySource | None = None,
     ) -> None:
         """Writes run.json and config.yaml without their secrets, and records that this user trusts them.
 
@@ -87,9 +87,9 @@ class RunFolder:
         # The last entry tells later readers that only secret settings were masked. Release 0.1.0 masked more.
         description = {"format": FORMAT, **metadata, MASKED_BY_TYPE: True}
         if asked is not None:
-            description["asked"] = without_secrets(asked, settings_type, sources)
+            description["asked"] = mask_secrets(asked, settings_type, sources)
             description["directory"] = str(Path.cwd())
-        config = without_secrets(settings.model_dump(mode="json"), settings_type, sources)
+        config = mask_secrets(settings.model_dump(mode="json"), settings_type, sources)
         # `verdicts` is the folder that caches the judges' answers. If it is this run's own, it is not stored, so that a
         # new run that is made from this config.yaml gets a cache in its own folder.
         if settings.verdicts == str(self.path / "verdicts"):
@@ -212,14 +212,14 @@ class RunFolder:
         return name
 
 
-def settings_types_by_source(job: Job) -> SourceTypes:
+def settings_types_by_source(job: Job) -> SchemasBySource:
     """Returns the settings class of each named source's task. Its types say which of a source's settings are secret."""
     return {key: spec.code.load().settings_type for key, spec in job.spec.sources.items()}
 
 
-def mask_job_secrets(job: Job, tree: Tree) -> Tree:
+def mask_job_secrets(job: Job, tree: SettingsTree) -> SettingsTree:
     """Returns `tree`, which has some or all of the job's settings, with its secrets masked."""
-    return without_secrets(tree, type(job.settings), settings_types_by_source(job))
+    return mask_secrets(tree, type(job.settings), settings_types_by_source(job))
 
 
 def samples_file(step: int, *folders: str) -> str:

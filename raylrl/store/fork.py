@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from raylrl.config.data import TRAIN
+from raylrl.config.data import DATA_TRAIN_KEY
 from raylrl.config.settings import OFFLINE_ALGOS
 from raylrl.errors import DamagedCheckpoint, UsageError
 from raylrl.filesystem import Store, is_url
@@ -88,7 +88,7 @@ def _continues_order_of_rows(parent: Checkpoint, settings: dict[str, Any], input
     if algo != parent_algo and (algo in OFFLINE_ALGOS or parent_algo in OFFLINE_ALGOS):
         return False
     for key in parent.inputs | inputs:
-        decides_rows = key.startswith((TRAIN, "task"))
+        decides_rows = key.startswith((DATA_TRAIN_KEY, "task"))
         if decides_rows and parent.inputs.get(key) != inputs.get(key):
             return False
     return _source_weights(parent.settings) == _source_weights(settings)

@@ -20,7 +20,7 @@ raylrl loads its weights, and does not call it at a URL.
 from collections.abc import Mapping
 from typing import Any
 
-from raylrl.config.kinds import Kind, leaves
+from raylrl.config.kinds import Kind, setting_leaves
 from raylrl.config.models import ModelSettings
 from raylrl.errors import StorageError, UsageError
 from raylrl.models.digests import ADAPTER_PART, TEMPLATE_PART, WEIGHTS_PART, Digests, changed_parts, model_digests
@@ -141,7 +141,7 @@ def _names_of_code(job: Job) -> dict[str, str]:
     # setting is declared to hold, such as a reference to code, and is None for a plain value.
     values_by_key: dict[str, list[str]] = {}
     keys_that_name_code = set()
-    for leaf in leaves(job.settings.model_dump(), type(job.settings)):
+    for leaf in setting_leaves(job.settings.model_dump(), type(job.settings)):
         if not isinstance(leaf.value, str) or leaf.kind not in (None, Kind.CODE):
             continue
         values_by_key.setdefault(leaf.key, []).append(leaf.value)

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from raylrl.config.data import TRAIN
-from raylrl.config.secrets import word_without_secrets
+from raylrl.config.data import DATA_TRAIN_KEY
+from raylrl.config.secrets import mask_secret_word
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
 from raylrl.filesystem import base_name
@@ -73,7 +73,7 @@ class Run:
         # Without evaluations, the only effect of `data.eval` is to keep its rows out of training. A resume checks which
         # rows are trained on anyway, so the digests of `data.eval` are left out.
         if not job.settings.eval.every:
-            digests = {key: digest for key, digest in digests.items() if key.startswith(TRAIN)}
+            digests = {key: digest for key, digest in digests.items() if key.startswith(DATA_TRAIN_KEY)}
         self._inputs = input_digests(job, digests)
         """Digests of the run's rows, prompts and models. A resume compares them with those in its checkpoint."""
         self._damaged: dict[str, str] = {}
@@ -255,7 +255,7 @@ class Run:
         if has_secrets or not has_stored_settings:
             for word in job.command_line_words:  # These are the arguments of the original command line.
                 if not word.removeprefix("--").startswith("output="):
-                    command.append(word_without_secrets(word, type(job.settings), settings_types_by_source(job)))
+                    command.append(mask_secret_word(word, type(job.settings), settings_types_by_source(job)))
         command.append(f"output={self.output.destination}")
         say(f"To resume: {shlex.join(command)}")
 

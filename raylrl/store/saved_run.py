@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from raylrl.config.overrides import Tree
+from raylrl.config.overrides import SettingsTree
 from raylrl.errors import UsageError
 from raylrl.filesystem import Store, absolute_place
 from raylrl.records import Row
@@ -52,7 +52,7 @@ class SavedRun:
         return Store(self.path)
 
     @property
-    def settings(self) -> Tree:
+    def settings(self) -> SettingsTree:
         """Returns the content of config.yaml, which has every setting of the run."""
         return stored_settings(self.path)
 

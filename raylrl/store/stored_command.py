@@ -16,8 +16,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from raylrl.config.kinds import Kind, Leaf, SourceTypes, rewritten, with_parts_changed
-from raylrl.config.overrides import Tree
+from raylrl.config.kinds import Kind, Leaf, SchemasBySource, map_comma_separated, map_leaves
+from raylrl.config.overrides import SettingsTree
 from raylrl.errors import UsageError
 from raylrl.store.trust import is_trusted, record_trust
 from raylrl.store.upgrade import ASKED_INCLUDES_DEFAULTS, MASKED_BY_TYPE, upgraded_description, upgraded_settings
@@ -35,11 +35,11 @@ class StoredCommand:
     config_yaml: bytes
 
     @cached_property
-    def settings(self) -> Tree:
+    def settings(self) -> SettingsTree:
         """Returns every setting that the run had, converted to the present format if an older release stored them."""
         return upgraded_settings(self._parsed_config())
 
-    def asked(self) -> Tree:
+    def asked(self) -> SettingsTree:
         """Returns a new copy of the settings that the run's user gave, and the run's `profile`.
 
         A profile is a named set of a task's default settings for some size of hardware.
@@ -74,8 +74,12 @@ class StoredCommand:
         record_trust([self.run_json, self.config_yaml])
 
     def with_absolute_paths(
-        self, tree: Tree, schema: type[BaseModel], sources: SourceTypes | None = None, named: Collection[str] = ()
-    ) -> Tree:
+        self,
+        tree: SettingsTree,
+        schema: type[BaseModel],
+        sources: SchemasBySource | None = None,
+        named: Collection[str] = (),
+    ) -> SettingsTree:
         """Returns the settings in `tree`, with each relative path made absolute if it exists in the run's `directory`.
 
         `schema` is the task's settings class, and `sources` has the settings class of each named source of rows. A
@@ -107,14 +111,14 @@ class StoredCommand:
             if leaf.value in named:
                 return absolute_if_named(leaf.value)
             # Plain text may be a list of named things, with commas between them.
-            return with_parts_changed(leaf.value, absolute_if_named)
+            return map_comma_separated(leaf.value, absolute_if_named)
 
-        return dict(rewritten(tree, schema, with_absolute_path, sources))
+        return dict(map_leaves(tree, schema, with_absolute_path, sources))
 
-    def _parsed_config(self) -> Tree:
+    def _parsed_config(self) -> SettingsTree:
         return dict(yaml.safe_load(self.config_yaml))
 
-    def _description(self) -> Tree:
+    def _description(self) -> SettingsTree:
         """Returns a new copy of the content of run.json, converted to the present format."""
         try:
             description = dict(json.loads(self.run_json))

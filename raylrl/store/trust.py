@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from raylrl.config.given import value_at
-from raylrl.config.kinds import Kind, Leaf, SourceTypes, leaves
-from raylrl.config.overrides import Tree
-from raylrl.config.secrets import is_undeclared_url, without_password
+from raylrl.config.kinds import Kind, Leaf, SchemasBySource, setting_leaves
+from raylrl.config.overrides import SettingsTree
+from raylrl.config.secrets import is_undeclared_url, mask_url_secrets
 from raylrl.config.settings import Settings
 from raylrl.console import escape_control_characters
 from raylrl.errors import UsageError
@@ -60,7 +60,7 @@ class Hazard(NamedTuple):
     """What the setting does, as the rest of a sentence that begins with KEY=VALUE."""
 
     def __str__(self) -> str:
-        return escape_control_characters(f"{self.key}={without_password(self.value)} {self.effect}")
+        return escape_control_characters(f"{self.key}={mask_url_secrets(self.value)} {self.effect}")
 
 
 def record_trust(files: Iterable[bytes]) -> None:
@@ -97,14 +97,16 @@ def untrusted_run_error(place: str, untrusted_hazards: Iterable[Hazard]) -> Usag
     )
 
 
-def find_hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> list[Hazard]:
+def find_hazards(
+    tree: SettingsTree, schema: type[BaseModel] = Settings, sources: SchemasBySource | None = None
+) -> list[Hazard]:
     """Returns the hazards among the settings in `tree`, as far as the settings' types show them.
 
     `schema` is the settings class of the task, and `sources` has that of each source of rows with a task of its own. A
     task may find further functions in settings that are plain text, and `Settings.named_functions` lists those.
     """
     all_hazards = []
-    for leaf in leaves(tree, schema, sources):
+    for leaf in setting_leaves(tree, schema, sources):
         effect = _effect_of(leaf)
         if effect:
             all_hazards.append(Hazard(leaf.key, str(leaf.value), effect))
@@ -115,14 +117,14 @@ def find_hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: Source
     return all_hazards
 
 
-def find_likely_hazards(tree: Tree) -> list[Hazard]:
+def find_likely_hazards(tree: SettingsTree) -> list[Hazard]:
     """Returns what `find_hazards` returns, and also each plain text that looks like the name of a function.
 
     Use this while the task's own code is not trusted. The task cannot be loaded then, and so cannot say which of its
     settings name functions.
     """
     all_hazards = find_hazards(tree)
-    for leaf in leaves(tree, Settings):
+    for leaf in setting_leaves(tree, Settings):
         is_plain_text = leaf.kind is None and isinstance(leaf.value, str)
         if not is_plain_text:
             continue

@@ -58,7 +58,7 @@ class SyncLink:
         """For each engine that is on the learner's GPUs, the GPU of each of its processes."""
         self.is_transferring = False
         """Whether engines may be waiting for the learner, or be only partly awake. A broken sync leaves it set."""
-        self._takes_turns = settings.takes_turns(name)
+        self._takes_turns = settings.is_colocated(name)
         self._turns = turns
 
     async def command_learner(self, command: str, *arguments: Any) -> Any:

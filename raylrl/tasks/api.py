@@ -28,9 +28,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from raylrl.config.resolve import read_profile
+from raylrl.config.resolve import read_profile_defaults
 from raylrl.config.settings import Settings
-from raylrl.config.traits import Trait, names_with
+from raylrl.config.traits import Trait, fields_with_trait
 from raylrl.conversation.types import Message
 from raylrl.data.columns import ID_COLUMNS
 from raylrl.messages import as_messages
@@ -42,9 +42,9 @@ from raylrl.tasks.user_code import UserFunction
 
 T = TypeVar("T")
 
-SETTINGS_UNREAD_BY_PREPARE = set(names_with(Trait.NOT_FOR_PREPARATION, Settings))
+SETTINGS_UNREAD_BY_PREPARE = set(fields_with_trait(Trait.NOT_IN_PREPARATION_KEY, Settings))
 """The settings that `Task.prepare` is assumed not to read."""
-SETTINGS_UNREAD_BY_ROW_METHODS = set(names_with(Trait.NOT_FOR_ROW_CHECKS, Settings))
+SETTINGS_UNREAD_BY_ROW_METHODS = set(fields_with_trait(Trait.NOT_IN_ROW_CACHE_KEY, Settings))
 """The settings that `Task.validate` and the other methods for rows are assumed not to read."""
 GOLD_ANSWER_COLUMNS = ("solution", "answer", "reference", "ground_truth")
 
@@ -314,7 +314,7 @@ class Task:
         They replace the profile's own defaults. Under the key "when", keys such as "algo=ppo" or "command=score" hold
         settings that apply only in that case.
         """
-        return read_profile(cls.profile_file, profile) if cls.profile_file else {}
+        return read_profile_defaults(cls.profile_file, profile) if cls.profile_file else {}
 
     def notes(self) -> list[str]:
         """Returns what to tell the user at the start, such as that the reward differs from the paper's."""

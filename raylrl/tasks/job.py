@@ -3,7 +3,7 @@
 A *source* is one named set of rows, such as `data.train.math`. In a mixture, each source may have its own task, rewards
 and columns, so each source may have a job of its own.
 
-A `Tree` is a nested dictionary of settings. The *memory plan* chooses the GPU counts and memory settings that the user
+A `SettingsTree` is a nested dictionary. The *memory plan* chooses the GPU counts and memory settings that the user
 has left unset. A *hosted* model is one whose weights raylrl loads itself. An *alias* is a name under `models` that
 stands for another model.
 """
@@ -14,9 +14,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from raylrl.config.data import EVAL, TRAIN
-from raylrl.config.given import Given
-from raylrl.config.overrides import Tree, merge
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
+from raylrl.config.given import GivenSettings
+from raylrl.config.overrides import SettingsTree, deep_merge
 from raylrl.config.settings import Settings
 from raylrl.conversation.types import Message
 from raylrl.errors import UsageError
@@ -36,13 +36,13 @@ class Job:
     task: Task
     spec: TaskSpec
     """The task's code and settings, in a form from which another process can build the same task."""
-    user_settings: Tree = field(default_factory=dict)
+    user_settings: SettingsTree = field(default_factory=dict)
     """The settings that the user chose, without any defaults. On a resume, these include the stored choices."""
     command_line_words: Sequence[str] = ()
     """The arguments on the command line, such as "steps=10". The hint on how to resume the run repeats them."""
-    pinned_settings_by_model: Tree = field(default_factory=dict)
+    pinned_settings_by_model: SettingsTree = field(default_factory=dict)
     """For each model, the settings that the user or the task gave. The memory plan must not change those."""
-    settings_by_origin: Given = field(default_factory=Given)
+    settings_by_origin: GivenSettings = field(default_factory=GivenSettings)
     """The user's settings, split by origin: the config file, the command line, or the run that is resumed."""
     estimated_step_s: float | None = None
     """How long the memory plan expects a step to take. A job without GPUs has no plan."""
@@ -93,7 +93,7 @@ class Job:
     def source_jobs(self) -> list["Job"]:
         """The job for each source of training or evaluation rows, without repeats."""
         jobs: list[Job] = []
-        for source in self.settings.data.sources(TRAIN, EVAL):
+        for source in self.settings.data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY):
             source_job = self.for_source(source)
             if not any(source_job is listed_job for listed_job in jobs):
                 jobs.append(source_job)
@@ -114,8 +114,8 @@ class Job:
 
     def check_can_give_logprobs(self, reader: str, writer: str) -> None:
         """Raises unless the model `reader` can give log-probs for the tokens that the model `writer` samples."""
-        hosted_reader = self.settings.target_of(reader)  # This resolves an alias, and leaves any other name as it is.
-        hosted_writer = self.settings.target_of(writer)
+        hosted_reader = self.settings.resolve_alias(reader)
+        hosted_writer = self.settings.resolve_alias(writer)
         if not self.settings.models[hosted_reader].is_hosted:
             raise UsageError(f"{reader} must give log-probs, so it needs models.{reader}.path, and can have no url.")
         if self.chat(hosted_reader).vocabulary_digest != self.chat(hosted_writer).vocabulary_digest:
@@ -152,9 +152,9 @@ class Job:
                     raise UsageError(f"models.{name}.api_key_env must name an environment variable that is set.")
         return keys
 
-    def with_settings(self, changes: Tree) -> "Job":
+    def with_settings(self, changes: SettingsTree) -> "Job":
         """Returns a job like this one, with `changes` merged into its settings."""
-        settings = merge(self.spec.settings, changes)
+        settings = deep_merge(self.spec.settings, changes)
         return self._rebuilt_from(replace(self.spec, settings=settings))
 
     def with_model_settings(self, name: str, **changes: object) -> "Job":

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from raylrl.config.overrides import merge
+from raylrl.config.overrides import deep_merge
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.imports import require_extra
@@ -219,7 +219,7 @@ class TaskSpec:
             inherited_settings = {key: self.settings[key] for key in Settings.model_fields}
         if "reward" in source_spec.settings:  # The run's weights belong to the rewards that this source replaces.
             inherited_settings.pop("reward_weights", None)
-        settings = merge(inherited_settings, source_spec.settings)
+        settings = deep_merge(inherited_settings, source_spec.settings)
         return TaskSpec(source_spec.code, settings, source_spec.prompts, source_spec.functions)
 
     def build(self) -> Task:

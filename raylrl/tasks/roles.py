@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from raylrl.config.settings import TEACHER
+from raylrl.config.settings import TEACHER_MODEL
 from raylrl.models.files import is_reward_model
 from raylrl.tasks.api import Task
 from raylrl.tasks.built_in import is_defined_by_user
@@ -98,7 +98,7 @@ class Roles:
         for task in self._source_tasks:
             names.extend(task.frozen_models())
         if self._settings.distill.coef:  # The run distils from a teacher model.
-            names.append(TEACHER)
+            names.append(TEACHER_MODEL)
         return _without_repeats(names)
 
     @cached_property
@@ -193,7 +193,7 @@ class Roles:
         for name in names:
             if name not in self._settings.models:  # The checks before a run refuse this, and say what to set.
                 continue
-            target = self._settings.target_of(name)  # The name itself, unless it is an alias.
+            target = self._settings.resolve_alias(name)
             if self._settings.models[target].is_hosted:
                 hosted.append(target)
         return _without_repeats(hosted)

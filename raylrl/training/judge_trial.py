@@ -24,7 +24,7 @@ STOCK_REPLIES = ("Could you tell me more about that?", "I see. What would you li
 async def try_remote_models(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> None:
     """Raises if a model behind a URL can never answer. Call this before any GPU is taken."""
     for name in job.roles.frozen_models:
-        serving_model = job.settings.models[job.settings.target_of(name)]  # An alias is served by the model it names.
+        serving_model = job.settings.models[job.settings.resolve_alias(name)]
         if not serving_model.url:
             continue
         # The task's code may fail because a stock reply lacks something, such as tokens. The model is not to blame.

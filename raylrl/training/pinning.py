@@ -5,7 +5,7 @@ A *job* is a task with its settings. It is never changed in place, so each funct
 
 from contextlib import suppress
 
-from raylrl.config.data import EVAL, TRAIN
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
 from raylrl.data.readers import hub_repo_of
 from raylrl.models.files import hub_commits
 from raylrl.tasks.job import Job
@@ -15,7 +15,7 @@ def pin_dataset_revisions(job: Job) -> Job:
     """Returns the job with the present commit of each of its hub data sets in `data.revisions`."""
     data_settings = job.settings.data
     commits = {}
-    for source in data_settings.sources(TRAIN, EVAL).values():
+    for source in data_settings.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY).values():
         repo = hub_repo_of(source.path)
         if not repo:  # The rows are in a file or a bucket.
             continue
@@ -35,7 +35,7 @@ def pin_model_revisions(job: Job) -> Job:
     """Returns the job with `models.NAME.revisions` set to the present commit of each hub repository that NAME loads."""
     changes = {}
     for name_or_alias in job.roles.required_models:  # These are the models that the run uses.
-        name = job.settings.target_of(name_or_alias)
+        name = job.settings.resolve_alias(name_or_alias)
         model = job.settings.models[name]
         if model.is_hosted and name not in changes:  # A hosted model is one that raylrl loads, and is not behind a URL.
             changes[name] = {"revisions": hub_commits(model)}

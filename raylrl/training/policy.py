@@ -14,7 +14,7 @@ from typing import Self
 from raylrl.algos.schedules import adapted_kl_coef
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.config.models import START
+from raylrl.config.models import START_SUFFIX
 from raylrl.console import say
 from raylrl.errors import EngineFailure
 from raylrl.filesystem import is_url, join_path, retry_until_stored
@@ -154,10 +154,10 @@ class Policy:
         """
         self._start_model = {"path": join_path(folder, self.name), "adapter": None}
         if self.job.settings.uses_start_model(self.name):
-            start_name = self.name + START
+            start_name = self.name + START_SUFFIX
             job_with_start = self.job.with_model_settings(start_name, **self._start_model)
             await self._rollouts.set_model(start_name, job_with_start.settings.models[start_name])
-        if not self.job.settings.merges_warmup(self.name):
+        if not self.job.settings.merges_warmup_adapter(self.name):
             return False
         await self.learner.stop()
         self.job = self.job.with_model_settings(

@@ -13,9 +13,9 @@ import copy
 import warnings
 from pathlib import Path
 
-from raylrl.config.data import TRAIN
+from raylrl.config.data import DATA_TRAIN_KEY
 from raylrl.config.models import ModelSettings
-from raylrl.config.settings import TEACHER
+from raylrl.config.settings import TEACHER_MODEL
 from raylrl.data.items import Item
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
@@ -39,7 +39,7 @@ def check_rows_have_task_columns(job: Job, *sources: Source) -> None:
     if not job.roles.runs_rollouts:
         return
     for source in sources:
-        if not source.setting_key.startswith(TRAIN):
+        if not source.setting_key.startswith(DATA_TRAIN_KEY):
             continue
         source_job = job.for_source(source.setting_key)  # Each source may have a task and columns of its own.
         first_item = source.items[0]
@@ -106,7 +106,7 @@ def check_models_can_load(job: Job, roles: Roles) -> None:
             if settings.deterministic:
                 _check_can_be_deterministic(model, name)
 
-    if TEACHER in roles.required_models and settings.distill.coef:
+    if TEACHER_MODEL in roles.required_models and settings.distill.coef:
         for name in job.task.policies:
             _check_can_distill_into(job, name)
     for learner in roles.learner_roles:
@@ -116,7 +116,7 @@ def check_models_can_load(job: Job, roles: Roles) -> None:
 
 def _check_scorer(job: Job, name: str) -> None:
     """Raises unless the encoder or reward model `name` is a whole model that raylrl hosts."""
-    model = job.settings.models[job.settings.target_of(name)]
+    model = job.settings.models[job.settings.resolve_alias(name)]
     if model.url:
         raise UsageError(f"{name} is a scorer, which raylrl hosts itself. Set models.{name}.path, and no url.")
     if model.lora.rank or model.special_tokens or _is_adapter(model):
@@ -138,9 +138,9 @@ def _base_folder_without_weights(model: ModelSettings) -> Path:
 
 def _check_can_distill_into(job: Job, name: str) -> None:
     """Raises unless the teacher's log-probs can be compared with those of the policy `name`."""
-    job.check_can_give_logprobs(TEACHER, name)
+    job.check_can_give_logprobs(TEACHER_MODEL, name)
     sampling = job.settings.models[name].sampling
-    if not sampling.matches_learner or sampling.temperature != 1:
+    if not sampling.is_plain_softmax or sampling.temperature != 1:
         raise UsageError(
             f"The teacher's log-probs compare only with those of plain sampling. In models.{name}.sampling, set "
             "temperature=1, and no top_p, top_k or repetition_penalty."

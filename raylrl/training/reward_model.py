@@ -112,6 +112,6 @@ async def _export_and_end_stage(run: Run, name: str, learner: LearnerGroup, poli
 async def _start_scorer(run: Run, name: str, rollouts: Rollouts, policies: Policies) -> None:
     """Starts the trained reward model's scorer, on the resources that its learner has freed."""
     await policies.point_scorer_at_trained_weights(name)
-    if not run.settings.takes_turns(name):  # A colocated scorer goes on GPUs that the run holds already.
+    if not run.settings.is_colocated(name):  # A colocated scorer goes on GPUs that the run holds already.
         await wait_for_room([pool_resources(run.settings, name)], run.settings.timeouts.start_s)
     await rollouts.start(name)

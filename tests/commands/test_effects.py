@@ -12,8 +12,8 @@ import yaml
 
 from raylrl import UsageError
 from raylrl.commands.arguments import load_job
-from raylrl.commands.effects.check import in_effect
-from raylrl.commands.python_values import as_settings
+from raylrl.commands.effects.check import check_settings_take_effect
+from raylrl.commands.python_values import to_json_settings
 from raylrl.commands.selftest.tiny import save
 from tests.support.local import PLAIN_TASK, write_lines
 from tests.support.models import miniature_of
@@ -46,7 +46,7 @@ def in_the_project(monkeypatch):
 
 def job_for(line):
     command, *words = shlex.split(line)
-    return in_effect(load_job(words, lambda: 0, command), command)
+    return check_settings_take_effect(load_job(words, lambda: 0, command), command)
 
 
 def config(folder, **settings):
@@ -182,7 +182,7 @@ def test_a_word_may_switch_off_a_part_of_the_config(tmp_path):
 
 def test_pythons_keywords_count_as_words(monkeypatch):
     keywords = {"task": "gsm8k", "budget": {"hours": 1}}
-    monkeypatch.setattr("raylrl.commands.task_arguments.read_yaml", lambda path: keywords)
+    monkeypatch.setattr("raylrl.commands.task_arguments.read_settings_yaml", lambda path: keywords)
     with pytest.raises(UsageError, match=r"budget.hours would have no effect"):
         job_for("eval config=/dev/stdin")
 
@@ -218,7 +218,7 @@ def test_a_server_does_not_get_the_name_of_a_model_that_the_file_would_host():
 def test_under_eval_a_given_sampling_wins_over_the_tasks_default(tmp_path, monkeypatch):
     def evaluated_at(line, name="policy"):
         settings = job_for(line).settings
-        return settings.models[name].sampling.changed(settings.eval.sampling.given()).temperature
+        return settings.models[name].sampling.with_changes(settings.eval.sampling.non_null_fields()).temperature
 
     words = "task=gsm8k profile=gpu models.policy.sampling.temperature=0.7"
     assert evaluated_at(f"eval {words} eval.samples=8") == 0.7
@@ -228,8 +228,8 @@ def test_under_eval_a_given_sampling_wins_over_the_tasks_default(tmp_path, monke
     file = config(tmp_path, task="gsm8k", profile="gpu", models={"policy": {"sampling": {"temperature": 0.7}}})
     assert [evaluated_at(f"{command} {file}") for command in ("eval", "run")] == [0.7, 0]
     assert [evaluated_at(two_policies, name) for name in ("coder", "describer")] == [0, 0.1]
-    keywords = as_settings({"task": "gsm8k", "profile": "gpu", "models.policy.sampling.temperature": 0.7})
-    monkeypatch.setattr("raylrl.commands.task_arguments.read_yaml", lambda path: keywords)
+    keywords = to_json_settings({"task": "gsm8k", "profile": "gpu", "models.policy.sampling.temperature": 0.7})
+    monkeypatch.setattr("raylrl.commands.task_arguments.read_settings_yaml", lambda path: keywords)
     assert evaluated_at("eval config=/dev/stdin") == 0.7
 
 

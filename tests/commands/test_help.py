@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from raylrl.config.listing import listing
+from raylrl.config.listing import list_settings
 from raylrl.tasks.loading import BUILT_IN, TaskCode
 from tests.support.local import PLAIN_TASK, job_of, said, write_lines
 from tests.support.processes import ROOT
@@ -36,7 +36,7 @@ def test_help_lists_the_tasks_and_version_is_the_packages(raylrl):
 @pytest.mark.parametrize("task", BUILT_IN)
 def test_every_setting_has_a_meaning_and_the_value_shown_is_the_runs_own(raylrl, task):
     settings_type = TaskCode.find(task).load().settings_type
-    assert all(setting.meaning for setting in listing(settings_type, {"models": {"any": {}}}))
+    assert all(setting.meaning for setting in list_settings(settings_type, {"models": {"any": {}}}))
     given = [f"task={task}", "profile=gpu"]
     if task == "rlaif":
         given.append("preference=Dry.")

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from raylrl.commands.arguments import load_job
-from raylrl.config.secrets import without_secrets, word_without_secrets
+from raylrl.config.secrets import mask_secret_word, mask_secrets
 from raylrl.errors import UsageError
 from raylrl.store.folder import RunFolder
 from tests.support.local import PLAIN_TASK, job_of
@@ -73,7 +73,7 @@ def test_free_form_settings_keep_their_types():
 
 def test_a_user_may_bring_models_of_their_own():
     settings = job_of("models.critic.alias=judge_2", "models.judge_2.url=http://127.0.0.1:1").settings
-    assert settings.target_of("critic") == "judge_2"
+    assert settings.resolve_alias("critic") == "judge_2"
 
 
 @pytest.mark.parametrize(("gpus", "profile"), [(0, "cpu"), (1, "gpu"), (7, "gpu"), (8, "paper")])
@@ -104,7 +104,7 @@ def test_the_paper_profile_is_the_published_set_up():
     assert (settings.kl.coef, settings.kl.estimator) == (0.001, "k2")
     assert (settings.loss.clip, settings.loss.dual_clip) == (0.2, 3)
     assert (policy.sampling.max_tokens, judge.sampling.max_tokens, judge.sampling.temperature) == (1024, 1024, 0.7)
-    assert settings.eval.sampling.given() == {
+    assert settings.eval.sampling.non_null_fields() == {
         "temperature": 1,
         "top_p": 0.95,
         "repetition_penalty": 1.2,
@@ -123,18 +123,18 @@ def test_the_paper_profile_is_the_published_set_up():
     ],
 )
 def test_a_secret_in_a_query_or_a_list_is_masked_and_a_tokenizers_token_is_none(word):
-    stored = without_secrets(job_of(word, "models.policy.chat_template_kwargs.eos_token=</s>").settings.model_dump())
+    stored = mask_secrets(job_of(word, "models.policy.chat_template_kwargs.eos_token=</s>").settings.model_dump())
     assert "hunter2" not in str(stored)
-    assert "hunter2" not in word_without_secrets(word)
+    assert "hunter2" not in mask_secret_word(word)
     assert ("api-version=2" in str(stored)) == ("?" in word)
     assert stored["models"]["policy"]["chat_template_kwargs"] == {"eos_token": "</s>"}
 
 
 def test_stored_settings_hold_no_secret_and_load_again(tmp_path):
     words = "models.judge.url=http://me:hunter2@127.0.0.1/v1", "models.judge.extra_body.api_key=hunter2"
-    assert "hunter2" not in str(without_secrets(job_of(*words).settings.model_dump()))
+    assert "hunter2" not in str(mask_secrets(job_of(*words).settings.model_dump()))
     settings = job_of("profile=paper", "train_mode=Rs").settings
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(without_secrets(settings.model_dump(mode="json"))))
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(mask_secrets(settings.model_dump(mode="json"))))
     assert job_of(f"config={tmp_path / 'config.yaml'}").settings == settings
 
 
@@ -147,7 +147,7 @@ def test_a_tasks_settings_for_one_algorithm_do_not_apply_under_another():
 
 def test_warmup_steps_replace_the_profiles_epochs_and_a_path_its_alias():
     assert job_of("profile=paper", "warmup.steps=0", task="text2chart").settings.warmup.epochs == 0
-    assert job_of("models.single.path=mine/model", task="tldr").settings.target_of("single") == "single"
+    assert job_of("models.single.path=mine/model", task="tldr").settings.resolve_alias("single") == "single"
 
 
 def test_hardware_is_declared_in_short_words_unless_the_task_has_a_setting_of_that_name(tmp_path):

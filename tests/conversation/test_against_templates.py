@@ -12,7 +12,7 @@ import pandas
 import pytest
 from jinja2 import TemplateError
 
-from raylrl.commands.python_values import as_settings
+from raylrl.commands.python_values import to_json_settings
 from raylrl.rows.examples import offline_examples
 from raylrl.rows.sources import read_source
 from tests.support.local import job_of
@@ -115,12 +115,12 @@ FORMATS = {
 @pytest.fixture(scope="module")
 def rows_by_format(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rows")
-    sources = {"Dataset": as_settings(as_arrow(), "data.train")}
+    sources = {"Dataset": to_json_settings(as_arrow(), "data.train")}
     for suffix, save in FORMATS.items():
         file = folder / f"rows.{suffix}"
         save(file)
         sources[suffix] = file
-    sources["DataFrame"] = as_settings(pandas.read_parquet(sources["parquet"]), "data.train")
+    sources["DataFrame"] = to_json_settings(pandas.read_parquet(sources["parquet"]), "data.train")
     found = {}
     for name, source in sources.items():
         job = job_of("algo=sft", f"data.train={source}", task="prompts")

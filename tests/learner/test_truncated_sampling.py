@@ -67,7 +67,7 @@ def test_a_stale_samplers_expected_gradient_is_a_fresh_ones_on_the_tokens_that_b
     llama, process_group, sampling
 ):
     """Every token that the stale sampler can draw is in the batch, with its probability folded into its advantage."""
-    sampling, model = sampling.changed({"min_tokens": 0}), tiny_model()
+    sampling, model = sampling.with_changes({"min_tokens": 0}), tiny_model()
     stale = drawn_from(stale_model(), PROMPT, sampling)
     fresh = drawn_from(model, PROMPT, sampling)
     advantages = torch.randn(len(stale)).double()
@@ -132,7 +132,7 @@ async def test_an_engines_gap_is_zero_under_any_sampling_until_its_weights_are_s
     batches = []
     try:
         for sampling in SAMPLINGS:
-            completions = await sampler.generate(Request(PROMPT, 4, sampling.capped(12), seed=0))
+            completions = await sampler.generate(Request(PROMPT, 4, sampling.with_token_limit(12), seed=0))
             batches.append(
                 [example_for(PROMPT, completion.token_ids, completion.logprobs, sampling) for completion in completions]
             )
@@ -149,7 +149,7 @@ async def test_an_engines_gap_is_zero_under_any_sampling_until_its_weights_are_s
 
 @pytest.mark.parametrize("algo", ["grpo", "ppo"])
 def test_later_updates_of_a_step_keep_the_weights_from_before_its_first(llama, process_group, algo):
-    sampling, examples = SAMPLINGS[1].changed({"min_tokens": 0}), []
+    sampling, examples = SAMPLINGS[1].with_changes({"min_tokens": 0}), []
     probabilities = drawn_from(tiny_model(), PROMPT, sampling)
     for token in probabilities.nonzero()[:, 0].tolist():
         example = example_for(PROMPT, [token], [np.log(probabilities[token].item())], sampling)

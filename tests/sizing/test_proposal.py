@@ -5,7 +5,7 @@ import yaml
 
 from raylrl.cluster.resources import run_resources, total_gpus
 from raylrl.commands.arguments import load_job
-from raylrl.config.overrides import merge
+from raylrl.config.overrides import deep_merge
 from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import peak_memory_per_rank
@@ -54,7 +54,7 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
     changes = plan_for(job).planned_settings
     planned_job = job.with_settings(changes)
     assert all(model_changes.keys() <= SIZES for model_changes in changes["models"].values())
-    assert merge(changes["models"], job.pinned_settings_by_model) == merge(
+    assert deep_merge(changes["models"], job.pinned_settings_by_model) == deep_merge(
         job.pinned_settings_by_model, changes["models"]
     )
     assert total_gpus(run_resources(planned_job)) <= gpus
@@ -182,7 +182,7 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
         for role in vllm_roles(planned_job):
             settings = planned_job.with_model_settings(role.model_name, dtype="bfloat16").settings
             sizes = role.model_settings.engine_kwargs
-            arguments = merge(vllm_arguments(VllmEngine(role.model_name, settings, role.is_policy)), sizes)
+            arguments = deep_merge(vllm_arguments(VllmEngine(role.model_name, settings, role.is_policy)), sizes)
             config = AsyncEngineArgs(**arguments).create_engine_config()
             scheduler = config.scheduler_config
             cache_config = config.cache_config
@@ -308,7 +308,7 @@ def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word
     job = with_judge(folders, "1.5B", "1.5B", word, profile="gpu")
     planned_job = planned(job, gpus)
     models = planned_job.settings.model_dump(mode="json")["models"]
-    assert merge(models, job.user_settings["models"]) == models
+    assert deep_merge(models, job.user_settings["models"]) == models
     for role in vllm_roles(planned_job):
         sizes = role.model_settings.engine_kwargs
         assert sizes["max_num_seqs"] <= sizes["max_num_batched_tokens"]

@@ -18,7 +18,7 @@ from raylrl.actors.remote.http_client import CallState, HttpClient, Quota, curre
 from raylrl.actors.remote.outcomes import classify_http_error, normalize_finish_reason
 from raylrl.actors.remote.retry import RetryPolicy
 from raylrl.config.models import ModelSettings, Sampling
-from raylrl.config.secrets import without_password
+from raylrl.config.secrets import mask_url_secrets
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import ChatQuery, ChatResult, Completion
 
@@ -51,7 +51,7 @@ class Client:
         self._name = name
         self._settings = settings
         self._api_key = api_key
-        self._model_at_url = f"{name} at {without_password(str(settings.url))}"
+        self._model_at_url = f"{name} at {mask_url_secrets(str(settings.url))}"
         self._concurrency_limit = asyncio.Semaphore(settings.concurrency)
         self._quota = Quota(settings.requests_per_minute, settings.tokens_per_minute)
         http_client = HttpClient(self._quota, settings.timeout_s)

@@ -7,7 +7,7 @@ import ast
 from collections.abc import Iterator
 
 from raylrl.commands.effects.usage import is_built_in_task
-from raylrl.config.kinds import leaves
+from raylrl.config.kinds import setting_leaves
 from raylrl.tasks.job import Job
 
 # These are the methods of a task's context that reach a model, as in ctx.model("critic") or ctx.judge(model="critic").
@@ -16,7 +16,7 @@ METHODS_TAKING_A_MODEL_KEYWORD = ("judge", "grade", "compare")
 PACKAGES_THAT_CALL_NO_OTHER_MODEL = ("raylrl", "builtins", "abc", "typing")
 
 
-def may_call(job: Job, model_name: str) -> bool:
+def user_task_may_call(job: Job, model_name: str) -> bool:
     """Returns False only if it is certain that none of the user's tasks in this job calls the model."""
     for source_job in job.source_jobs:
         if is_built_in_task(source_job):
@@ -81,5 +81,5 @@ def _settings_mention(job: Job, model_name: str) -> bool:
     """Returns whether the task's defaults have the model, or whether any setting has its name as a value."""
     if model_name in job.task.defaults(job.settings.profile).get("models", {}):
         return True
-    setting_values = [leaf.value for leaf in leaves(job.settings.model_dump(), type(job.settings))]
+    setting_values = [leaf.value for leaf in setting_leaves(job.settings.model_dump(), type(job.settings))]
     return model_name in setting_values

@@ -18,41 +18,41 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from raylrl.commands.effects.command_rules import command_rules, with_given_sampling
+from raylrl.commands.effects.command_rules import command_rules, with_user_sampling_for_eval
 from raylrl.commands.effects.model_rules import model_rules
 from raylrl.commands.effects.row_rules import row_rules
 from raylrl.commands.effects.task_defaults import check_task_defaults
 from raylrl.commands.effects.task_rules import task_rules
 from raylrl.commands.effects.training_rules import training_rules
-from raylrl.commands.effects.usage import Usage, is_under
-from raylrl.commands.effects.words import replaced_words
+from raylrl.commands.effects.usage import Usage, is_key_under
+from raylrl.commands.effects.words import describe_replaced_words
 from raylrl.config.given import ABSENT, value_at
-from raylrl.config.overrides import Tree
-from raylrl.config.resolve import GPUS_NEEDED, layered
-from raylrl.config.secrets import MASK
+from raylrl.config.overrides import SettingsTree
+from raylrl.config.resolve import GPUS_NEEDED_BY_PROFILE, merge_over_defaults
+from raylrl.config.secrets import SECRET_MASK
 from raylrl.console import say
 from raylrl.errors import UsageError
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread
 
 
-def in_effect(job: Job, command: str) -> Job:
+def check_settings_take_effect(job: Job, command: str) -> Job:
     """Raises if the user gave a setting that would have no effect, and prints a note on any harmless ones.
 
     Returns the job to carry out, which differs from `job` only in the sampling settings of `raylrl eval`.
     """
-    job = with_given_sampling(Usage(job, command))
+    job = with_user_sampling_for_eval(Usage(job, command))
     usage = Usage(job, command)
     keys_to_list = []
-    if not usage.given.resumes:  # A run that has begun is not stopped for its task's defaults or its words.
+    if not usage.given.is_resume:  # A run that has begun is not stopped for its task's defaults or its words.
         check_task_defaults(job)
-        keys_to_list += replaced_words(job.command_line_words)
+        keys_to_list += describe_replaced_words(job.command_line_words)
 
     deliberate_keys = _deliberate_keys(usage)
     refusals_by_key: dict[str, str] = {}
     for rule in _rules(usage):
         for key in deliberate_keys:
-            if not is_under(key, rule.keys):
+            if not is_key_under(key, rule.keys):
                 continue
             if rule.refusal and not _is_switched_off_on_purpose(key, rule, usage):
                 refusals_by_key.setdefault(key, rule.refusal)
@@ -70,18 +70,18 @@ def _rules(usage: Usage) -> Iterator[Unread]:
     yield from model_rules(usage)
     yield from task_rules(usage)
     yield from row_rules(usage)
-    if usage.trains:
+    if usage.is_run_or_check:
         yield from training_rules(usage)
 
 
 def _is_switched_off_on_purpose(key: str, rule: Unread, usage: Usage) -> bool:
     """Returns whether the user has switched `key` off on purpose, by way of one of the rule's causes."""
-    given = usage.given.combined()
+    given = usage.given.merge_file_and_words()
     for cause in rule.causes:
         if value_at(given, cause.split(".")) in (0, "0"):  # As in a sweep over kl.coef that includes 0.
             return True
     # The key comes from the file and the cause from the command line, as with ppo.lam in `config=ppo.yaml algo=grpo`.
-    return usage.gave_as_word(*rule.causes) and not usage.gave_as_word(key)
+    return usage.user_gave_as_word(*rule.causes) and not usage.user_gave_as_word(key)
 
 
 def _error_message(refusals_by_key: dict[str, str]) -> str:
@@ -100,23 +100,25 @@ def _deliberate_keys(usage: Usage) -> list[str]:
     # The file may be a run's config.yaml, which spells out the defaults of that run's profile. A word may have chosen
     # another profile, so the defaults of both count as defaults.
     named_profiles = {usage.job.settings.profile, str(usage.given.from_file.get("profile"))}
-    default_trees = [_run_defaults(usage.job, profile) for profile in named_profiles if profile in GPUS_NEEDED]
+    default_trees = [
+        _run_defaults(usage.job, profile) for profile in named_profiles if profile in GPUS_NEEDED_BY_PROFILE
+    ]
     return [key for key, path in usage.given_paths.items() if _is_deliberate(usage, path, default_trees)]
 
 
-def _run_defaults(job: Job, profile: str) -> Tree:
+def _run_defaults(job: Job, profile: str) -> SettingsTree:
     """Returns the defaults that the profile, the job's algorithm and its task give a run."""
-    return layered(
+    return merge_over_defaults(
         profile,
         task_layer=job.task.defaults(profile),
         user={"algo": job.settings.algo},
         command="run",
         policies=job.task.policies,
-        others=list(job.settings.models),
+        frozen_models=list(job.settings.models),
     )
 
 
-def _is_deliberate(usage: Usage, path: Sequence[str], default_trees: list[Tree]) -> bool:
+def _is_deliberate(usage: Usage, path: Sequence[str], default_trees: list[SettingsTree]) -> bool:
     """Returns whether the user would expect an effect from the value at `path`.
 
     They expect none from a value that is unset, is 0 or false, is a default, or is what the earlier run stored. Most
@@ -133,8 +135,8 @@ def _is_deliberate(usage: Usage, path: Sequence[str], default_trees: list[Tree])
     was_emptied = value_at(usage.given.from_words, path) == {}
     if is_default and not was_emptied:
         return False
-    stored_value = value_at(usage.given.stored, path)
-    is_stored_masked = MASK in str(stored_value)  # A secret is stored masked, so it may well be the same value.
+    stored_value = value_at(usage.given.earlier_run_settings, path)
+    is_stored_masked = SECRET_MASK in str(stored_value)  # A secret is stored masked, so it may well be the same value.
     return value != stored_value and not is_stored_masked
 
 

@@ -5,18 +5,18 @@ one of them, the command stops with the message `refusal`. If the rule has no re
 in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
 0, or if the key comes from a config file and a cause from the command line.
 
-`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
-KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`. A *source*
-is a file or a data set of rows. An *export* is a model that an earlier run trained and saved.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
+set KEY, or a setting under it, for this command. A *source* is a file or a data set of rows. An *export* is a model
+that an earlier run trained and saved.
 """
 
 import re
 from collections.abc import Iterator
 
-from raylrl.commands.effects.usage import COMMAND, Usage
-from raylrl.config.data import EVAL, TRAIN
-from raylrl.config.models import START
-from raylrl.config.overrides import Tree, merge, nested
+from raylrl.commands.effects.usage import COMMAND_AS_CAUSE, Usage
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
+from raylrl.config.models import START_SUFFIX
+from raylrl.config.overrides import SettingsTree, deep_merge, nest_at_path
 from raylrl.data.readers import hub_repo_of
 from raylrl.errors import did_you_mean
 from raylrl.rows.lineage import exported_ancestors
@@ -38,24 +38,28 @@ def command_rules(usage: Usage) -> Iterator[Unread]:
         # only a file's name is refused.
         names_a_file = FILE_EXTENSION.search(settings.output or "")
         refusal = f"{command} writes to standard output. Redirect that with > FILE."
-        yield Unread(["output"], refusal if names_a_file else None, causes=[COMMAND])
-    if usage.trains:
+        yield Unread(["output"], refusal if names_a_file else None, causes=[COMMAND_AS_CAUSE])
+    if usage.is_run_or_check:
         refusal = "only `raylrl score` reads it. To train on written answers, give them as rows, with algo=sft."
-        yield Unread(["replies"], refusal, causes=[COMMAND])
+        yield Unread(["replies"], refusal, causes=[COMMAND_AS_CAUSE])
     elif command != "score":
         yield Unread(["replies"])
 
     budget_refusal = f"only a run keeps to a budget. Give {command} fewer rows, and leave the budget out."
     if command in ("eval", "prepare", "score"):
-        yield Unread(["budget"], budget_refusal, causes=[COMMAND])
+        yield Unread(["budget"], budget_refusal, causes=[COMMAND_AS_CAUSE])
     if command == "try":
-        yield Unread(["budget.judge_tokens"], budget_refusal, causes=[COMMAND])
+        yield Unread(["budget.judge_tokens"], budget_refusal, causes=[COMMAND_AS_CAUSE])
 
-    if command in ("rows", "prepare", "try") and not usage.gave(TRAIN):
-        yield Unread([EVAL], f"{command} reads only {TRAIN}. Give these rows as {TRAIN}.", causes=[COMMAND])
+    if command in ("rows", "prepare", "try") and not usage.user_gave(DATA_TRAIN_KEY):
+        yield Unread(
+            [DATA_EVAL_KEY],
+            f"{command} reads only data.train. Give these rows as data.train.",
+            causes=[COMMAND_AS_CAUSE],
+        )
     if command == "eval" and not settings.output:
         yield Unread(["wandb"])
-    if usage.trains or command == "eval":
+    if usage.is_run_or_check or command == "eval":
         yield from _held_out_rules(usage)
         yield from _evaluation_rules(usage)
     yield from _revision_rules(usage)
@@ -64,24 +68,24 @@ def command_rules(usage: Usage) -> Iterator[Unread]:
 def _held_out_rules(usage: Usage) -> Iterator[Unread]:
     """Yields the rules for the settings that choose which rows are evaluated on."""
     settings = usage.job.settings
-    if settings.data.eval and usage.gave(EVAL):
+    if settings.data.eval and usage.user_gave(DATA_EVAL_KEY):
         yield Unread(["data.eval_fraction"])
-    elif settings.data.eval and usage.trains and settings.eval.every:
-        refusal = f"the run has a {EVAL} of its own. To hold out a part of {TRAIN}, set {EVAL}=null."
+    elif settings.data.eval and usage.is_run_or_check and settings.eval.every:
+        refusal = "the run has a data.eval of its own. To hold out a part of data.train, set data.eval=null."
         yield Unread(["data.eval_fraction"], refusal)
-    elif usage.command == "eval" and not settings.data.eval and usage.gave("data.eval_fraction"):
+    elif usage.command == "eval" and not settings.data.eval and usage.user_gave("data.eval_fraction"):
         yield from _exported_model_rules(usage.job)
 
-    for key in settings.data.sources(EVAL):
+    for key in settings.data.sources(DATA_EVAL_KEY):
         refusal = f"every evaluated row has the same weight. To limit the size of this set, give {key}.max_rows."
         yield Unread([f"{key}.weight"], refusal)
     if settings.data.eval:
         refusal = (
-            f"it limits a source's held-out rows, and none are held out when {EVAL} is set. "
+            "it limits a source's held-out rows, and none are held out when data.eval is set. "
             "To train on less of the source, set its weight, or steps."
         )
-        limit_keys = [f"{key}.max_rows" for key in settings.data.sources(TRAIN)]
-        yield Unread(limit_keys, refusal if usage.trains else None, causes=[EVAL])
+        limit_keys = [f"{key}.max_rows" for key in settings.data.sources(DATA_TRAIN_KEY)]
+        yield Unread(limit_keys, refusal if usage.is_run_or_check else None, causes=[DATA_EVAL_KEY])
 
 
 def _exported_model_rules(job: Job) -> Iterator[Unread]:
@@ -91,15 +95,15 @@ def _exported_model_rules(job: Job) -> Iterator[Unread]:
         if not fraction:
             continue
         if fraction != job.settings.data.eval_fraction:
-            refusal = f"an export is evaluated on the {fraction:g} that its run held out. Name other rows in {EVAL}."
+            refusal = f"an export is evaluated on the {fraction:g} that its run held out. Name other rows in data.eval."
             yield Unread(["data.eval_fraction"], refusal)
         return  # The first run that held out any rows decides.
 
 
 def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
     settings = usage.job.settings
-    if usage.trains and not settings.eval.every:
-        limit_keys = [f"{key}.max_rows" for key in settings.data.sources(TRAIN, EVAL)]
+    if usage.is_run_or_check and not settings.eval.every:
+        limit_keys = [f"{key}.max_rows" for key in settings.data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY)]
         yield Unread(["eval", "checkpoint.best_by", *limit_keys])
     elif settings.is_offline:  # SFT and DPO are evaluated by their loss, and sample nothing.
         yield Unread(keys_of("eval", "samples pass_by pass_threshold sampling"))
@@ -113,9 +117,9 @@ def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
 
 def _is_evaluated_greedily(job: Job) -> bool:
     """Returns whether every policy is evaluated at temperature 0."""
-    changes_for_evaluation = job.settings.eval.sampling.given()
+    changes_for_evaluation = job.settings.eval.sampling.non_null_fields()
     for name in job.task.policies:
-        sampling = job.settings.models[name].sampling.changed(changes_for_evaluation)
+        sampling = job.settings.models[name].sampling.with_changes(changes_for_evaluation)
         if sampling.temperature > 0:
             return False
     return True
@@ -125,7 +129,7 @@ def _revision_rules(usage: Usage) -> Iterator[Unread]:
     """Yields a rule for each key of `data.revisions` that is none of the hub data sets that the command reads."""
     data = usage.job.settings.data
     repos = set()
-    for source in data.sources(TRAIN, EVAL).values():
+    for source in data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY).values():
         repo = hub_repo_of(source.path)
         if repo:
             repos.add(repo)
@@ -138,10 +142,10 @@ def _revision_rules(usage: Usage) -> Iterator[Unread]:
             yield Unread([key])
         else:
             refusal = f"each key of data.revisions must be one of the run's hub data sets. {did_you_mean(name, repos)}"
-            yield Unread([key], refusal, causes=[TRAIN, EVAL] if looks_like_a_repo else [])
+            yield Unread([key], refusal, causes=[DATA_TRAIN_KEY, DATA_EVAL_KEY] if looks_like_a_repo else [])
 
 
-def with_given_sampling(usage: Usage) -> Job:
+def with_user_sampling_for_eval(usage: Usage) -> Job:
     """Returns the job, changed so that `raylrl eval` uses the sampling settings that the user gave a policy.
 
     Otherwise a task's default, such as eval.sampling.temperature=0, would override the user's
@@ -151,18 +155,18 @@ def with_given_sampling(usage: Usage) -> Job:
     if usage.command != "eval":
         return job
     policies = job.task.policies
-    changes: Tree = {}
-    overrides_for_evaluation = job.settings.eval.sampling.given()  # These are the ones that are not None.
+    changes: SettingsTree = {}
+    overrides_for_evaluation = job.settings.eval.sampling.non_null_fields()
     for option, task_default in overrides_for_evaluation.items():
-        policies_given_it = [name for name in policies if usage.gave(f"models.{name}.sampling.{option}")]
-        if usage.gave(f"eval.sampling.{option}") or not policies_given_it:
+        policies_given_it = [name for name in policies if usage.user_gave(f"models.{name}.sampling.{option}")]
+        if usage.user_gave(f"eval.sampling.{option}") or not policies_given_it:
             continue
-        changes = merge(changes, nested(["eval", "sampling", option], None))
+        changes = deep_merge(changes, nest_at_path(["eval", "sampling", option], None))
         # Any other policy, and its frozen copy `NAME@start`, is still evaluated with the task's default.
         for name in job.settings.models:
-            policy = name.removesuffix(START)
+            policy = name.removesuffix(START_SUFFIX)
             if policy in policies and policy not in policies_given_it:
-                changes = merge(changes, nested(["models", name, "sampling", option], task_default))
+                changes = deep_merge(changes, nest_at_path(["models", name, "sampling", option], task_default))
     if not changes:
         return job
     return job.with_settings(changes)

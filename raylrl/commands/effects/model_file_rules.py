@@ -5,10 +5,10 @@ one of them, the command stops with the message `refusal`. If the rule has no re
 in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
 0, or if the key comes from a config file and a cause from the command line.
 
-`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
-KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`. Here the
-keys and causes are relative to one model: "revisions" stands for models.NAME.revisions. A model is *hosted* if raylrl
-loads its weights. A *scorer* gives scores or embeddings, and writes no text.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
+set KEY, or a setting under it, for this command. Here the keys and causes are relative to one model: "revisions" stands
+for models.NAME.revisions. A model is *hosted* if raylrl loads its weights. A *scorer* gives scores or embeddings, and
+writes no text.
 """
 
 import inspect
@@ -31,16 +31,16 @@ OTHER_THINKING_SWITCH = re.compile(r"reasoning_effort|\sthinking is (not )?defin
 def model_file_rules(usage: Usage, name: str, model: ModelSettings) -> Iterator[Unread]:
     """Yields the rules for the model `name`. Its files are opened only for a setting that the user gave."""
     job = usage.job
-    serving_name = job.settings.target_of(name)  # For an alias, this is the model that it stands for.
+    serving_name = job.settings.resolve_alias(name)
     serving_model = job.settings.models[serving_name]
     has_template = serving_model.is_hosted and name not in job.roles.scorer_models
-    is_trained_policy = usage.trains and name in job.task.policies and model.is_hosted
+    is_trained_policy = usage.is_run_or_check and name in job.task.policies and model.is_hosted
     try:
-        if model.is_hosted and model.revisions and usage.gave(f"models.{name}.revisions"):
+        if model.is_hosted and model.revisions and usage.user_gave(f"models.{name}.revisions"):
             yield from _revision_rules(model)
-        if has_template and model.chat_template_kwargs and usage.gave(f"models.{name}.chat_template_kwargs"):
+        if has_template and model.chat_template_kwargs and usage.user_gave(f"models.{name}.chat_template_kwargs"):
             yield from _template_rules(serving_name, serving_model, model.chat_template_kwargs)
-        if is_trained_policy and model.train_routers and usage.gave(f"models.{name}.train_routers"):
+        if is_trained_policy and model.train_routers and usage.user_gave(f"models.{name}.train_routers"):
             yield from _router_rules(name, model)
     except UsageError:  # The command's own check of its models says why they do not load.
         return

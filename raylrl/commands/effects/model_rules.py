@@ -5,8 +5,8 @@ one of them, the command stops with the message `refusal`. If the rule has no re
 in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
 0, or if the key comes from a config file and a cause from the command line.
 
-`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
-KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
+set KEY, or a setting under it, for this command.
 
 A model is *hosted* (raylrl loads it), *remote* (a server at its `url` serves it), or an *alias* of another model. A
 hosted model may be *trained*, or may be a *scorer*, which gives scores or embeddings and writes no text. An *engine* is
@@ -17,33 +17,33 @@ that holds a dictionary.
 import re
 from collections.abc import Iterator
 
-from raylrl.commands.effects.called_models import may_call
+from raylrl.commands.effects.called_models import user_task_may_call
 from raylrl.commands.effects.model_file_rules import model_file_rules
-from raylrl.commands.effects.usage import COMMAND, Usage
+from raylrl.commands.effects.usage import COMMAND_AS_CAUSE, Usage
 from raylrl.config.given import value_at
 from raylrl.config.hosted_model import HostedModelSettings
 from raylrl.config.models import ModelSettings
 from raylrl.config.remote_model import RemoteModelSettings
-from raylrl.config.settings import TEACHER
+from raylrl.config.settings import TEACHER_MODEL
 from raylrl.config.trained_model import TrainedModelSettings
-from raylrl.config.traits import Trait, names_with
+from raylrl.config.traits import Trait, fields_with_trait
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread
 
 # The class that declares a setting says which kind of model reads it. For any other kind, the setting is refused,
-# unless a `Trait` mark on its field says to list it or to ignore it. `names_with` returns the fields that have a mark.
-ENGINE_SETTINGS = names_with(Trait.FOR_ENGINES, ModelSettings)
+# unless a `Trait` mark on its field says to only list it, or to say nothing about it.
+ENGINE_SETTINGS = fields_with_trait(Trait.ONLY_TUNES_ENGINES, ModelSettings)
 NEVER_REFUSED = {
     *ENGINE_SETTINGS,
-    *names_with(Trait.LISTED_IF_UNREAD, ModelSettings),
-    *names_with(Trait.IGNORED_IF_UNREAD, ModelSettings),
+    *fields_with_trait(Trait.WARN_IF_UNUSED, ModelSettings),
+    *fields_with_trait(Trait.SILENT_IF_UNUSED, ModelSettings),
 }
-HOSTED_SETTINGS = {*HostedModelSettings.model_fields, *names_with(Trait.HOSTED_ONLY, ModelSettings)}
+HOSTED_SETTINGS = {*HostedModelSettings.model_fields, *fields_with_trait(Trait.HOSTED_MODELS_ONLY, ModelSettings)}
 REFUSED_UNLESS_HOSTED = sorted(HOSTED_SETTINGS - NEVER_REFUSED)
 REFUSED_UNLESS_REMOTE = sorted(RemoteModelSettings.model_fields.keys() - NEVER_REFUSED)
 REFUSED_UNLESS_TRAINED = sorted(TrainedModelSettings.model_fields.keys() - NEVER_REFUSED)
-LISTED_UNLESS_REMOTE = names_with(Trait.LISTED_IF_UNREAD, RemoteModelSettings)
-LISTED_UNLESS_TRAINED = names_with(Trait.LISTED_IF_UNREAD, TrainedModelSettings)
+LISTED_UNLESS_REMOTE = fields_with_trait(Trait.WARN_IF_UNUSED, RemoteModelSettings)
+LISTED_UNLESS_TRAINED = fields_with_trait(Trait.WARN_IF_UNUSED, TrainedModelSettings)
 
 # A task's defaults may put entries into these tables. A word such as `extra_body={}` does not remove them.
 TABLES_WITH_DEFAULTS = ("chat_template_kwargs", "engine_kwargs", "extra_body", "special_tokens")
@@ -62,7 +62,15 @@ ADVICE_BY_MODEL_NAME = {
     "reward": "Under task=prompts, a reward model is reward=model:PATH.",
     "reward_model": "Under task=prompts, a reward model is reward=model:PATH.",
 }
-NAMES_IN_OTHER_TRAINERS = (*ADVICE_BY_MODEL_NAME, TEACHER, "actor", "student", "value", "ref_model", "reference_model")
+NAMES_IN_OTHER_TRAINERS = (
+    *ADVICE_BY_MODEL_NAME,
+    TEACHER_MODEL,
+    "actor",
+    "student",
+    "value",
+    "ref_model",
+    "reference_model",
+)
 
 
 def model_rules(usage: Usage) -> Iterator[Unread]:
@@ -70,7 +78,7 @@ def model_rules(usage: Usage) -> Iterator[Unread]:
     yield from _temperature_rules(usage)
     for name, model in job.settings.models.items():
         key = f"models.{name}"
-        if not usage.gave(key):
+        if not usage.user_gave(key):
             continue
         rule_for_whole_model = _rule_if_not_called(usage, name)
         if rule_for_whole_model:
@@ -80,11 +88,11 @@ def model_rules(usage: Usage) -> Iterator[Unread]:
             yield rule.under(key)  # This puts "models.NAME." before the rule's keys and causes.
         for table in TABLES_WITH_DEFAULTS:
             was_emptied = value_at(usage.given.from_words, ["models", name, table]) == {}
-            if was_emptied and not usage.given.resumes:
+            if was_emptied and not usage.given.is_resume:
                 entries = ", ".join(getattr(model, table))
                 refusal = f"an empty table clears nothing. Set each of its entries: {entries}."
-                yield Unread([f"{key}.{table}"], refusal, causes=[COMMAND])
-        if job.settings.is_offline and usage.trains:  # SFT and DPO start no engines.
+                yield Unread([f"{key}.{table}"], refusal, causes=[COMMAND_AS_CAUSE])
+        if job.settings.is_offline and usage.is_run_or_check:  # SFT and DPO start no engines.
             yield Unread(["sampling", *ENGINE_SETTINGS]).under(key)
 
 
@@ -94,7 +102,7 @@ def _temperature_rules(usage: Usage) -> Iterator[Unread]:
     settings = job.settings
     if usage.command == "rows" or not job.roles.runs_rollouts:
         return
-    evaluates = usage.command == "eval" or (usage.trains and settings.eval.every)
+    evaluates = usage.command == "eval" or (usage.is_run_or_check and settings.eval.every)
     temperatures_by_key = {}
     for name in job.roles.required_models:
         if not _is_sampled_by_vllm(job, name):
@@ -111,7 +119,7 @@ def _temperature_rules(usage: Usage) -> Iterator[Unread]:
 def _is_sampled_by_vllm(job: Job, name: str) -> bool:
     if name not in job.settings.models or name in job.roles.scorer_models:
         return False
-    serving_model = job.settings.models.get(job.settings.target_of(name))  # An alias is served by another model.
+    serving_model = job.settings.models.get(job.settings.resolve_alias(name))
     return serving_model is not None and serving_model.is_hosted and serving_model.engine_name == "vllm"
 
 
@@ -125,14 +133,14 @@ def _rule_if_not_called(usage: Usage, name: str) -> Unread | None:
         return None
 
     if _is_unknown_to_the_task(usage, name):
-        if name != TEACHER:  # The teacher is called by raylrl itself, for distillation, and not by the task.
+        if name != TEACHER_MODEL:  # The teacher is called by raylrl itself, for distillation, and not by the task.
             policy_keys = " and ".join(f"models.{policy}" for policy in job.task.policies)
             advice = ADVICE_BY_MODEL_NAME.get(name) or f"The task trains {policy_keys}."
             return Unread(keys, f"task={job.spec.code.name} calls no model named {name}. {advice}")
         if settings.distill.coef and not settings.is_offline:
             return None
         refusal = "this run does not distil. Set algo=distill, or distill.coef under another RL algo."
-        return Unread(keys, refusal if usage.trains else None, causes=["algo", "distill.coef"])
+        return Unread(keys, refusal if usage.is_run_or_check else None, causes=["algo", "distill.coef"])
 
     if settings.is_offline:  # SFT and DPO call no model but those that they train.
         return Unread(keys)
@@ -152,7 +160,7 @@ def _is_unknown_to_the_task(usage: Usage, name: str) -> bool:
         return True
     # A user's task may call any model without declaring it. So only a name from other trainers, such as "critic", is
     # suspected, and only if the task's code shows no call to it.
-    return name in NAMES_IN_OTHER_TRAINERS and not may_call(usage.job, name)
+    return name in NAMES_IN_OTHER_TRAINERS and not user_task_may_call(usage.job, name)
 
 
 def _declared_models(job: Job) -> set[str]:
@@ -171,7 +179,7 @@ def _rules_by_kind(usage: Usage, name: str, model: ModelSettings) -> Iterator[Un
         refusal = f"{name} is not trained. Leave it out, or set it for models.{job.task.policies[0]}."
         yield Unread(REFUSED_UNLESS_TRAINED, refusal)
         yield Unread(LISTED_UNLESS_TRAINED)
-    elif usage.trains and not model.lora.rank:
+    elif usage.is_run_or_check and not model.lora.rank:
         refusal = f"all weights of {name} are trained. For LoRA, set models.{name}.lora.rank."
         yield Unread(["lora"], refusal, causes=["lora.rank", "profile"])
 
@@ -196,7 +204,7 @@ def _rules_by_kind(usage: Usage, name: str, model: ModelSettings) -> Iterator[Un
         elif model.engine_name != "vllm":
             yield from _transformers_engine_rules(name, model)
 
-    loads_models = usage.trains or usage.command in ("eval", "try")
+    loads_models = usage.is_run_or_check or usage.command in ("eval", "try")
     if loads_models:
         yield from model_file_rules(usage, name, model)
 

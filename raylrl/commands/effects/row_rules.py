@@ -5,8 +5,8 @@ one of them, the command stops with the message `refusal`. If the rule has no re
 in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
 0, or if the key comes from a config file and a cause from the command line.
 
-`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
-KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
+set KEY, or a setting under it, for this command.
 
 The rows are read only as far as the first row that has the speaker or the column. A *speaker* is the name that a file
 gives a message's author, such as "doctor", and `data.roles` maps speakers to chat roles.
@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from raylrl.commands.effects.usage import Usage
-from raylrl.config.data import EVAL, TRAIN
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
 from raylrl.data.checks import apply_check, check_well_formed
 from raylrl.data.readers import read_records
 from raylrl.data.turns import join_turn_rows, map_speakers_to_roles
@@ -32,20 +32,20 @@ def row_rules(usage: Usage) -> Iterator[Unread]:
     if usage.command == "score":  # That command's rows come with its replies, and not from `data`.
         return
     speakers = list(usage.job.settings.data.roles)
-    if not speakers or not usage.gave("data.roles"):
+    if not speakers or not usage.user_gave("data.roles"):
         return
     if _no_row_matches(usage.job, lambda row: _has_a_speaker(row, speakers)):
         refusal = "no row has a turn by such a speaker. Write data.roles.SPEAKER=ROLE, with the speaker as in the file."
-        yield Unread(["data.roles"], refusal, causes=[TRAIN, EVAL])
+        yield Unread(["data.roles"], refusal, causes=[DATA_TRAIN_KEY, DATA_EVAL_KEY])
 
 
-def holds_for_the_rows(rule: Unread, usage: Usage) -> bool:
+def rule_applies_to_rows(rule: Unread, usage: Usage) -> bool:
     """Returns whether a task's rule applies. A rule with `unless_column` applies only if no row has that column."""
     column = rule.unless_column
     if column is None:
         return True
     # `raylrl score` takes no rows from `data`. And reading the rows is pointless if the user gave none of the keys.
-    if usage.command == "score" or not usage.gave(*rule.keys):
+    if usage.command == "score" or not usage.user_gave(*rule.keys):
         return False
     return _no_row_matches(usage.job, lambda row: bool(row.get(column)))
 
@@ -63,7 +63,7 @@ def _no_row_matches(job: Job, matches: Callable[[Row], bool]) -> bool:
 
     A fault in the rows is left for the command to report, when it reads them itself.
     """
-    sources = job.settings.data.sources(TRAIN, EVAL)
+    sources = job.settings.data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY)
     if not sources:
         return False
     for key, source in sources.items():

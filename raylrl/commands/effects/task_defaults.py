@@ -12,13 +12,13 @@ import difflib
 from pathlib import Path
 from typing import get_args
 
-from raylrl.config.overrides import read_yaml
-from raylrl.config.resolve import GPUS_NEEDED
+from raylrl.config.overrides import read_settings_yaml
+from raylrl.config.resolve import GPUS_NEEDED_BY_PROFILE
 from raylrl.config.settings import Algo
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.tasks.job import Job
 
-PROFILES = tuple(GPUS_NEEDED)
+PROFILES = tuple(GPUS_NEEDED_BY_PROFILE)
 SECTIONS = ("extends", "all", *PROFILES)
 COMMANDS_WITH_A_TASK = ("run", "try", "check", "rows", "prepare", "score", "eval")
 CASES = [f"algo={algo}" for algo in get_args(Algo)] + [f"command={command}" for command in COMMANDS_WITH_A_TASK]
@@ -45,7 +45,7 @@ def check_task_defaults(job: Job) -> None:
 
 def _check_sections(file: Path) -> None:
     """Raises for an unknown section of a profile file, unless it may be there only to hold YAML anchors (`&name`)."""
-    sections = read_yaml(file)
+    sections = read_settings_yaml(file)
     has_anchors = " &" in file.read_text("utf-8-sig")
     for name in sections:
         if name in SECTIONS:

@@ -5,8 +5,8 @@ one of them, the command stops with the message `refusal`. If the rule has no re
 in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
 0, or if the key comes from a config file and a cause from the command line.
 
-`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
-KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
+set KEY, or a setting under it, for this command.
 
 Each *source* of rows, such as data.train.math, has a job of its own, which `run_job.for_source(KEY)` returns. It may
 have another task than the run's. One of the run's settings counts as read if the task of any source reads it. The
@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from raylrl.commands.effects.row_rules import holds_for_the_rows
-from raylrl.commands.effects.usage import Usage, is_built_in_task, is_under
-from raylrl.config.data import EVAL, TRAIN
+from raylrl.commands.effects.row_rules import rule_applies_to_rows
+from raylrl.commands.effects.usage import Usage, is_built_in_task, is_key_under
+from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
 from raylrl.config.settings import Settings
 from raylrl.conversation.turns import ATTACHMENT_KEYS
 from raylrl.data.columns import COMMON_COLUMNS, SHAREGPT_COLUMN
@@ -60,11 +60,11 @@ UNDECLARED_COLUMNS = (
 def task_rules(usage: Usage) -> Iterator[Unread]:
     """Yields the rules for each named source's own settings, and then for the run's settings that no task reads."""
     run_job = usage.job
-    source_keys = list(run_job.settings.data.sources(TRAIN, EVAL)) or [TRAIN]
+    source_keys = list(run_job.settings.data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY)) or [DATA_TRAIN_KEY]
     rules_by_source = {}
     for source_key in source_keys:
         rules_by_source[source_key] = list(_rules_of(run_job.for_source(source_key), usage))
-        is_named_source = source_key not in (TRAIN, EVAL)
+        is_named_source = source_key not in (DATA_TRAIN_KEY, DATA_EVAL_KEY)
         if is_named_source:
             yield from _for_keys_of_source(source_key, rules_by_source[source_key], run_job)
 
@@ -83,7 +83,7 @@ def _any_source_reads(key: str, rules_by_source: dict[str, list[Unread]], run_jo
         has_another_task = run_job.for_source(source_key).spec.code != run_job.spec.code
         if has_another_task and belongs_to_the_runs_task:
             continue
-        if not any(is_under(key, rule.keys) for rule in rules):
+        if not any(is_key_under(key, rule.keys) for rule in rules):
             return True
     return False
 
@@ -91,8 +91,8 @@ def _any_source_reads(key: str, rules_by_source: dict[str, list[Unread]], run_jo
 def _for_keys_of_source(source_key: str, rules: list[Unread], run_job: Job) -> Iterator[Unread]:
     """Yields `rules` for a named source's own keys: a rule for `rubric` becomes one for `data.train.NAME.rubric`."""
     # data.eval.NAME inherits the settings of data.train.NAME and may read them, so no rule is yielded for those.
-    evaluation_key = source_key.replace(TRAIN, EVAL, 1)
-    if source_key.startswith(TRAIN) and evaluation_key in run_job.settings.data.sources(EVAL):
+    evaluation_key = source_key.replace(DATA_TRAIN_KEY, DATA_EVAL_KEY, 1)
+    if source_key.startswith(DATA_TRAIN_KEY) and evaluation_key in run_job.settings.data.sources(DATA_EVAL_KEY):
         return
     for rule in rules:
         # A source's own `data.columns` is written data.train.NAME.columns, without the "data.".
@@ -106,7 +106,7 @@ def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
     # only if the user wrote that method.
     if is_built_in_task(job) or is_defined_by_user(job.task, "unread_settings"):
         for rule in job.task.unread_settings(usage.command):
-            if holds_for_the_rows(rule, usage):
+            if rule_applies_to_rows(rule, usage):
                 yield rule
     if not is_built_in_task(job):
         return

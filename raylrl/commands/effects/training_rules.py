@@ -5,8 +5,8 @@ one of them, the command stops with the message `refusal`. If the rule has no re
 in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
 0, or if the key comes from a config file and a cause from the command line.
 
-`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
-KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
+set KEY, or a setting under it, for this command.
 
 Before RL, a run may have two further stages: a supervised *warm-up*, and the training of a task's own reward model. SFT
 and DPO are the *offline* algorithms, which sample nothing. A *frozen* model is one that is called and not trained. A
@@ -62,7 +62,7 @@ def _stage_rules(usage: Usage) -> Iterator[Unread]:
 
     if not job.task.reward_model:
         yield Unread(["reward_model"])
-    if settings.start_from and not usage.given.resumes and usage.gave("warmup", "reward_model"):
+    if settings.start_from and not usage.given.is_resume and usage.user_gave("warmup", "reward_model"):
         yield from _start_from_rules(settings.start_from)
 
 
@@ -75,7 +75,7 @@ def _rule_without_warmup(usage: Usage) -> Unread:
     if settings.is_offline:
         advice = f"algo={settings.algo} takes batch.prompts and the model's own, such as models.{policies[0]}.lr."
         return Unread(keys, f"this run has no warm-up. In its place, {advice}")
-    if usage.gave("warmup.steps", "warmup.epochs"):  # The user has turned the warm-up off.
+    if usage.user_gave("warmup.steps", "warmup.epochs"):  # The user has turned the warm-up off.
         return Unread(keys)
     advice = f"Set warmup.steps, or for a rising learning rate models.{policies[0]}.lr_ramp_steps."
     return Unread(keys, f"this run has no supervised warm-up. {advice}")
@@ -136,7 +136,7 @@ def _loss_rules(usage: Usage) -> Iterator[Unread]:
         refusal = "loss.custom takes its place. Leave one of them out."
         yield Unread(["loss.objective"], refusal, causes=["loss.custom"])
         options = ["clip_high", "dual_clip"]
-        if usage.gave("loss.clip"):
+        if usage.user_gave("loss.clip"):
             # While loss.clip_high is unset, loss.clip is passed as the function's `clip_high` argument, and so is read.
             is_passed_as_clip_high = not loss.clip_high and "clip_high" in _signature(usage.job, loss.custom).named
             if not is_passed_as_clip_high:
@@ -157,7 +157,7 @@ def _custom_function_rules(usage: Usage, section: str, reference: str, options: 
     """Yields a rule for each of a section's `options` that the user's function `reference` has no parameter for."""
     for option in options:
         key = f"{section}.{option}"
-        if not usage.gave(key):
+        if not usage.user_gave(key):
             continue
         signature = _signature(usage.job, reference)
         if not signature.takes_any and option not in signature.named:
@@ -176,7 +176,7 @@ def _kl_rules(usage: Usage) -> Iterator[Unread]:
         refusal = "kl.coef is 0, so the run has no KL term. Set kl.coef above 0."
         causes = ["kl.coef", "algo"]
         yield Unread(["kl.target", "kl.horizon"], refusal, causes)
-        turned_kl_off = usage.gave("kl.coef")
+        turned_kl_off = usage.user_gave("kl.coef")
         yield Unread(["kl.estimator", "kl.in_reward"], None if turned_kl_off else refusal, causes)
     elif not kl.target:
         yield Unread(["kl.horizon"], "the coefficient is fixed. For it to adapt, set kl.target.", causes=["kl.target"])

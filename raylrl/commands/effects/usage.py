@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from raylrl.config.given import Given
-from raylrl.config.overrides import leaf_paths, merge, split_words
+from raylrl.config.given import GivenSettings
+from raylrl.config.overrides import deep_merge, leaf_paths, split_key_value_words
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import BUILT_IN
 
 # A rule's `causes` are the settings that make its keys unread. This stands among them if the cause is the choice of
 # command. The user typed the command, so it always counts as given on the command line.
-COMMAND = "command"
+COMMAND_AS_CAUSE = "command"
 STANDARD_INPUT = "/dev/stdin"
 
 
@@ -25,15 +25,15 @@ class Usage:
     command: str
 
     @cached_property
-    def given(self) -> Given:
+    def given(self) -> GivenSettings:
         """What the user gave this command, in its file and in its words.
 
         `raylrl.train` and `raylrl.evaluate` pass their keywords as a file on standard input, and those count as words.
         """
         given = self.job.settings_by_origin
-        if split_words(self.job.command_line_words).get("config") != STANDARD_INPUT:
+        if split_key_value_words(self.job.command_line_words).get("config") != STANDARD_INPUT:
             return given
-        return replace(given, from_file={}, from_words=merge(given.from_file, given.from_words))
+        return replace(given, from_file={}, from_words=deep_merge(given.from_file, given.from_words))
 
     @cached_property
     def given_paths(self) -> dict[str, tuple[str, ...]]:
@@ -41,11 +41,11 @@ class Usage:
 
         Splitting the key at its dots would not give the path, because a name such as a hub id may contain a dot.
         """
-        tree = merge(self.given.from_file, self.given.from_words)
+        tree = deep_merge(self.given.from_file, self.given.from_words)
         return {".".join(path): path for path in leaf_paths(tree)}
 
     @property
-    def trains(self) -> bool:
+    def is_run_or_check(self) -> bool:
         """Whether the rules for training apply. They do under `check` too, which finds what a run would refuse."""
         return self.command in ("run", "check")
 
@@ -54,15 +54,15 @@ class Usage:
         """Whether all rows use built-in tasks. A user's own task might read any setting and call any model."""
         return all(is_built_in_task(source_job) for source_job in self.job.source_jobs)
 
-    def gave(self, *keys: str) -> bool:
+    def user_gave(self, *keys: str) -> bool:
         """Returns whether the user's file or words give any of `keys`, or a setting under one of them."""
-        return any(is_under(given_key, keys) for given_key in self.given_paths)
+        return any(is_key_under(given_key, keys) for given_key in self.given_paths)
 
-    def gave_as_word(self, *keys: str) -> bool:
+    def user_gave_as_word(self, *keys: str) -> bool:
         """Returns whether the user's words give any of `keys`, or a setting under one of them."""
-        if COMMAND in keys:
+        if COMMAND_AS_CAUSE in keys:
             return True
-        return any(is_under(".".join(path), keys) for path in leaf_paths(self.given.from_words))
+        return any(is_key_under(".".join(path), keys) for path in leaf_paths(self.given.from_words))
 
 
 def is_built_in_task(job: Job) -> bool:
@@ -72,6 +72,6 @@ def is_built_in_task(job: Job) -> bool:
     return is_installed_module and task_code.name in BUILT_IN
 
 
-def is_under(key: str, sections: Sequence[str]) -> bool:
+def is_key_under(key: str, sections: Sequence[str]) -> bool:
     """Returns whether `key` is one of `sections` or lies within one, as "kl.coef" lies within "kl"."""
     return any(key == section or key.startswith(f"{section}.") for section in sections)

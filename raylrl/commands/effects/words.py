@@ -18,7 +18,7 @@ class Word(NamedTuple):
     value: str
 
 
-def replaced_words(words: Sequence[str]) -> list[str]:
+def describe_replaced_words(words: Sequence[str]) -> list[str]:
     """Returns a phrase, such as "the earlier reward", for each reward, tool or source that a later word replaces.
 
     Raises if the two words stand side by side, as then they were meant as a list. Also raises for two config files.

@@ -21,9 +21,9 @@ from typing import Any
 from raylrl.cluster.nodes import Node
 from raylrl.cluster.resources import learner_resources, run_resources
 from raylrl.commands.selftest.results import Check, Outcome, Results
-from raylrl.commands.selftest.testbed import SHARED_GPU, Testbed, why_no_vllm
+from raylrl.commands.selftest.testbed import SHARED_GPU_FRACTION, Testbed, why_no_vllm
 from raylrl.commands.selftest.tiny import EOS, random_groups
-from raylrl.commands.smoke import parity
+from raylrl.commands.smoke import check_logprob_gap
 from raylrl.config.models import Sampling
 from raylrl.errors import RunError
 from raylrl.learner.group import LearnerGroup
@@ -47,11 +47,11 @@ ZERO_3_WORD = "models.policy.learner.zero=3"
 
 async def check_learner(testbed: Testbed, results: Results) -> None:
     """Starts a learner, and runs the checks of in_learner.py in its workers."""
-    job = testbed.job("transformers", testbed.gpus_if_unshared, *_learner_words(testbed))
+    job = testbed.build_job("transformers", testbed.gpus_if_unshared, *_learner_words(testbed))
 
     @asynccontextmanager
     async def started_learner() -> AsyncIterator[LearnerGroup]:
-        await testbed.make_room([learner_resources(job.settings, "policy")])
+        await testbed.wait_for_room_and_copy_model([learner_resources(job.settings, "policy")])
         stop_ids = [EOS]
         async with LearnerGroup("policy", job.settings, stop_ids) as learner:
             await learner.start()
@@ -63,7 +63,9 @@ async def check_learner(testbed: Testbed, results: Results) -> None:
         async def check(learner: LearnerGroup) -> Outcome:
             function = _function_in_learner(function_name)
             # Every worker runs `function(its_learner, settings, *arguments)`. The first worker's result comes back.
-            status, detail = await learner.call("run_function", function, job.settings.shared(), *arguments)
+            status, detail = await learner.call(
+                "run_function", function, job.settings.without_task_settings(), *arguments
+            )
             if len(learner.nodes) > 1:
                 detail += ", across two nodes"
             return status, detail
@@ -80,14 +82,14 @@ async def check_learner(testbed: Testbed, results: Results) -> None:
         checks[f"ZeRO {stage}"] = in_workers("check_zero_stage", stage)
     checks["long sequences"] = in_workers("check_long_sequences")
     checks["save and resume"] = in_workers("check_save_and_resume", str(testbed.folder / "checkpoint"))
-    await results.add_all(started_learner(), checks)
+    await results.run_checks_on_roles(started_learner(), checks)
 
 
 def _learner_words(testbed: Testbed) -> list[str]:
     """Returns the settings of a learner with two workers if there is room, on two nodes if that can be arranged."""
     workers = 1 if testbed.gpus == 1 else 2
     words = [f"models.policy.learner.workers={workers}"]
-    nodes = testbed.two_nodes()
+    nodes = testbed.two_free_nodes()
     if nodes:
         # Ray Train puts both workers on one node, unless together they need more cores than either node has.
         fewer_cores, more_cores = sorted(node.resources.get("CPU", 0) for node in nodes)
@@ -119,19 +121,19 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
         checks[f"{engine}: killed engine"] = why_no_broadcast or _PolicyChecks.killed_engine
     if why_no_engine:
         checks = dict.fromkeys(checks, why_no_engine)
-    await results.add_all(_started_policy(testbed, job), checks)
+    await results.run_checks_on_roles(_started_policy(testbed, job), checks)
 
     workers = 2 if testbed.gpus > 1 else 1
     colocated_words = [ZERO_3_WORD, "colocate=true", f"models.policy.learner.workers={workers}"]
-    colocated_job = testbed.job(engine, testbed.gpus_if_unshared, *colocated_words)
+    colocated_job = testbed.build_job(engine, testbed.gpus_if_unshared, *colocated_words)
     checks = {f"{engine}: taking turns": why_no_engine or _PolicyChecks.taking_turns}
-    await results.add_all(_started_policy(testbed, colocated_job), checks)
+    await results.run_checks_on_roles(_started_policy(testbed, colocated_job), checks)
 
 
 def _job_with_separate_engine(engine: str, testbed: Testbed) -> Job:
     """Returns a job whose engine and learner run at the same time, on different nodes if there are two."""
     words = [ZERO_3_WORD]
-    nodes = testbed.two_nodes()
+    nodes = testbed.two_free_nodes()
     if nodes:
         learner_node, engine_node = nodes
         words.append(_placement_word("models.policy.learner", learner_node))
@@ -139,8 +141,8 @@ def _job_with_separate_engine(engine: str, testbed: Testbed) -> Job:
     else:
         workers = 2 if testbed.gpus > 2 else 1  # The engine needs a GPU beside the learner's.
         words.append(f"models.policy.learner.workers={workers}")
-    gpus_per_process = SHARED_GPU if testbed.gpus == 1 else testbed.gpus_if_unshared
-    return testbed.job(engine, gpus_per_process, *words)
+    gpus_per_process = SHARED_GPU_FRACTION if testbed.gpus == 1 else testbed.gpus_if_unshared
+    return testbed.build_job(engine, gpus_per_process, *words)
 
 
 @dataclass
@@ -153,7 +155,7 @@ class _PolicyChecks:
 
     async def sampling(self) -> str:
         """Checks that the engines' log-probs of the tokens that they sample match the learner's."""
-        logprob_gap = await parity(self.policy)
+        logprob_gap = await check_logprob_gap(self.policy)
         return f"its log-probs are within {logprob_gap:.1g} of the learner's"
 
     async def sync(self, *, only_by: type[Transport] | None = None) -> str:
@@ -209,7 +211,7 @@ async def _started_policy(testbed: Testbed, job: Job) -> AsyncIterator[_PolicyCh
     # A role's `pool` is the name of the model whose engines it is. The learner and the rollout workers have None.
     # The task's other models, such as its judge, are never called here, so they need no room.
     needed_roles = [role for role in run_resources(job) if role.pool in (None, "policy")]
-    await testbed.make_room(needed_roles)
+    await testbed.wait_for_room_and_copy_model(needed_roles)
     async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()
         await policy.reset_optimizer_and_reference()

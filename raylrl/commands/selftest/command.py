@@ -25,8 +25,8 @@ from raylrl.commands.selftest.results import Results
 from raylrl.commands.selftest.template_checks import TEMPLATE_CHECKS
 from raylrl.commands.selftest.testbed import Testbed, describe_node, on_every_node, version_of
 from raylrl.commands.selftest.whole_run import check_whole_run
-from raylrl.config.overrides import parse_words, split_words
-from raylrl.config.resolve import validated
+from raylrl.config.overrides import parse_setting_words, split_key_value_words
+from raylrl.config.resolve import validate_settings
 from raylrl.config.section import listed
 from raylrl.config.settings import Settings
 from raylrl.console import say
@@ -49,7 +49,7 @@ def main(words: Sequence[str]) -> None:
     """Runs the command with its "key=value" arguments. Raises RunError if any check fails."""
     options = dict(DEFAULT_OPTIONS)
     model_settings = {}
-    for key, value in split_words(words).items():
+    for key, value in split_key_value_words(words).items():
         if key.startswith(MODEL_PREFIX):
             model_settings[key] = value
         else:
@@ -110,7 +110,7 @@ def _check_model(model_settings: dict[str, str], groups: list[str], results: Res
     """Checks the model that `model_settings` describe. Those map each setting's dotted key to its unparsed value."""
     from raylrl.commands.selftest.miniature_checks import check_miniature
 
-    settings = validated(Settings, parse_words(model_settings, Settings))
+    settings = validate_settings(Settings, parse_setting_words(model_settings, Settings))
     model = settings.models["policy"]
     if not model.is_hosted:  # It has no path, or a server serves it.
         raise UsageError(f"Set {MODEL_PREFIX}path to a hub id or a folder.")

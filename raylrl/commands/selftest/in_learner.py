@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from raylrl.commands.selftest.results import Outcome, outcome
+from raylrl.commands.selftest.results import Outcome, pass_or_fail
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs, random_groups
-from raylrl.config.overrides import merge
+from raylrl.config.overrides import deep_merge
 from raylrl.config.settings import Settings
 from raylrl.learner.attention import fused_attention, kernel_fault, per_branch_attention
 from raylrl.learner.compiled_head import compile_head
@@ -139,7 +139,7 @@ def _check_gradient(
             error_text += " with offload"
         error_texts.append(error_text)
     workers = f"{dist.get_world_size()} workers over {dist.get_backend()}"
-    return outcome(has_passed, f"on {workers}, the gradient is off by {', '.join(error_texts)}")
+    return pass_or_fail(has_passed, f"on {workers}, the gradient is off by {', '.join(error_texts)}")
 
 
 def _plain_gradients(settings: Settings, examples: list[Example]) -> dict[str, Tensor]:
@@ -178,7 +178,7 @@ def check_save_and_resume(learner: Learner, settings: Settings, checkpoint_folde
     update = original_weights - weights_at_checkpoint
     error = _ratio_of_norms(difference, update, learner.model.device)
     max_error = MAX_RESUME_ERROR_ON_GPU if learner.model.device.type == "cuda" else 0
-    return outcome(error <= max_error, f"the next update is off an unbroken learner's by {error:.1g}")
+    return pass_or_fail(error <= max_error, f"the next update is off an unbroken learner's by {error:.1g}")
 
 
 def kill_in_next_broadcast(learner: Learner, engine: Any) -> None:
@@ -233,7 +233,7 @@ def _new_learner(learner: Learner, settings: Settings, dtype: str, learner_setti
         "learner": learner_settings | {"micro_batch_tokens": MICRO_BATCH_TOKENS},
     }
     changes = {"models": {"policy": policy_changes}, "kl": {"coef": 0.1}}
-    changed_settings = Settings.model_validate(merge(settings.model_dump(), changes))
+    changed_settings = Settings.model_validate(deep_merge(settings.model_dump(), changes))
     stop_ids = [EOS]
     new_learner = Learner("policy", changed_settings, stop_ids, learner.model.device)
     new_learner.reset_optimizer_and_reference()

@@ -29,7 +29,7 @@ from transformers import AutoConfig
 from raylrl.actors.transformers.decoding_path import DecodingPath, max_decoding_logprob_gap
 from raylrl.actors.transformers.engine import TransformersEngine
 from raylrl.actors.vllm_engine import VllmEngine
-from raylrl.commands.selftest.results import Outcome, Results, outcome
+from raylrl.commands.selftest.results import Outcome, Results, pass_or_fail
 from raylrl.commands.selftest.testbed import why_no_vllm
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.settings import Settings
@@ -108,7 +108,7 @@ def _check_learner(paths: FastPaths, folder: Path) -> Outcome:
         f"it {paths}. Its log-probs are off plain transformers' by {logprob_gap:.1g}, "
         f"and its gradient by {gradient_error:.1g}"
     )
-    return outcome(max(logprob_gap, gradient_error) <= MAX_ERROR, detail)
+    return pass_or_fail(max(logprob_gap, gradient_error) <= MAX_ERROR, detail)
 
 
 def _check_decoding(path: DecodingPath, folder: Path) -> Outcome:
@@ -116,7 +116,7 @@ def _check_decoding(path: DecodingPath, folder: Path) -> Outcome:
     logprob_gap = max_decoding_logprob_gap(path, load_model(folder, torch.float32, attn_implementation="eager"))
     # As text, `path` is a clause that says how the engine decodes.
     detail = f"it {path}. Its log-probs are off plain transformers' by {logprob_gap:.1g}"
-    return outcome(logprob_gap <= MAX_ERROR, detail)
+    return pass_or_fail(logprob_gap <= MAX_ERROR, detail)
 
 
 def _check_training_and_export(folder: Path, lora_rank: int, compiles: bool) -> Outcome:
@@ -283,7 +283,7 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
         f"in {layout.dtype} on {device.type}, {STEPS} steps moved log-probs by {mean_change:.2g}, "
         f"and its samples' stayed within {largest_gap:.1g} of the learner's"
     )
-    return learner, outcome(is_close, detail)
+    return learner, pass_or_fail(is_close, detail)
 
 
 def _start_learner(settings: Settings, stop_ids: list[int], device: torch.device) -> Any:

@@ -24,7 +24,7 @@ may leave the roles unfit for the next check.
 """
 
 
-def outcome(has_passed: bool, detail: str) -> Outcome:
+def pass_or_fail(has_passed: bool, detail: str) -> Outcome:
     status: CheckStatus = "passed" if has_passed else "failed"
     return status, detail
 
@@ -64,7 +64,9 @@ class Results:
         self.add(name, status, detail)
         return status == "passed"
 
-    async def add_all(self, roles: AbstractAsyncContextManager[Roles], checks: Mapping[str, Check[Roles]]) -> None:
+    async def run_checks_on_roles(
+        self, roles: AbstractAsyncContextManager[Roles], checks: Mapping[str, Check[Roles]]
+    ) -> None:
         """Starts `roles`, runs the checks on them in order, and adds a row for each check.
 
         A check that raises an error fails, and those after it are not run. If the roles do not start, the first check

@@ -4,7 +4,7 @@ Each check returns a status, and a sentence on what it found. A
 `Chat` holds a model's tokenizer and chat template.
 """
 
-from raylrl.commands.selftest.results import Outcome, outcome
+from raylrl.commands.selftest.results import Outcome, pass_or_fail
 from raylrl.conversation.types import Message, tool_call
 from raylrl.models.chat import Chat
 
@@ -64,7 +64,7 @@ def check_tool_calls(chat: Chat) -> Outcome:
     _prompt_ids, call_ids = chat.encode_demonstration([tools_message, *QUESTION, call_message])
     parsed = chat.read_calls(call_ids, [TOOL])
     detail = f"{chat.decode(call_ids, keep_special_tokens=True)!r} is read as {parsed.parse_error or parsed.calls}"
-    return outcome(parsed.calls == [(TOOL_NAME, TOOL_ARGUMENTS)], detail)
+    return pass_or_fail(parsed.calls == [(TOOL_NAME, TOOL_ARGUMENTS)], detail)
 
 
 TEMPLATE_CHECKS = {"end of turn": check_end_of_turn, "multi-turn": check_multi_turn, "tool calls": check_tool_calls}

@@ -29,7 +29,7 @@ from raylrl.tasks.loading import MAIN_TASK
 NODE_BOOT_TIMEOUT_S = 1800
 NODE_ANSWER_TIMEOUT_S = 120
 TIMEOUT_WORDS = ("timeouts.start_s=240", "timeouts.step_s=120", "timeouts.sync_s=90", "timeouts.episode_s=120")
-SHARED_GPU = 0.3  # This is each process's fraction, where up to three processes share one GPU.
+SHARED_GPU_FRACTION = 0.3  # This is each process's fraction, where up to three processes share one GPU.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Testbed:
         return "auto" if self.gpus else "float32"
 
     @property
-    def max_gap(self) -> float:
+    def max_logprob_gap(self) -> float:
         """The largest mean difference between an engine's log-probs and the learner's that rounding can explain."""
         return 0.05 if self.gpus else 1e-4
 
@@ -80,29 +80,29 @@ class Testbed:
             words += ["gpu_memory_utilization=0.1", "engine_kwargs={kv_cache_memory_bytes: 64000000, max_num_seqs: 32}"]
         return [f"models.{name}.{word}" for word in words]
 
-    def words(self, engine: str, gpus: float) -> list[str]:
+    def training_words(self, engine: str, gpus: float) -> list[str]:
         """Returns settings to train the tiny model on a built-in task. Each engine and learner worker gets `gpus`."""
         return [
             f"task={MAIN_TASK}",
             "profile=cpu",
-            f"sync.max_gap={self.max_gap}",
+            f"sync.max_gap={self.max_logprob_gap}",
             "sync.bucket_mb=0.03",  # Buckets are small, so that even the tiny model is sent in several.
             *TIMEOUT_WORDS,
             *self.model_words("policy", engine, gpus),
             f"models.policy.learner.gpus={gpus}",
         ]
 
-    def job(self, engine: str, gpus: float, *further_words: str) -> Job:
-        """Returns the job with the settings of `self.words`, which `further_words` may override."""
-        return load_job([*self.words(engine, gpus), *further_words], count_gpus=lambda: self.gpus)
+    def build_job(self, engine: str, gpus: float, *further_words: str) -> Job:
+        """Returns the job with the settings of `self.training_words`, which `further_words` may override."""
+        return load_job([*self.training_words(engine, gpus), *further_words], count_gpus=lambda: self.gpus)
 
-    def two_nodes(self) -> list[Node]:
+    def two_free_nodes(self) -> list[Node]:
         """Returns two live nodes that each have a free device, or an empty list if there are not two."""
         device = "GPU" if self.gpus else "CPU"
         nodes = [node for node in live_nodes(only_free=True) if node.resources.get(device, 0) >= 1]
         return nodes[:2] if len(nodes) >= 2 else []
 
-    async def make_room(self, resources: Sequence[Resources]) -> None:
+    async def wait_for_room_and_copy_model(self, resources: Sequence[Resources]) -> None:
         """Waits until the cluster has room for `resources`, which may take new nodes, and gives each node the model."""
         await wait_for_room(resources, NODE_BOOT_TIMEOUT_S)
         contents_by_name = {file.name: file.read_bytes() for file in self.model.iterdir()}

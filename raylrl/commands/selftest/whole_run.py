@@ -18,7 +18,7 @@ from raylrl.cluster.nodes import live_nodes
 from raylrl.cluster.resources import run_resources
 from raylrl.commands.arguments import load_job
 from raylrl.commands.selftest.results import Check, Results
-from raylrl.commands.selftest.testbed import SHARED_GPU, Testbed
+from raylrl.commands.selftest.testbed import SHARED_GPU_FRACTION, Testbed
 from raylrl.errors import RunError
 from raylrl.filesystem import Store, join_path
 
@@ -45,8 +45,8 @@ RUN_WORDS = (
 
 def words_for(testbed: Testbed, engine: str) -> list[str]:
     """Returns the run's settings. The learner and both engines share one GPU, as they do with profile=gpu."""
-    gpus = SHARED_GPU if testbed.gpus else 0
-    return [*testbed.words(engine, gpus), *testbed.model_words("judge", engine, gpus), *RUN_WORDS]
+    gpus = SHARED_GPU_FRACTION if testbed.gpus else 0
+    return [*testbed.training_words(engine, gpus), *testbed.model_words("judge", engine, gpus), *RUN_WORDS]
 
 
 async def check_whole_run(testbed: Testbed, results: Results) -> None:
@@ -56,7 +56,7 @@ async def check_whole_run(testbed: Testbed, results: Results) -> None:
 
     async def train_and_inspect(_shared_processes: None) -> str:
         job = load_job(words, count_gpus=lambda: testbed.gpus)
-        await testbed.make_room(run_resources(job))
+        await testbed.wait_for_room_and_copy_model(run_resources(job))
         output = join_path(shared_storage or str(testbed.folder), testbed.folder.name)
         run_folder = await _train([*words, f"output={output}"])
         return _inspect_run(run_folder, testbed)
@@ -66,7 +66,7 @@ async def check_whole_run(testbed: Testbed, results: Results) -> None:
     if not shared_storage and not _fits_on_only_node(testbed):
         check = "on several nodes, it needs a shared folder or a bucket in $RAYLRL_STORAGE"
     no_shared_processes = nullcontext()  # The run starts its own, so `train_and_inspect` is given None.
-    await results.add_all(no_shared_processes, {"whole run": check})
+    await results.run_checks_on_roles(no_shared_processes, {"whole run": check})
 
 
 def _fits_on_only_node(testbed: Testbed) -> bool:
@@ -109,7 +109,7 @@ def _inspect_run(run_folder: str, testbed: Testbed) -> str:
     gradient_norms = [step.get("policy/grad_norm") for step in steps]
     # With staleness=1, later steps may train on replies from older weights, so only the first step's gap counts.
     logprob_gap = steps[0].get("policy/logprob_gap")
-    is_gap_small = logprob_gap is not None and logprob_gap <= testbed.max_gap
+    is_gap_small = logprob_gap is not None and logprob_gap <= testbed.max_logprob_gap
 
     faults = []
     if len(steps) != STEPS:

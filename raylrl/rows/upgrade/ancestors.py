@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raylrl.config.data import OF_A_SOURCE, TRAIN, DataSettings
+from raylrl.config.data import DATA_TRAIN_KEY, PER_SOURCE_DATA_SETTINGS, DataSettings
 from raylrl.data.identity import IdentitySet
 from raylrl.data.split_rule import Split
 from raylrl.errors import UsageError
@@ -73,7 +73,7 @@ def _last_checkpoint(job: Job, folder: str) -> Checkpoint | None:
 
 def _training_digests(checkpoint: Checkpoint) -> dict[str, str]:
     """Returns the digest of each source that the checkpoint's run trained on, by the source's key."""
-    return {key: source_digest for key, source_digest in checkpoint.inputs.items() if key.startswith(TRAIN)}
+    return {key: source_digest for key, source_digest in checkpoint.inputs.items() if key.startswith(DATA_TRAIN_KEY)}
 
 
 def _had_other_valid_rows(checkpoint: Checkpoint, sources: Sequence[Source]) -> bool:
@@ -116,7 +116,7 @@ def _read_again(job: Job, folder: str, checkpoint: Checkpoint, key: str) -> Sour
     """
     with suppress(UsageError, ValueError, KeyError):
         data_settings: dict[str, Any] = dict(checkpoint.settings["data"])
-        source_settings = DataSettings.model_validate(data_settings).sources(TRAIN)[key]
+        source_settings = DataSettings.model_validate(data_settings).sources(DATA_TRAIN_KEY)[key]
         working_directory = SavedRun(folder).description.get("directory", ".")
         file = Path(working_directory, source_settings.path)
         if source_settings.task or not file.exists():  # A source may name a task of its own, which is code.
@@ -124,14 +124,14 @@ def _read_again(job: Job, folder: str, checkpoint: Checkpoint, key: str) -> Sour
         # The source becomes the only one of a new job, with any options for reading that it had of its own.
         own_settings = source_settings.model_extra or {}  # pydantic keeps undeclared fields here.
         for name, value in own_settings.items():
-            if name in OF_A_SOURCE:
+            if name in PER_SOURCE_DATA_SETTINGS:
                 data_settings[name] = value
         data_settings["train"] = str(file)
         data_settings["eval"] = None
         # A spec has a task's code and settings, and `build` makes the task from them.
         spec = replace(job.spec, settings=job.spec.settings | {"data": data_settings}, sources={})
         reading_job = Job(spec.build(), spec)
-        source = read_source(reading_job, TRAIN, length_check=None)
+        source = read_source(reading_job, DATA_TRAIN_KEY, length_check=None)
         if source.rows_digest == checkpoint.inputs[key] and not source.raw_row_count:
             return SourceWithJob(reading_job, source)
     return None

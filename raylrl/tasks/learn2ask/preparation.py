@@ -51,7 +51,7 @@ async def extract(remaining: Sequence[Message], prompt: str, settings: Extractio
     """
     escaped_transcript = quoted(remaining)
     messages = [{"role": "system", "content": prompt}, {"role": "user", "content": escaped_transcript}]
-    sampling_changes = settings.sampling.given()  # Only the fields that are set, which override the judge's own.
+    sampling_changes = settings.sampling.non_null_fields()
     for _ in range(settings.attempts):
         try:
             (reply,) = await ctx.model("judge").sample(messages, **sampling_changes)

@@ -241,7 +241,7 @@ class Learn2Ask(Task):
         """Returns all that the prepared rows depend on, which is part of the key under which they are cached."""
         if not self._has_judge:
             return None
-        judge_name = self.settings.target_of("judge")  # The judge may be an alias of another model.
+        judge_name = self.settings.resolve_alias("judge")
         judge_settings = self.settings.models[judge_name].model_dump(include=ANSWER_SETTINGS)
         return judge_settings, self.settings.extraction, self.prompts["extraction"]
 

@@ -79,7 +79,7 @@ class Cast:
 
         Returns None unless `max_field_characters` is set. A model behind a URL is taken to be large enough.
         """
-        player = self.settings.target_of(player_of(role, self.settings))  # This resolves any alias.
+        player = self.settings.resolve_alias(player_of(role, self.settings))
         max_characters = self.settings.max_field_characters
         if self.settings.models[player].url or not max_characters:
             return None

@@ -173,7 +173,7 @@ class Reflection(Task):
         players_settings = []
         roles_sampling = []
         for role in ROLES:
-            player = settings.target_of(player_of(role, settings))  # This resolves any alias.
+            player = settings.resolve_alias(player_of(role, settings))
             players_settings.append(settings.models[player].model_dump(include=ANSWER_SETTINGS))
             roles_sampling.append(settings.models[role].sampling)
         simulation_settings = (settings.seed, settings.max_rounds, settings.max_field_characters)

@@ -168,7 +168,7 @@ class Rlaif(Task):
     @property
     def _judge_is_the_policy(self) -> bool:
         """Whether the settings have `models.judge.alias=policy`."""
-        return self.settings.target_of("judge") == "policy"
+        return self.settings.resolve_alias("judge") == "policy"
 
     def frozen_models(self) -> list[str]:
         names = ["judge"] if self.settings.has_model("judge") else ["encoder"]
