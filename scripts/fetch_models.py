@@ -5,11 +5,11 @@ import sys
 from raylrl.commands.arguments import load_job
 from raylrl.errors import UsageError
 from raylrl.models.files import fetch_model_folder
-from raylrl.tasks.loading import BUILT_IN
+from raylrl.tasks.loading import BUILT_IN_TASKS
 
 
 def fetch_cpu_models() -> None:
-    for task_name in BUILT_IN:
+    for task_name in BUILT_IN_TASKS:
         job = load_job([f"task={task_name}", "profile=cpu"], count_gpus=lambda: 0)
         for model in job.settings.models.values():
             if model.is_hosted:  # A model behind a URL has no files to download.

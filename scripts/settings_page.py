@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from raylrl.config.listing import ListedSetting, list_settings
 from raylrl.config.settings import Settings
-from raylrl.tasks.loading import BUILT_IN, TaskCode
+from raylrl.tasks.loading import BUILT_IN_TASKS, TaskCode
 
 INTRODUCTION = """# Settings
 
@@ -105,7 +105,7 @@ def page() -> str:
     text += section("Models", model_settings, MODELS_INTRODUCTION)
 
     earlier_tasks: dict[str, list[ListedSetting]] = {}
-    for task_name in BUILT_IN:
+    for task_name in BUILT_IN_TASKS:
         settings = settings_added_by(task_name)
         text += task_section(task_name, settings, earlier_tasks)
         earlier_tasks[task_name] = settings

@@ -21,7 +21,7 @@ from raylrl.data.checks import check_well_formed
 from raylrl.data.columns import ReadOptions
 from raylrl.data.formats import read_file
 from raylrl.errors import UsageError
-from raylrl.tasks.votes import Vote
+from raylrl.tasks.votes import VoteFormat
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 values = st.recursive(
@@ -128,4 +128,4 @@ def test_any_answer_gives_a_verdict_in_range_or_its_fault(answer):
         rubric = Rubric("Judge.", {"good": (0, 3)}, form=form)
         scores = rubric.read(answer)
         assert 0 <= scores.get("good", 0) <= 3 and bool(scores) != bool(rubric.fault(answer))
-    assert Vote().read(answer) in ((None,) if Vote().fault(answer) else ("A", "B"))
+    assert VoteFormat().read(answer) in ((None,) if VoteFormat().fault(answer) else ("A", "B"))

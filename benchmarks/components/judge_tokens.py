@@ -36,7 +36,7 @@ from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.in_process import LocalPools
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.worker import RolloutWorker
-from raylrl.tasks.learn2ask.preparation import later_answers
+from raylrl.tasks.learn2ask.preparation import patient_messages
 
 BLOCK_TOKENS = 16  # vLLM's default on a GPU.
 # These two are as in the one labelled row that the paper's authors have published.
@@ -119,7 +119,7 @@ class ScriptedExtraction:
             role, _, text = line.partition(": ")
             consultation.append({"role": role, "content": text})
         facts = []
-        for answer in later_answers(consultation)[:FACTS_PER_ROW]:
+        for answer in patient_messages(consultation)[:FACTS_PER_ROW]:
             first_words = answer.split()[:WORDS_PER_FACT]
             facts.append(f"symptom: {' '.join(first_words)}")
         return [Reply("judge", json.dumps(facts), finish_reason="stop")]

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from benchmarks import ROOT
 from raylrl.commands.selftest.tiny import save, tiny_model
-from raylrl.tasks.loading import BUILT_IN, TaskCode
+from raylrl.tasks.loading import BUILT_IN_TASKS, TaskCode
 from tests.support.runs import lines_of, tiny
 
 STEPS = 2
@@ -87,7 +87,7 @@ def main(output, way="wheel", *tasks):
         folder = Path(folder_name)
         raylrl = install(way, folder)
         save(tiny_model(), folder / "model")
-        for task in tasks or BUILT_IN:
+        for task in tasks or BUILT_IN_TASKS:
             run_folder = Path(output, way, task).resolve()
             started_at = time.monotonic()
             settings = [f"task={task}", *settings_for(task, folder), f"output={run_folder}"]

@@ -22,7 +22,7 @@ from unittest.mock import patch
 
 from benchmarks import ROOT
 from raylrl.console import print_results, stdout_reserved_for_results
-from raylrl.tasks.loading import BUILT_IN
+from raylrl.tasks.loading import BUILT_IN_TASKS
 from tests.support.processes import local_cluster
 
 # Ray reads some of its environment variables as it is imported. So whatever imports Ray is imported only inside the
@@ -30,7 +30,7 @@ from tests.support.processes import local_cluster
 
 RELEASE_S = 60
 IN_TURNS = "learn2ask-in-turns"
-DEFAULT_CASES = [*BUILT_IN, IN_TURNS, str(ROOT / "cluster/7b-16gpu.yaml"), str(ROOT / "cluster/32b-64gpu.yaml")]
+DEFAULT_CASES = [*BUILT_IN_TASKS, IN_TURNS, str(ROOT / "cluster/7b-16gpu.yaml"), str(ROOT / "cluster/32b-64gpu.yaml")]
 
 
 def reserved_gpu_count():

@@ -19,7 +19,7 @@ from raylrl.config.settings import Settings
 from raylrl.config.trained_model import LearnerSettings
 from raylrl.errors import UsageError
 from raylrl.tasks.job import Job
-from raylrl.tasks.roles import SANDBOX, Role, Roles
+from raylrl.tasks.roles import SANDBOX_ROLE_NAME, Role, Roles
 
 # Roles without a GPU can share the same cores. Each reserves only a nominal share, so that all fit a two-core node.
 CPUS_PER_ROLE = 0.1
@@ -120,7 +120,7 @@ def job_resources(job: Job, roles: Roles, *, with_on_demand: bool = False) -> li
 
 def pool_resources(settings: Settings, name: str) -> Resources:
     """Returns what the pool of the model `name`, or of the sandbox, needs at its smallest size."""
-    if name == SANDBOX:
+    if name == SANDBOX_ROLE_NAME:
         sandbox = settings.sandbox
         bundle = _bundle(sandbox, gpus=0)
         return Resources(
@@ -231,7 +231,7 @@ def colocated_replicas(job: Job, roles: Roles, pool: str) -> int:
 
 def pool_label(pool: str) -> str:
     """Returns a pool's name in metrics. That is the model's name, or "sandbox" for the sandbox's reserved name."""
-    return "sandbox" if pool == SANDBOX else pool
+    return "sandbox" if pool == SANDBOX_ROLE_NAME else pool
 
 
 def total_gpus(all_resources: Iterable[Resources]) -> float:

@@ -33,7 +33,7 @@ from raylrl.errors import UsageError
 from raylrl.store.stored_command import StoredCommand
 from raylrl.store.trust import find_hazards
 from raylrl.tasks.job import Job
-from raylrl.tasks.loading import BUILT_IN
+from raylrl.tasks.loading import BUILT_IN_TASKS
 
 Options = TypeVar("Options", bound=Section)
 
@@ -57,7 +57,7 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
         # A built-in task's defaults for CPUs may change from release to release. A run that continues with the same
         # task, profile and algorithm keeps the defaults that it began with.
         is_same_recipe = all(stored_settings.get(key) == getattr(settings, key) for key in ("task", "profile", "algo"))
-        keeps_defaults = is_same_recipe and profile == "cpu" and task_arguments.code.name in BUILT_IN
+        keeps_defaults = is_same_recipe and profile == "cpu" and task_arguments.code.name in BUILT_IN_TASKS
         task_arguments = replace(task_arguments, keeps_defaults=keeps_defaults)
         settings = _with_what_the_run_keeps(settings, task_arguments, earlier, command)
     settings = _with_clips_in_order(settings, asked, stored_settings)

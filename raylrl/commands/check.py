@@ -32,7 +32,7 @@ from raylrl.rows.sources import Source, read_sources
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
-from raylrl.tasks.roles import SANDBOX
+from raylrl.tasks.roles import SANDBOX_ROLE_NAME
 from raylrl.training.judge_trial import try_frozen_model
 from raylrl.training.policy import Policy
 from raylrl.training.preflight import check_custom_functions, check_models_can_train, check_rows_have_task_columns
@@ -268,8 +268,8 @@ class Checks:
         if not self.job.roles.uses_sandbox:
             return
         with self.findings.about("sandbox"):
-            if all_roles_are_up or self._starts_at_no_cost(SANDBOX):
-                await rollouts.start(SANDBOX)  # A sandbox runs a trial program as it starts.
+            if all_roles_are_up or self._starts_at_no_cost(SANDBOX_ROLE_NAME):
+                await rollouts.start(SANDBOX_ROLE_NAME)  # A sandbox runs a trial program as it starts.
                 manner = " unconfined" if self.job.settings.sandbox.unconfined else ""
                 self.findings.passed(f"it ran a trial program{manner}")
             else:

@@ -181,7 +181,7 @@ def _help(words: list[str]) -> str:
 
 
 def _usage() -> str:
-    from raylrl.tasks.loading import BUILT_IN, task_names
+    from raylrl.tasks.loading import BUILT_IN_TASKS, task_names
 
     lines = ["Usage:"]
     for name, command in COMMANDS.items():
@@ -190,7 +190,7 @@ def _usage() -> str:
 
     lines += ["", "Tasks:"]
     for name in task_names():
-        purpose = BUILT_IN[name].purpose if name in BUILT_IN else "a task from another installed package"
+        purpose = BUILT_IN_TASKS[name].purpose if name in BUILT_IN_TASKS else "a task from another installed package"
         lines.append(f"  {name.ljust(TASK_COLUMN_WIDTH)}{purpose}")
     lines.append(f"  {'./file.py'.ljust(TASK_COLUMN_WIDTH)}a task of your own")
 

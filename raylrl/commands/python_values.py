@@ -21,7 +21,7 @@ from raylrl.data.arrow import with_unpadded_calls
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import write_atomically
 from raylrl.models.files import cache_folder, private_cache_folder
-from raylrl.tasks.user_code import PICKLED
+from raylrl.tasks.user_code import PICKLE_SUFFIX
 
 # The keys whose value may be rows: data.train, data.train.NAME and data.train.NAME.path, and the same for data.eval.
 KEY_OF_ROWS = re.compile(r"data\.(train|eval)(\.[^.]+(\.path)?)?")
@@ -145,7 +145,7 @@ def _write_pickle(value: Any, key: str) -> str:
     for module in user_modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        file = _write_to_cache(f"objects{PICKLED}", cloudpickle.dumps({name: value}))
+        file = _write_to_cache(f"objects{PICKLE_SUFFIX}", cloudpickle.dumps({name: value}))
     except Exception as error:  # Each object that cannot be pickled says so in its own way.
         raise UsageError(f"{key} cannot be sent to other processes: {first_line(error)}.") from None
     finally:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.tasks.user_code import Keywords, UserFunction, users_traceback
+from raylrl.tasks.user_code import Keywords, UserFunction, format_user_traceback
 
 TOKEN_ARRAYS = "token_arrays"
 """The parameter by which a loss asks for a dictionary of all named per-token arrays, such as an engine's own."""
@@ -47,7 +47,7 @@ class _CustomFunction:
         except torch.OutOfMemoryError:  # This is not the function's mistake.
             raise
         except Exception as error:
-            raise UsageError(f"{self._label} failed:\n{users_traceback(error)}") from None
+            raise UsageError(f"{self._label} failed:\n{format_user_traceback(error)}") from None
 
     def _check_shape(self, result: Any, like: Tensor, unit: str) -> None:
         """Raises UsageError unless `result` is a tensor with the shape of `like`, which has a value for each `unit`."""

@@ -30,7 +30,7 @@ from raylrl.rollout.sandbox_client import SandboxClient
 from raylrl.rollout.scorer_client import ScorerClient
 from raylrl.rollout.tool_loop import ToolLoopLimits, run_tool_loop, sample_next_turn, trajectory_token_limit
 from raylrl.tasks.job import Job
-from raylrl.tasks.threads import Threads, Unfinished
+from raylrl.tasks.threads import CallUnfinished, Threads
 from raylrl.tasks.tools import Toolbox
 
 
@@ -111,7 +111,7 @@ class EpisodeContext(JudgingContext):
         """
         try:
             return await self.threads.call(function, *arguments, timeout_s=timeout_s, keeps_thread=keeps_thread)
-        except Unfinished as error:  # The function ran out of time, or exited.
+        except CallUnfinished as error:  # The function ran out of time, or exited.
             if timeout_s is None:  # With no deadline, the function must have exited, which is the task's own bug.
                 raise
             raise CallExpired(str(error)) from None  # This is a kind of SandboxFailure.
@@ -246,7 +246,7 @@ class ModelClient(Sampler):
             raise ValueError("max_turns and max_total_tokens must be at least 1")
         toolbox = Toolbox(tools, self.episode.threads)
         limits = ToolLoopLimits(turns=max_turns, tokens=max_total_tokens, tool_timeout_s=tool_timeout_s)
-        prompt_with_tools = toolbox.offered_in(messages)
+        prompt_with_tools = toolbox.with_tool_schemas(messages)
         first_turns = await self.sample(prompt_with_tools, n, max_total_tokens=max_total_tokens, **sampling)
         return await gather_or_cancel(run_tool_loop(turn, self, toolbox, limits) for turn in first_turns)
 

@@ -26,9 +26,9 @@ from raylrl.rollout.sampler import Sampler
 from raylrl.tasks.job import Job
 from raylrl.tasks.quoting import Material
 from raylrl.tasks.rubric import Rubric
-from raylrl.tasks.votes import QUESTION, Poll, Vote
+from raylrl.tasks.votes import DEFAULT_VOTE_QUESTION, PairVotes, VoteFormat
 
-VOTE_FORMAT = Vote()  # Writes the prompt that compares two replies, and reads "A" or "B" from an answer.
+VOTE_FORMAT = VoteFormat()  # Writes the prompt that compares two replies, and reads "A" or "B" from an answer.
 REFUSAL_FAULT = "the judge refused to answer"
 RETRY_INSTRUCTION = (
     "\n\nAn earlier answer could not be used. Be brief, and keep exactly to the form that was asked for."
@@ -114,7 +114,7 @@ class JudgingContext(EpisodeState, ABC):
         criterion: str,
         *,
         votes: int = 3,
-        question: str = QUESTION,
+        question: str = DEFAULT_VOTE_QUESTION,
         model: str = "judge",
     ) -> list[float]:
         """Has a judge compare replies to one prompt. Returns each reply's mean lead over the others, from -0.5 to 0.5.
@@ -203,13 +203,13 @@ class JudgingContext(EpisodeState, ABC):
         vote_counts.update(vote or "abstained" for vote in all_votes)
         if not any(all_votes):
             return ModelFailure(faults[0], kind="unreadable")
-        poll = Poll(in_order, swapped)
-        margin_in_order, margin_swapped = poll.margins  # Each is the first reply's votes less the second reply's.
+        poll = PairVotes(in_order, swapped)
+        margin_in_order, margin_swapped = poll.first_reply_margins
         if margin_in_order != 0 and margin_swapped != 0:
             have_same_winner = margin_in_order * margin_swapped > 0
             vote_counts["orders agreed" if have_same_winner else "orders differed"] += 1
         first.info.setdefault("votes", []).append({"against": second.id, "as_A": in_order, "as_B": swapped})
-        return poll.score  # This is the first reply's lead.
+        return poll.first_reply_lead
 
     async def _collect_votes(
         self, pair: tuple[Reply, Reply], text_a: str, text_b: str, comparison: Comparison, faults: list[str]

@@ -21,8 +21,8 @@ import cloudpickle
 from pebble import ProcessExpired, ProcessPool
 
 from raylrl.errors import CallExpired, UsageError
-from raylrl.tasks.user_code import FRAMES_ELSEWHERE, UserModule, frames_of
-from raylrl.tasks.user_folders import Layout, adopt, layout
+from raylrl.tasks.user_code import REMOTE_FRAMES_ATTRIBUTE, UserModule, traceback_frames
+from raylrl.tasks.user_folders import UserFolderStates, restore_user_folders, user_folder_states
 
 DEFAULT_PROCESSES = min(os.cpu_count() or 1, 8)
 PR_SET_PDEATHSIG = 1  # The option of prctl that has the kernel signal a process when its parent dies.
@@ -96,7 +96,7 @@ def _pool_for(
         threading.Thread(target=_shut_down, args=[outdated.pool], daemon=True).start()
     if key not in _started_pools:
         context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
-        user_folders = layout()  # This says under which module names this process knows the user's files.
+        user_folders = user_folder_states()
         setup_arguments = [preloaded, importable_files, user_folders]
         pool = ProcessPool(processes, initializer=_set_up_helper, initargs=setup_arguments, context=context)
         _started_pools[key] = _StartedPool(pool, all_modules)
@@ -113,7 +113,7 @@ def _shut_down(pool: ProcessPool) -> None:
 
 
 def _set_up_helper(
-    preloaded: tuple[UserModule, ...], importable_modules: tuple[UserModule, ...], user_folders: Layout
+    preloaded: tuple[UserModule, ...], importable_modules: tuple[UserModule, ...], user_folders: UserFolderStates
 ) -> None:
     """Prepares a new helper process to run the user's functions."""
     if sys.platform == "linux":
@@ -121,7 +121,7 @@ def _set_up_helper(
         libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # The helper then cannot outlive the process that started it.
         # If the user's function starts processes, they must be forks. A spawned one could not import a user's file.
         multiprocessing.set_start_method("fork", force=True)
-    adopt(user_folders)  # The user's files then have the same module names here as in the calling process.
+    restore_user_folders(user_folders)
     for module in importable_modules:
         module.make_importable()
     for module in preloaded:
@@ -164,5 +164,5 @@ def _picklable_copy(error: Exception) -> Exception:
     except Exception:  # Many libraries' errors cannot be rebuilt from their arguments.
         copy = RuntimeError(f"{type(error).__name__}: {error}")
     # Pickling loses the traceback, so its frames travel in an attribute, from which the calling process prints them.
-    setattr(copy, FRAMES_ELSEWHERE, frames_of(error))
+    setattr(copy, REMOTE_FRAMES_ATTRIBUTE, traceback_frames(error))
     return copy

@@ -3,7 +3,7 @@
 Tools normally run in threads (`raylrl.tasks.threads`). But some need a main thread, such as a tool that sets an
 alarm. Such a call is "moved" to a helper process, where it works on copies of the global and closure variables that
 it uses. A change to a copy would be lost. So the copies are compared before and after the call, and a change raises
-`CannotMove`.
+`CannotRunInOtherProcess`.
 
 A `UserModule` is one of the user's Python files, or an installed module that a setting names. A `UserFunction` is the
 name of a function in such a module. Both can be sent to another process, where `load()` gives the real object.
@@ -20,7 +20,7 @@ import cloudpickle
 from raylrl.errors import CallExpired, first_line
 from raylrl.rollout.killable import awaited_if_async, call_in_process
 from raylrl.rollout.module_state import PickledVariables, ReachableVariables, pickle_value
-from raylrl.tasks.threads import CannotMove, Unfinished, without_arguments
+from raylrl.tasks.threads import CallUnfinished, CannotRunInOtherProcess, unwrap_partial
 from raylrl.tasks.user_code import UserFunction, UserModule
 
 
@@ -34,9 +34,9 @@ class MainThreadRunner:
     """How many helper processes there may be. None takes the default."""
 
     async def call(self, function: Callable[..., Any], arguments: Sequence[Any], timeout_s: float | None) -> Any:
-        """Returns `function(*arguments)` from a helper process. Raises `Unfinished` if it overruns or exits."""
+        """Returns `function(*arguments)` from a helper process. Raises `CallUnfinished` if it overruns or exits."""
         bound_call = functools.partial(function, *arguments)  # If `function` is a partial too, this flattens it.
-        plain_function = without_arguments(bound_call)  # This is the function that the partial wraps.
+        plain_function = unwrap_partial(bound_call)
         name = getattr(plain_function, "__name__", type(plain_function).__name__)
         defining_module = self._module_that_defines(plain_function, name)
 
@@ -51,7 +51,7 @@ class MainThreadRunner:
                 variables = ReachableVariables(plain_function).pickle_data_values()
                 moved_call = _CallByName(UserFunction(defining_module, name), pickled_arguments, variables)
         except Exception as error:  # The type of a pickling error depends on the object that fails.
-            raise CannotMove(f"it holds what cannot be copied there ({first_line(error)})") from None
+            raise CannotRunInOtherProcess(f"it holds what cannot be copied there ({first_line(error)})") from None
 
         modules_to_preload = () if defining_module is None else (defining_module,)
         try:
@@ -62,8 +62,8 @@ class MainThreadRunner:
                 preloaded_modules=modules_to_preload,
                 importable_modules=self.modules,
             )
-        except CallExpired as error:  # The call overran or exited. `Threads` expects `Unfinished` for that.
-            raise Unfinished(str(error)) from None
+        except CallExpired as error:  # The call overran or exited. `Threads` expects `CallUnfinished` for that.
+            raise CallUnfinished(str(error)) from None
 
     def _module_that_defines(self, function: Callable[..., Any], name: str) -> UserModule | None:
         """Returns the first of the user's modules that has this very function at its top level, or None."""
@@ -98,7 +98,8 @@ class _CallByName:
 class _CallByCopy:
     """A call of a method or a closure, which is pickled together with its object or its enclosed variables.
 
-    The helper process works on a copy of that state, so the call raises `CannotMove` if it changes the copy.
+    The helper process works on a copy of that state, so the call raises `CannotRunInOtherProcess` if it changes the
+    copy.
     """
 
     name: str
@@ -117,13 +118,13 @@ class _CallByCopy:
             return _call_with_variables(bound_call, self.variables_of_caller)
         finally:
             if _pickle_function(bound_call) != pickle_before:
-                raise CannotMove("it changes its own state, and that change would be lost")
+                raise CannotRunInOtherProcess("it changes its own state, and that change would be lost")
 
 
 def _call_with_variables(bound_call: functools.partial[Any], variables_of_caller: PickledVariables) -> Any:
     """Gives the function's variables the values that they have in the calling process, and returns the call's result.
 
-    Raises `CannotMove` if the call changes any of those variables.
+    Raises `CannotRunInOtherProcess` if the call changes any of those variables.
     """
     # A `ReachableVariables` holds the objects that the variables referred to when it was made. Both the assignment and
     # the call may bind the variables to other objects, so a new `ReachableVariables` is made after each.
@@ -135,7 +136,7 @@ def _call_with_variables(bound_call: functools.partial[Any], variables_of_caller
         values_after = ReachableVariables(bound_call.func).pickle_state_to_compare()
         for variable, pickled_value in values_after.items():
             if variable in values_before and values_before[variable] != pickled_value:
-                raise CannotMove(f"it changes the variable {variable.name}, and that change would be lost")
+                raise CannotRunInOtherProcess(f"it changes the variable {variable.name}, and that change would be lost")
 
 
 def _pickle_function(bound_call: functools.partial[Any]) -> bytes | None:

@@ -22,7 +22,7 @@ from raylrl.errors import RunError
 from raylrl.models.files import is_reward_model
 from raylrl.rollout.pool_client import Roster
 from raylrl.tasks.job import Job
-from raylrl.tasks.roles import SANDBOX, Roles
+from raylrl.tasks.roles import SANDBOX_ROLE_NAME, Roles
 
 # The classes that the actors host, as "module:Class". The driver never imports them, as some take seconds to import.
 ENGINE_CLASSES = {  # By the setting models.NAME.engine. Each is a subclass of raylrl.actors.engine.Engine.
@@ -134,7 +134,7 @@ class ModelPools:
         for name in list(self.running):
             # The client of a model behind a URL is stopped, or it would go on paying for the calls of dead workers.
             # A new client starts in a moment.
-            if name != SANDBOX and self._settings.models[name].url:
+            if name != SANDBOX_ROLE_NAME and self._settings.models[name].url:
                 self.stop(name)
         self.are_kept = await self.turn_gpus.turns.have_switches_succeeded()
         return self.are_kept
@@ -170,7 +170,7 @@ class ModelPools:
         """
         settings = self._settings
         resources = pool_resources(settings, name)
-        if name == SANDBOX:
+        if name == SANDBOX_ROLE_NAME:
             return Service(
                 role="The sandbox",
                 import_path=SANDBOX_CLASS,

@@ -21,7 +21,7 @@ from raylrl.rollout.context import EpisodeContext, ModelClient
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.sampler import dialogue_with_reply
 from raylrl.tasks.job import Job
-from raylrl.tasks.tools import CallFault, Toolbox
+from raylrl.tasks.tools import Toolbox, ToolCallError
 
 DEFAULT_TOOL_LOOP_METRICS = {"turns": 1, "tool_calls": 0, "tool_errors": 0}
 """The metrics that `act` records on a reply, with the values that they have if the model answers at once."""
@@ -192,5 +192,5 @@ async def _repeat_tool_calls(reply: Reply, toolbox: Toolbox, timeout_s: float) -
     for message in reply.prompt[first_prompt_length:]:
         for tool_call in message.get("tool_calls", []):
             function = tool_call["function"]
-            with suppress(CallFault):
+            with suppress(ToolCallError):
                 await toolbox.call(function["name"], function["arguments"], timeout_s)

@@ -36,7 +36,7 @@ from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.row_retries import RowRetries
 from raylrl.rollout.worker import GC_THRESHOLD_OBJECTS, RepliesByModel, RolloutWorker
 from raylrl.tasks.job import Job
-from raylrl.tasks.roles import SANDBOX, Roles
+from raylrl.tasks.roles import SANDBOX_ROLE_NAME, Roles
 
 WAIT_FOR_FREED_ROOM_S = 60  # How long Ray gets to free what a failed learner held.
 
@@ -261,7 +261,7 @@ class Rollouts:
             if settings.models[name].is_hosted and name not in roles.scorer_models:
                 chats_by_model[name] = job.chat(name)  # This is the model's tokenizer and chat template.
         if roles.uses_sandbox:
-            pool_names.append(SANDBOX)
+            pool_names.append(SANDBOX_ROLE_NAME)
 
         pickled_chats = pickle.dumps(chats_by_model)
         workers: list[RolloutWorker] = [replica.stub(timeout_key="start_s") for replica in self._workers.serving()]

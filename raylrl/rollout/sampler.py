@@ -26,7 +26,7 @@ from raylrl.models.open_reasoning import opens_reasoning
 from raylrl.models.tool_calls import ParsedReply
 from raylrl.records import ChatQuery, ChatResult, Reply, Request, VerdictFormat, without_reasoning
 from raylrl.rollout.episode import EpisodeState
-from raylrl.tasks.verdicts import complete_verdicts
+from raylrl.tasks.verdicts import ask_for_finished_verdicts
 
 if TYPE_CHECKING:  # A rollout worker must not import torch.
     from raylrl.actors.engine import Engine
@@ -183,9 +183,9 @@ class Sampler:
         query = ChatQuery(prompt, n, sampling, pattern, verdict_format, key)
         if self._is_remote:  # A remote model's client keeps its own cache of verdicts.
             return await self._with_usage(self._ask_remote(query), n)
-        # `complete_verdicts` gets the answers by calling `ask`, and the episode's cache calls that only for a new key.
+        # The episode's cache asks the engine only for a key that it has not seen.
         ask_engine = partial(self._generate, prompt_ids=prompt_ids)
-        make_verdicts = partial(complete_verdicts, ask=ask_engine)
+        make_verdicts = partial(ask_for_finished_verdicts, ask=ask_engine)
         return await self._with_usage(self.episode.verdicts.answer(self.name, query, make_verdicts), n)
 
     def sampling_with(self, changes: dict[str, Any]) -> Sampling:

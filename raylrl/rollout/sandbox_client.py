@@ -10,7 +10,7 @@ from raylrl.errors import SandboxFailure
 from raylrl.records import Execution
 from raylrl.rollout.episode import EpisodeState
 from raylrl.tasks.api import SandboxProgram
-from raylrl.tasks.roles import SANDBOX
+from raylrl.tasks.roles import SANDBOX_ROLE_NAME
 
 if TYPE_CHECKING:
     from raylrl.actors.sandbox import SandboxService
@@ -31,7 +31,7 @@ class SandboxClient:
         program cannot be run through no fault of its own.
         """
         file_contents = await _read_files(files or {})
-        sandbox: SandboxService = self.episode.service(SANDBOX)
+        sandbox: SandboxService = self.episode.service(SANDBOX_ROLE_NAME)
         return await sandbox.run(code, file_contents)
 
     async def run_linked(self, first: SandboxProgram, second: SandboxProgram) -> list[Execution]:
@@ -42,7 +42,7 @@ class SandboxClient:
         programs = []
         for code, files in (first, second):
             programs.append((code, await _read_files(files)))
-        sandbox: SandboxService = self.episode.service(SANDBOX)
+        sandbox: SandboxService = self.episode.service(SANDBOX_ROLE_NAME)
         return await sandbox.run_together(programs)
 
     # This method is a tool for `act`. The model reads its name, its parameter and its docstring in the prompt.

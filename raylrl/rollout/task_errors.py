@@ -15,7 +15,7 @@ from raylrl.errors import (
     flatten_exception_group,
     raylrl_error_in,
 )
-from raylrl.tasks.user_code import users_traceback
+from raylrl.tasks.user_code import format_user_traceback
 
 ROW_LEVEL_ERRORS = (ModelFailure, SandboxFailure)  # If the task lets one of these errors escape, the run goes on.
 MAX_ROW_CHARS = 500
@@ -48,7 +48,7 @@ def _as_task_error(error: BaseException, hook: str, item: Item) -> TaskError:
     row_text = to_json(item.row)
     if len(row_text) > MAX_ROW_CHARS:
         row_text = f"{row_text[:MAX_ROW_CHARS]}..."
-    return TaskError(f"The task's {hook} failed on row {item.id}:\n{users_traceback(error)}\nThe row: {row_text}")
+    return TaskError(f"The task's {hook} failed on row {item.id}:\n{format_user_traceback(error)}\nThe row: {row_text}")
 
 
 def _wrapped_playback_refusal(error: BaseException) -> CannotPlayBack | None:

@@ -19,7 +19,7 @@ from raylrl.models.tool_calls import ParsedReply
 from raylrl.records import Reply, digest
 from raylrl.rollout.cutting import cut_to_fit
 from raylrl.rollout.sampler import Sampler
-from raylrl.tasks.tools import CallFault, Result, Toolbox
+from raylrl.tasks.tools import Toolbox, ToolCallError, ToolResult
 
 # Tools' results are cut so that this share of the remaining budget is left for the model's next turn.
 NEXT_TURN_BUDGET_SHARE = 0.25
@@ -168,15 +168,15 @@ async def _run_calls(reply_message: Message, tools: Toolbox, timeout_s: float) -
         name = call["function"]["name"]
         try:
             result = await tools.call(name, call["function"]["arguments"], timeout_s)
-        except CallFault as error:  # The call went wrong, and the model is shown the error as its result.
-            result = Result.of_fault(error)
+        except ToolCallError as error:
+            result = ToolResult.from_error(error)
             failed_count += 1
-        # A `Result` is a string. This replaces any lone surrogate in it, which no tokenizer accepts.
+        # A `ToolResult` is a string. This replaces any lone surrogate in it, which no tokenizer accepts.
         content = result.encode(errors="replace").decode()
         message: Message = {"role": "tool", "content": content, "name": name, "tool_call_id": call["id"]}
         # Reward functions in TRL's style are shown the tool's value as TRL would give it, such as a list. That value
         # is stored only if it differs from the text that the model sees.
-        if result.returned != result:
-            message["returned"] = result.returned
+        if result.for_reward_function != result:
+            message["returned"] = result.for_reward_function
         results.append(message)
     return results, failed_count

@@ -44,7 +44,7 @@ def checked_rows_cache_key(job: Job, key: str, content: str | None, length_check
     function that checks each row's length, if any.
     """
     task = job.task
-    code = job.spec.code  # This says where the task's class is defined, and `text()` gives that file's source.
+    code = job.spec.code  # This says where the task's class is defined, and `source_code()` reads that file.
     if content is None or not has_pure_checks(task):  # Checks are pure if they depend only on their declared inputs.
         return None
     try:
@@ -52,7 +52,7 @@ def checked_rows_cache_key(job: Job, key: str, content: str | None, length_check
         if installed_code is None:
             return None
         # A module's neighbours are the user's other files that it imports.
-        task_inputs = [code.text(), code.module.neighbours, code.class_name, code.name, dict(task.prompts)]
+        task_inputs = [code.source_code(), code.module.neighbours, code.class_name, code.name, dict(task.prompts)]
         row_inputs = [list(task.columns), task.policies, task.validation_inputs(), job.settings.data.model_dump()]
         length_inputs = _length_inputs(job, length_check) if length_check else None
     except (UsageError, OSError):  # If the fault matters, reading the rows reports it.
@@ -87,7 +87,8 @@ def preparation_digest(job: Job) -> str:
             if os.path.isfile(file):  # noqa: PTH113
                 contents.append(file_digest(Path(file)))
     code = job.spec.code
-    return hashlib.sha256(repr([code.text(), code.module.neighbours, inputs_text, contents]).encode()).hexdigest()
+    key_text = repr([code.source_code(), code.module.neighbours, inputs_text, contents])
+    return hashlib.sha256(key_text.encode()).hexdigest()
 
 
 def _model_content(model: ModelSettings) -> object:

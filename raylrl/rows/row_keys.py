@@ -17,7 +17,7 @@ from raylrl.data.items import StoredRow
 from raylrl.data.sequences import UINT64
 from raylrl.data.split_rule import rank_of
 from raylrl.records import Row
-from raylrl.tasks.api import Task, without_ids
+from raylrl.tasks.api import Task, without_id_columns
 from raylrl.tasks.job import Job
 
 MAX_ROWS_ALIKE = 8
@@ -51,7 +51,7 @@ def identities_from_columns(
     new_identities = array(UINT64, identities)
     for common_identity in common_identities:
         indices = np.flatnonzero(np.asarray(identities) == common_identity).tolist()
-        by_columns = [identity_of(without_ids(_row_in(rows[index]))) for index in indices]
+        by_columns = [identity_of(without_id_columns(_row_in(rows[index]))) for index in indices]
         # Rows that differ only in their ids are normally copies. But they are meant as separate rows if they have no
         # prompt, if they make up the whole source, or if they name their sessions.
         has_session_id = _row_in(rows[indices[0]]).get("session_id") is not None
@@ -76,7 +76,7 @@ def possible_identities(job: Job, rows: Iterable[Row]) -> np.ndarray:
     """
     identities = array(UINT64)
     for row in rows:
-        identities.extend([row_identity(job, row), identity_of(without_ids(row)), identity_of(row)])
+        identities.extend([row_identity(job, row), identity_of(without_id_columns(row)), identity_of(row)])
     return np.asarray(identities)
 
 
@@ -96,7 +96,7 @@ def conversation_rank(task: Task, row: Row) -> tuple[int, bool]:
     asked = row.get("messages") if has_default_asked_in else task.asked_in(row)
     conversation_key = first_user_text(asked)
     if not conversation_key:
-        conversation_key = identity_as_hex(identity_of(without_ids(row)))
+        conversation_key = identity_as_hex(identity_of(without_id_columns(row)))
     return rank_of(conversation_key, seed=None), is_named
 
 

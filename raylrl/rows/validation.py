@@ -25,7 +25,7 @@ from raylrl.errors import PromptTooLong, SkipRow
 from raylrl.records import Row
 from raylrl.rows.row_keys import conversation_rank, hold_out_ranks, identities_from_columns, row_identity
 from raylrl.tasks.api import Task
-from raylrl.tasks.built_in import is_built_in
+from raylrl.tasks.built_in import is_built_in_task_class
 from raylrl.tasks.job import Job
 
 Prompts = dict[str, list[Message]]
@@ -64,7 +64,7 @@ def has_pure_checks(task: Task) -> bool:
     A user's own checks may read any file or remember earlier rows. They count as pure only if the task's own class
     defines `validation_inputs`, and so says what they depend on.
     """
-    if is_built_in(type(task)) or "validation_inputs" in vars(type(task)):
+    if is_built_in_task_class(type(task)) or "validation_inputs" in vars(type(task)):
         return True
     method_names = list(ROW_METHODS)
     if task.settings.is_offline:

@@ -369,7 +369,7 @@ class Task:
         """
         prompts = list(self.first_prompts(row).values())
         if not prompts:
-            return without_ids(row)
+            return without_id_columns(row)
         if all(prompt == prompts[0] for prompt in prompts):
             return prompts[0]
         return prompts
@@ -449,7 +449,7 @@ class Task:
         return mean_metrics(metrics_of_replies)
 
 
-def without_ids(row: Row) -> Row:
+def without_id_columns(row: Row) -> Row:
     """Returns the row without the columns that only name it, such as `id`. A row with no others is returned whole."""
     content_columns = {name: value for name, value in row.items() if name not in ID_COLUMNS}
     return content_columns or row

@@ -4,7 +4,7 @@ raylrl knows what its own methods call and read, so it can plan and check more e
 """
 
 from raylrl.tasks.api import Task
-from raylrl.tasks.loading import BUILT_IN
+from raylrl.tasks.loading import BUILT_IN_TASKS
 
 
 def is_defined_by_user(task: Task, method_name: str) -> bool:
@@ -17,8 +17,8 @@ def is_defined_by_user(task: Task, method_name: str) -> bool:
     return not defining_module.startswith("raylrl.")
 
 
-def is_built_in(task_class: type) -> bool:
+def is_built_in_task_class(task_class: type) -> bool:
     """Returns whether `task_class` is `Task` itself, or is in a module that the table of built-in tasks lists."""
     if task_class is Task:
         return True
-    return any(task_class.__module__ == f"raylrl.tasks.{task.module}" for task in BUILT_IN.values())
+    return any(task_class.__module__ == f"raylrl.tasks.{task.module}" for task in BUILT_IN_TASKS.values())

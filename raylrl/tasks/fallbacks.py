@@ -34,7 +34,7 @@ class _Handler(NamedTuple):
     body: list[ast.stmt]
 
 
-def has_fallback(frames: Iterable[tuple[FrameType, int]]) -> bool:
+def works_without_alarm(frames: Iterable[tuple[FrameType, int]]) -> bool:
     """Returns whether the block that would catch a `ValueError` skips nothing but the alarm.
 
     `frames` holds each frame of the call with its current line, the innermost first.

@@ -22,7 +22,7 @@ from raylrl.errors import UsageError, did_you_mean
 from raylrl.imports import require_extra
 from raylrl.sandbox.protocol import SANDBOX_MODULES
 from raylrl.tasks.api import Task
-from raylrl.tasks.user_code import NAME_IN_A_FILE, PICKLED, UserFunction, UserModule
+from raylrl.tasks.user_code import FILE_REFERENCE_PATTERN, PICKLE_SUFFIX, UserFunction, UserModule
 
 ENTRY_POINT_GROUP = "raylrl.tasks"
 MISSPELLING_SIMILARITY = 0.85  # By difflib's ratio, which is 0.93 for "evalute" and "evaluate".
@@ -35,34 +35,34 @@ class BuiltInTask(NamedTuple):
     """The module that defines it, within `raylrl.tasks`."""
     purpose: str
     """The line that describes it in `--help`."""
-    needs: tuple[str, ...] = ()
+    optional_libraries: tuple[str, ...] = ()
     """The optional libraries that the task imports. The extra that has the task's name installs them."""
 
 
-BUILT_IN = {
+BUILT_IN_TASKS = {
     "learn2ask": BuiltInTask("learn2ask.task", "what to ask a patient next, and when to stop"),
     "text2chart": BuiltInTask(
         "text2chart.task",
         "a coder draws charts, and a describer reads its programs",
-        needs=("codebleu", "nltk", "rouge_score", "tree_sitter_python"),
+        optional_libraries=("codebleu", "nltk", "rouge_score", "tree_sitter_python"),
     ),
     "tldr": BuiltInTask("writing.tldr", "two agents summarise a post together"),
     "arxiv": BuiltInTask("writing.arxiv", "two agents expand an abstract together"),
     "reflection": BuiltInTask("reflection.task", "notes on a user's preferences, from session to session"),
     "rlaif": BuiltInTask("rlaif.task", "a style in plain words, by a pairwise judge"),
-    "gsm8k": BuiltInTask("gsm8k.task", "word problems with checked answers", needs=("math_verify",)),
+    "gsm8k": BuiltInTask("gsm8k.task", "word problems with checked answers", optional_libraries=("math_verify",)),
     "code": BuiltInTask("code.task", "programs graded by hidden tests"),
     "prompts": BuiltInTask("prompts.task", "your own rows, with reward functions or a rubric"),
     "environment": BuiltInTask("prompts.environment", "your own class with reset and step"),
 }
 
-MAIN_TASK = "learn2ask"  # `raylrl selftest` trains this task.
+SELFTEST_TASK = "learn2ask"  # `raylrl selftest` trains this task.
 
 
 def task_names() -> list[str]:
     """Returns the names of the built-in tasks, and then those of the tasks that installed packages offer."""
     offered_names = sorted(entry_points(group=ENTRY_POINT_GROUP).names)
-    return list(BUILT_IN) + [name for name in offered_names if name not in BUILT_IN]
+    return list(BUILT_IN_TASKS) + [name for name in offered_names if name not in BUILT_IN_TASKS]
 
 
 @dataclass(frozen=True)
@@ -78,17 +78,17 @@ class TaskCode:
     @staticmethod
     def find(task: str) -> "TaskCode":
         """Locates a task, given as "gsm8k", "./mine.py", "./mine.py:MyTask", or the name of an entry point."""
-        if task in BUILT_IN:
-            return TaskCode(task, UserModule(f"raylrl.tasks.{BUILT_IN[task].module}"))
+        if task in BUILT_IN_TASKS:
+            return TaskCode(task, UserModule(f"raylrl.tasks.{BUILT_IN_TASKS[task].module}"))
 
         file = task
         class_name = ""
-        if NAME_IN_A_FILE.search(task):
+        if FILE_REFERENCE_PATTERN.search(task):
             file, _, class_name = task.rpartition(":")
-        if file.endswith((".py", PICKLED)):
+        if file.endswith((".py", PICKLE_SUFFIX)):
             module = UserModule.read(file, purpose="task")
             # A pickle holds a class that a program gave to `raylrl.train`, and the file's name means nothing to a user.
-            name = class_name if file.endswith(PICKLED) else Path(module.location).stem
+            name = class_name if file.endswith(PICKLE_SUFFIX) else Path(module.location).stem
             return TaskCode(name, module, class_name or None)
         return TaskCode._from_entry_point(task)
 
@@ -107,14 +107,14 @@ class TaskCode:
     def check_installed(self) -> None:
         """Raises `UsageError`, with the command that installs it, if the task needs an extra that is missing."""
         is_users_file = self.module.source is not None
-        if not is_users_file and self.name in BUILT_IN:
+        if not is_users_file and self.name in BUILT_IN_TASKS:
             needed_by = f"task={self.name}"
-            require_extra(self.name, BUILT_IN[self.name].needs, needed_by)
+            require_extra(self.name, BUILT_IN_TASKS[self.name].optional_libraries, needed_by)
         if self.load().uses_sandbox:
             needed_by = "The sandbox"
             require_extra("sandbox", SANDBOX_MODULES, needed_by)
 
-    def text(self) -> str:
+    def source_code(self) -> str:
         """Returns the task's source code: a user's file, or every module in the folder of an installed task.
 
         The caches of checked and prepared rows are keyed by this text, so any edit to the task misses those caches.

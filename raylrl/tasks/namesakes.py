@@ -14,7 +14,7 @@ from pathlib import Path
 from raylrl.errors import UsageError
 
 
-def means_neighbour(file: str, source: str | bytes, neighbour: ModuleSpec) -> bool:
+def import_means_neighbour(file: str, source: str | bytes, neighbour: ModuleSpec) -> bool:
     """Returns whether the file uses a name that the neighbour has and the library lacks.
 
     Raises `UsageError` if the import is ambiguous: the library has every name that the file uses from the neighbour.

@@ -67,7 +67,7 @@ def _imported_names(source: bytes, depth: int) -> set[str]:
     return {name for name in top_level_names if name.isidentifier() and name != "raylrl"}
 
 
-def folder_with(neighbours: Neighbours, folder: Path) -> Path:
+def find_or_copy_neighbours(neighbours: Neighbours, folder: Path) -> Path:
     """Returns a folder on this node that holds all the neighbours: `folder` if it has them, and otherwise a copy.
 
     The user's own folder is preferred, because a module may read data files that lie beside it.

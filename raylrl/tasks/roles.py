@@ -27,7 +27,9 @@ from raylrl.tasks.api import Task
 from raylrl.tasks.built_in import is_defined_by_user
 from raylrl.tasks.stages import Stage, main_stage_of
 
-SANDBOX = "the sandbox"  # The sandbox's name. Other roles have their models' names, in which a space is unlikely.
+SANDBOX_ROLE_NAME = (
+    "the sandbox"  # The sandbox's name. Other roles have their models' names, in which a space is unlikely.
+)
 
 # A learner trains a model. Engines sample from a language model. A scorer serves an encoder or a reward model. The
 # sandbox runs the programs that a policy writes.
@@ -39,7 +41,7 @@ class Role:
     """A group of processes that raylrl hosts."""
 
     name: str
-    """The model's name under `models`, or `SANDBOX`."""
+    """The model's name under `models`, or `SANDBOX_ROLE_NAME`."""
     kind: RoleKind
     stages: tuple[Stage, ...] = ()
     """The stages in which the role is up. This is empty in a command that trains nothing."""
@@ -204,7 +206,7 @@ class Roles:
         for name in self._models_to_host([*self.required_models, *self.on_demand_models]):
             roles.extend(self._roles_of_model(name, is_on_demand=name not in self.hosted_models))
         if self.uses_sandbox:
-            roles.append(Role(SANDBOX, "sandbox", self.stages))
+            roles.append(Role(SANDBOX_ROLE_NAME, "sandbox", self.stages))
         return roles
 
     def _roles_of_model(self, name: str, *, is_on_demand: bool) -> list[Role]:

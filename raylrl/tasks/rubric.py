@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 from raylrl.conversation.types import Message
 from raylrl.records import without_reasoning
-from raylrl.tasks.quoting import DATA_NOTICE, Material, escape_last_character, quoted
+from raylrl.tasks.quoting import QUOTED_DATA_NOTICE, Material, escape_last_character, quoted
 from raylrl.tasks.verdicts import free_text_pattern, read_json, thinking_pattern
 
 NUMBER = r"[-+]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"  # Such as 3, -0.5, .5 or 1e2.
@@ -62,7 +62,7 @@ class Rubric:
 
         The text that is the same in every call comes first, so that a server's prefix cache can reuse it.
         """
-        paragraphs = [self.text.strip(), DATA_NOTICE, self._format_instruction()]
+        paragraphs = [self.text.strip(), QUOTED_DATA_NOTICE, self._format_instruction()]
         if reference is not None:
             paragraphs.append(f"Reference: {self._quoted_without_scores(str(reference))}")
         instructions = "\n\n".join(paragraphs)

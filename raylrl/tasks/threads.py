@@ -31,12 +31,12 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from raylrl.errors import UsageError
-from raylrl.tasks.fallbacks import has_fallback
+from raylrl.tasks.fallbacks import works_without_alarm
 
 OnMainThread = Callable[[Callable[..., Any], Sequence[Any], float | None], Awaitable[Any]]
 """Runs a function in another process, given its arguments and a time limit.
 
-Raises `CannotMove` or `Unfinished`.
+Raises `CannotRunInOtherProcess` or `CallUnfinished`.
 """
 
 ALARM_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
@@ -45,11 +45,11 @@ SETS_ALARM = "it sets an alarm with the signal module"
 _known_obstacles: dict[Callable[..., Any], str] = {}  # For each top-level function that needs a main thread, why.
 
 
-class Unfinished(Exception):
+class CallUnfinished(Exception):
     """A call ran out of time, or exited."""
 
 
-class CannotMove(Exception):
+class CannotRunInOtherProcess(Exception):
     """A function cannot run in another process as it would in this one. The message says why."""
 
 
@@ -103,11 +103,11 @@ class Threads:
     async def call(
         self, function: Callable[..., Any], *arguments: Any, timeout_s: float | None = None, keeps_thread: bool = False
     ) -> Any:
-        """Calls a plain or async function, and returns its result. Raises `Unfinished` after `timeout_s`.
+        """Calls a plain or async function, and returns its result. Raises `CallUnfinished` after `timeout_s`.
 
         With `keeps_thread`, later calls of the result's methods run on the thread that made the result.
         """
-        bare_function = without_arguments(function)
+        bare_function = unwrap_partial(function)
         name = getattr(bare_function, "__name__", type(bare_function).__name__)
         # Only a top-level function's obstacle is remembered. A method or a closure is tried in a thread each time,
         # because its next call may need to change state that exists only in this process.
@@ -121,7 +121,7 @@ class Threads:
             except TimeoutError:
                 if not deadline.expired():  # The function itself raised the error.
                     raise
-                raise Unfinished(f"{name} did not finish within {timeout_s:g} s") from None
+                raise CallUnfinished(f"{name} did not finish within {timeout_s:g} s") from None
             except _NeedsMainThread as error:
                 obstacle = str(error)
 
@@ -130,9 +130,9 @@ class Threads:
         try:
             if self._on_main_thread is None or keeps_thread:
                 # "This one" is this process. The text completes the error message below.
-                raise CannotMove("its result is needed in this one")
+                raise CannotRunInOtherProcess("its result is needed in this one")
             return await self._on_main_thread(function, arguments, timeout_s)
-        except CannotMove as error:
+        except CannotRunInOtherProcess as error:
             raise UsageError(
                 f"{name} cannot run in a thread, as {obstacle}. Nor can it run in another process, as {error}. "
                 "Run only that part of it in another process, with `ctx.call` or multiprocessing"
@@ -164,7 +164,7 @@ class Threads:
     async def _run_in_thread(self, function: Callable[..., Any], arguments: Sequence[Any], keeps_thread: bool) -> Any:
         """Runs a method on the thread that is kept for its object, and any other function on a new thread."""
         work = functools.partial(function, *arguments)
-        method_owner = getattr(without_arguments(function), "__self__", None)
+        method_owner = getattr(unwrap_partial(function), "__self__", None)
         for kept_object, kept_thread in self._kept_threads:
             if kept_object is method_owner and not kept_thread.is_stuck:
                 return await kept_thread.run(work)
@@ -228,12 +228,12 @@ class _Thread:
             try:
                 outcome.set_result(work())
             except (SystemExit, StopIteration) as error:  # Neither can pass through an event loop.
-                outcome.set_exception(Unfinished(f"{type(error).__name__}: {error}"))
+                outcome.set_exception(CallUnfinished(f"{type(error).__name__}: {error}"))
             except BaseException as error:
                 outcome.set_exception(error)
 
 
-def without_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+def unwrap_partial(function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns the function that a `functools.partial` wraps. Any other function is returned as it is."""
     return function.func if isinstance(function, functools.partial) else function
 
@@ -262,7 +262,7 @@ def _patched_signal(signal_number: int, handler: Any) -> Any:
         if signal_number in ALARM_SIGNALS:
             callers_frames = _frames_of_users_call(sys._getframe(1))
             # Code has a fallback if it catches Python's `ValueError` and still does its work, without the alarm.
-            if not has_fallback(callers_frames):
+            if not works_without_alarm(callers_frames):
                 _stop_at_alarm(attempt)
     return _original_signal(signal_number, handler)
 

@@ -1,7 +1,7 @@
 """Turns typed Python functions into tools that a model can call.
 
 A function's signature gives the tool's JSON schema, and checks the arguments that the model writes. A call that goes
-wrong raises `CallFault`, whose message goes back to the model as the result, so that the model can learn from it.
+wrong raises `ToolCallError`, whose message goes back to the model as the result, so that the model can learn from it.
 """
 
 import inspect
@@ -18,33 +18,33 @@ from pydantic_core import to_jsonable_python
 from raylrl.conversation.types import Message
 from raylrl.errors import UsageError, did_you_mean, first_line, flatten_exception_group, raylrl_error_in
 from raylrl.messages import prompt_as_messages
-from raylrl.tasks.threads import Threads, Unfinished
+from raylrl.tasks.threads import CallUnfinished, Threads
 
 Functions = Sequence[Callable[..., Any]]
 
 OMITTED_SCHEMA_KEYS = ("title", "additionalProperties")
 
 
-class CallFault(Exception):
+class ToolCallError(Exception):
     """A tool call went wrong. The message goes back to the model as the call's result."""
 
 
-class Result(str):
+class ToolResult(str):
     """The text of a call's result, as the model is shown it. It also carries the form that reward functions get."""
 
-    returned: str | list[Any]
+    for_reward_function: str | list[Any]
     """The result as TRL would show it to a reward function: a list as it is, and anything else through `str`."""
 
-    def __new__(cls, text: str, returned: str | list[Any]) -> "Result":
+    def __new__(cls, text: str, for_reward_function: str | list[Any]) -> "ToolResult":
         result = super().__new__(cls, text)
-        result.returned = returned
+        result.for_reward_function = for_reward_function
         return result
 
     @staticmethod
-    def of_fault(fault: CallFault) -> "Result":
+    def from_error(fault: ToolCallError) -> "ToolResult":
         """Returns the result of a call that went wrong. As in TRL, a reward function sees `{'error': 'MESSAGE'}`."""
         original_error = fault.__cause__ or fault
-        return Result(f"Error: {fault}", returned=str({"error": str(original_error)}))
+        return ToolResult(f"Error: {fault}", for_reward_function=str({"error": str(original_error)}))
 
 
 class _SchemaWithoutTitles(GenerateJsonSchema):
@@ -91,19 +91,19 @@ class Tool:
             return parameter.annotation, Field(..., alias=parameter.name)  # To pydantic, `...` means required.
         return parameter.annotation, Field(parameter.default, alias=parameter.name)
 
-    async def call(self, arguments: dict[str, Any], threads: Threads, timeout_s: float) -> Result:
-        """Runs the function with the model's arguments. Raises `CallFault` for bad arguments or a failure."""
+    async def call(self, arguments: dict[str, Any], threads: Threads, timeout_s: float) -> ToolResult:
+        """Runs the function with the model's arguments. Raises `ToolCallError` for bad arguments or a failure."""
         checked_arguments = self._check_arguments(arguments)
         try:
             return_value = await threads.call(partial(self._function, **checked_arguments), timeout_s=timeout_s)
-        except Unfinished as error:
-            raise CallFault(f"{error}.") from None
+        except CallUnfinished as error:
+            raise ToolCallError(f"{error}.") from None
         except (Exception, SystemExit) as error:
             raylrl_error = raylrl_error_in(error)  # Any error that raylrl itself raised, which passed through the tool.
             if raylrl_error:  # The model must not learn from a failure of ours, such as a sandbox that is down.
                 raise raylrl_error from None
             first_error = flatten_exception_group(error)[0]
-            raise CallFault(f"{type(first_error).__name__}: {first_error}") from first_error
+            raise ToolCallError(f"{type(first_error).__name__}: {first_error}") from first_error
         return self._as_result(return_value)
 
     def _check_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -116,23 +116,23 @@ class Tool:
             for problem in error.errors():
                 location = ".".join(str(part) for part in problem["loc"])
                 problems.append(f"{location}: {problem['msg']}")
-            raise CallFault(f"wrong arguments for {self.name}. {'; '.join(problems)}.") from None
+            raise ToolCallError(f"wrong arguments for {self.name}. {'; '.join(problems)}.") from None
         fields = self._arguments_model.model_fields
         return {str(field.alias): getattr(validated, field_name) for field_name, field in fields.items()}
 
-    def _as_result(self, return_value: Any) -> Result:
+    def _as_result(self, return_value: Any) -> ToolResult:
         """Returns what the function returned as a result. The model sees text as it is, and other values as JSON."""
         if isinstance(return_value, str):
-            return Result(return_value, returned=return_value)
+            return ToolResult(return_value, for_reward_function=return_value)
         jsonable = _as_jsonable(return_value)
         text = json.dumps(jsonable, ensure_ascii=False)
         if not isinstance(return_value, list):
-            return Result(text, returned=str(return_value))
+            return ToolResult(text, for_reward_function=str(return_value))
         if jsonable and all(_is_content_part(item) for item in jsonable):
             if any(part["type"] != "text" for part in jsonable):
                 raise UsageError(f"The tool {self.name} returned an image, and pictures are not supported")
             text = "".join(part["text"] for part in jsonable)
-        return Result(text, returned=jsonable)
+        return ToolResult(text, for_reward_function=jsonable)
 
 
 def _is_content_part(item: Any) -> bool:
@@ -176,7 +176,7 @@ class Toolbox:
         if len(self._tools) < len(functions):
             raise UsageError("Two tools have the same name")
 
-    def offered_in(self, messages: Sequence[Message] | str) -> list[Message]:
+    def with_tool_schemas(self, messages: Sequence[Message] | str) -> list[Message]:
         """Returns the conversation with these tools' schemas, in place of any that it had.
 
         The schemas go in a first message with the role "tools", which is how raylrl hands them to a chat template.
@@ -192,13 +192,13 @@ class Toolbox:
             tools_message["chat_template_kwargs"] = first_message["chat_template_kwargs"]
         return [tools_message, *turns]
 
-    async def call(self, name: str, arguments: dict[str, Any], timeout_s: float) -> Result:
-        """Runs the tool that the model has named. Raises `CallFault` for an unknown tool or a failed call."""
+    async def call(self, name: str, arguments: dict[str, Any], timeout_s: float) -> ToolResult:
+        """Runs the tool that the model has named. Raises `ToolCallError` for an unknown tool or a failed call."""
         if name not in self._tools:
-            raise CallFault(f"there is no tool {name:.60}. {did_you_mean(name, self._tools)}")
+            raise ToolCallError(f"there is no tool {name:.60}. {did_you_mean(name, self._tools)}")
         return await self._tools[name].call(arguments, self._threads, timeout_s)
 
 
 def with_tools(messages: Sequence[Message] | str, tools: Functions) -> list[Message]:
     """Returns the conversation as `Model.act` would begin it, for use in `demonstrations` and `first_prompts`."""
-    return Toolbox(tools).offered_in(messages)
+    return Toolbox(tools).with_tool_schemas(messages)

@@ -31,7 +31,7 @@ class Unread:
     unless_column: str | None = None
     """If this is set, the rule holds only if no row has a value in this column."""
 
-    def under(self, prefix: str) -> "Unread":
+    def in_section(self, prefix: str) -> "Unread":
         """Returns this rule with its keys and causes moved into a section, such as "models.judge".
 
         The cause "profile" stays as it is. That setting, which picks the defaults for a kind of hardware, exists only
@@ -44,7 +44,7 @@ class Unread:
         return replace(self, keys=keys, causes=causes)
 
 
-def keys_of(section: str, names: str) -> list[str]:
+def keys_in_section(section: str, names: str) -> list[str]:
     """Returns the full keys of settings in a section. `names` is separated by spaces.
 
     For example, the section "kl" and the names "coef target" give `["kl.coef", "kl.target"]`.

@@ -21,15 +21,15 @@ import cloudpickle
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import derive_seed
 from raylrl.tasks.neighbours import Neighbours, neighbours_of
-from raylrl.tasks.user_folders import UserFolder, stop_searching
+from raylrl.tasks.user_folders import UserFolder, remove_from_sys_path
 
 HIDDEN_PACKAGES = ("raylrl", "ray", "pebble", "asyncio", "concurrent", "importlib")
 """The packages whose frames are left out of a traceback that is shown to the user."""
-FRAMES_ELSEWHERE = "_raylrl_frames"
+REMOTE_FRAMES_ATTRIBUTE = "_raylrl_frames"
 """The attribute in which an error that came from another process keeps the frames that it had there."""
-PICKLED = ".pickle"
+PICKLE_SUFFIX = ".pickle"
 """The suffix of the file that holds the functions and classes that a program gave to `raylrl.train`."""
-NAME_IN_A_FILE = re.compile(r"\.(py|pickle):")
+FILE_REFERENCE_PATTERN = re.compile(r"\.(py|pickle):")
 """Matches within a reference such as "./tasks.py:MyTask"."""
 
 
@@ -66,7 +66,7 @@ class UserModule:
         """Reads a file, and runs none of its code. `purpose`, such as "task" or "reward", names it in an error."""
         path = Path(file).expanduser().resolve()
         try:
-            if path.suffix == PICKLED:
+            if path.suffix == PICKLE_SUFFIX:
                 return UserModule(str(path), path.read_bytes())
             with tokenize.open(path) as stream:  # This honours any encoding that the Python file declares.
                 return UserModule(str(path), stream.read(), neighbours_of(path))
@@ -85,7 +85,7 @@ class UserModule:
 
     def make_importable(self) -> str:
         """Prepares this process to import the module, and returns the module's name. None of its code runs."""
-        stop_searching(self.folder_to_exclude)
+        remove_from_sys_path(self.folder_to_exclude)
         if self.source is None:
             return self.location
         if isinstance(self.source, bytes):
@@ -105,7 +105,7 @@ class UserModule:
                 sys.modules[name] = pickled_module
             module = import_module(name)
         except Exception as error:
-            raise UsageError(f"{self.location} does not load:\n{users_traceback(error)}") from None
+            raise UsageError(f"{self.location} does not load:\n{format_user_traceback(error)}") from None
         if self.source is not None:
             # `ctx.call` then sends a function's own code to the other process, which need not run the whole file.
             cloudpickle.register_pickle_by_value(module)
@@ -129,7 +129,7 @@ class UserFunction:
     def find(reference: str, key: str) -> "UserFunction":
         """Parses `reference`, which is the value of the setting `key`, and reads any file that it names."""
         location, _, name = reference.rpartition(":")
-        is_file = location.endswith((".py", PICKLED))
+        is_file = location.endswith((".py", PICKLE_SUFFIX))
         is_module_name = all(part.isidentifier() for part in location.split("."))
         if not name.isidentifier() or not (is_file or is_module_name):
             raise UsageError(f'{key} is "{reference}"; expected ./file.py:function or package.module:function.')
@@ -179,12 +179,12 @@ class Keywords:
         return {name: value for name, value in offered.items() if self.takes_any or name in self.named}
 
 
-def users_traceback(error: BaseException) -> str:
+def format_user_traceback(error: BaseException) -> str:
     """Formats the error with only the frames of the user's code, and the frame that raised it.
 
     If no frame is the user's, all are shown but the first, which is the frame that caught the error.
     """
-    frames = frames_of(error)
+    frames = traceback_frames(error)
     if all(frame.package in HIDDEN_PACKAGES for frame in frames):
         shown_frames = frames[1:]
     else:
@@ -196,7 +196,7 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def frames_of(error: BaseException) -> list[Frame]:
+def traceback_frames(error: BaseException) -> list[Frame]:
     """Returns the error's frames in this process, and then its frames in any process that it came from."""
     live_frames = traceback.walk_tb(error.__traceback__)
     summaries = traceback.extract_tb(error.__traceback__)
@@ -205,4 +205,4 @@ def frames_of(error: BaseException) -> list[Frame]:
         module_name = str(live_frame.f_globals.get("__name__"))
         package = module_name.partition(".")[0]
         frames.append(Frame(package, summary))
-    return [*frames, *getattr(error, FRAMES_ELSEWHERE, [])]
+    return [*frames, *getattr(error, REMOTE_FRAMES_ATTRIBUTE, [])]

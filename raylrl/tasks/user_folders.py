@@ -36,14 +36,14 @@ from typing import Any, TypedDict
 from raylrl.filesystem import write_atomically
 from raylrl.models.files import cache_folder
 from raylrl.records import digest
-from raylrl.tasks.namesakes import means_neighbour
-from raylrl.tasks.neighbours import Neighbours, folder_with
+from raylrl.tasks.namesakes import import_means_neighbour
+from raylrl.tasks.neighbours import Neighbours, find_or_copy_neighbours
 
 PACKAGE_PREFIX = "raylrl_folder_"
 PACKAGE_DIGEST_LENGTH = 12
 
 
-class FolderLayout(TypedDict):
+class UserFolderState(TypedDict):
     """The state of one `UserFolder`, as a plain dictionary whose `repr` is valid Python in any process."""
 
     path: str
@@ -53,7 +53,7 @@ class FolderLayout(TypedDict):
     top_level_names: list[str]
 
 
-Layout = list[FolderLayout]
+UserFolderStates = list[UserFolderState]
 
 _folders_by_name: dict[str, "UserFolder"] = {}  # By the name of its package, and by its modules' plain names.
 _folders_by_path: dict[str, "UserFolder"] = {}  # By its path, and by the path of each copy of its modules.
@@ -126,7 +126,7 @@ class UserFolder:
             self._forget_modules()
         self.source_by_file |= sources
         # On a node that lacks the user's folder, the neighbours are written to a copy in the cache.
-        folder_or_copy = folder_with(neighbours, self.path)
+        folder_or_copy = find_or_copy_neighbours(neighbours, self.path)
         self._add_search_path(str(folder_or_copy))
         self._find_overrides_of_libraries(sources, neighbours)
 
@@ -153,7 +153,7 @@ class UserFolder:
                 continue
             for path, code in sources.items():
                 importer = _top_level_name_of_file(str(Path(path).relative_to(self.path)))
-                if importer != name and means_neighbour(path, code, neighbour):
+                if importer != name and import_means_neighbour(path, code, neighbour):
                     self._overrides_of_libraries.add((importer, name))
 
     def _forget_modules(self) -> None:
@@ -257,7 +257,7 @@ class UserFolder:
         put on `sys.path`, and importing it sets the folders up in that process as they are here.
         """
         if not PathFinder.find_spec(self.package):
-            setup_code = f"import {__name__}\n{__name__}.adopt({layout()!r})\n"
+            setup_code = f"import {__name__}\n{__name__}.restore_user_folders({user_folder_states()!r})\n"
             setup_folder = cache_folder(f"modules/{digest(self.package + setup_code)}")
             setup_folder.mkdir(parents=True, exist_ok=True)
             write_atomically(setup_folder / f"{self.package}.py", setup_code.encode())
@@ -265,13 +265,13 @@ class UserFolder:
         return f"{self.package}.{name}"
 
 
-def layout() -> Layout:
+def user_folder_states() -> UserFolderStates:
     """Returns the state of every user's folder, with which another process can resolve imports as this one does."""
-    layouts: Layout = []
+    layouts: UserFolderStates = []
     distinct_folders = dict.fromkeys(_folders_by_path.values())
     for folder in distinct_folders:
         top_level_names = [name for name, owner in _folders_by_name.items() if owner is folder]
-        folder_layout = FolderLayout(
+        folder_layout = UserFolderState(
             path=str(folder.path),
             search_paths=folder.search_paths,
             added_in_front=folder.added_in_front,
@@ -282,7 +282,7 @@ def layout() -> Layout:
     return layouts
 
 
-def adopt(parent_layout: Layout) -> None:
+def restore_user_folders(parent_layout: UserFolderStates) -> None:
     """Sets up the users' folders in this process as they are in the process that `parent_layout` comes from."""
     for folder_layout in parent_layout:
         folder = UserFolder.at(Path(folder_layout["path"]))
@@ -296,7 +296,7 @@ def adopt(parent_layout: Layout) -> None:
             _folders_by_name[name] = folder
 
 
-def stop_searching(entry: str | None) -> None:
+def remove_from_sys_path(entry: str | None) -> None:
     """Takes a folder off `sys.path`, unless a user's file lies in it."""
     if entry in sys.path and entry not in _folders_by_path:
         sys.path[:] = [other_entry for other_entry in sys.path if other_entry != entry]

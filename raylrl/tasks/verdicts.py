@@ -68,7 +68,7 @@ def thinking_pattern(ending: str, max_tokens: int) -> str:
     return f"<think>{reasoning}</think>"
 
 
-async def complete_verdicts(query: ChatQuery, ask: Callable[[ChatQuery], Awaitable[ChatResult]]) -> ChatResult:
+async def ask_for_finished_verdicts(query: ChatQuery, ask: Callable[[ChatQuery], Awaitable[ChatResult]]) -> ChatResult:
     """Returns the answers to `query`, using only patterns that vLLM can compile in time.
 
     `ask` sends a query to a model, and holds the model to that query's pattern.

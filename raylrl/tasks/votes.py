@@ -10,15 +10,15 @@ from typing import Any
 
 from raylrl.conversation.types import Message
 from raylrl.records import without_reasoning
-from raylrl.tasks.quoting import DATA_NOTICE, escape_last_character, quoted
+from raylrl.tasks.quoting import QUOTED_DATA_NOTICE, escape_last_character, quoted
 from raylrl.tasks.verdicts import thinking_pattern
 
 BOX_START = re.compile(r"\\boxed\s*\{")
 DECORATION = re.compile(r"\\[a-z]+|[\s{}$*().]")  # What surrounds the letter in \text{A} or **A**.
-QUESTION = "Which reply meets the criterion better? You must choose one, even if the difference is slight."
+DEFAULT_VOTE_QUESTION = "Which reply meets the criterion better? You must choose one, even if the difference is slight."
 
 
-class Vote:
+class VoteFormat:
     """The format of a vote: reasoning, and then \\boxed{A} or \\boxed{B}. It implements `VerdictFormat`."""
 
     def prompt(
@@ -29,7 +29,7 @@ class Vote:
         The text that is the same in every call comes first, so that a server's prefix cache can reuse it.
         """
         system_text = (
-            f"You compare two replies to a conversation. {DATA_NOTICE}\n\n"
+            f"You compare two replies to a conversation. {QUOTED_DATA_NOTICE}\n\n"
             "Reason first, inside <think> and </think>. "
             f"Stay well within {budget} tokens, and finish with \\boxed{{A}} or \\boxed{{B}}."
         )
@@ -80,7 +80,7 @@ def _content_of_last_box(text: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Poll:
+class PairVotes:
     """The votes on one pair of replies, as they were cast. Each is "A", "B", or None for an abstention."""
 
     in_order: list[str | None]
@@ -89,14 +89,14 @@ class Poll:
     """The votes for which the pair's first reply was shown as B."""
 
     @property
-    def margins(self) -> tuple[int, int]:
+    def first_reply_margins(self) -> tuple[int, int]:
         """The votes for the first reply minus the votes for the second, in each of the two orders."""
         margin_in_order = self.in_order.count("A") - self.in_order.count("B")
         margin_swapped = self.swapped.count("B") - self.swapped.count("A")
         return margin_in_order, margin_swapped
 
     @property
-    def score(self) -> float:
+    def first_reply_lead(self) -> float:
         """The first reply's lead: 0.5 if it won every vote, -0.5 if it lost every vote, and 0 for a tie."""
         vote_count = len(self.in_order) + len(self.swapped)
-        return sum(self.margins) / (2 * vote_count)
+        return sum(self.first_reply_margins) / (2 * vote_count)

@@ -133,7 +133,7 @@ async def _examples_with_group_advantages(
     With `kl.in_reward`, each reply's KL penalty is subtracted from its reward before its group's baseline is computed.
     """
     settings = policy.job.settings
-    custom_function = policy.job.user_function(settings.advantage.custom)  # The user's own function, or None.
+    custom_function = policy.job.user_function(settings.advantage.custom)
     replies = _replies_in(_without_dropped_groups(groups))
 
     kl_by_reply = dict.fromkeys(replies, 0.0)

@@ -170,7 +170,7 @@ class Policy:
     def _new_learner(self) -> LearnerGroup:
         settings = self.job.settings
         stop_ids = self.job.chat(self.name).stop_ids
-        custom_loss = self.job.user_function(settings.loss.custom)  # The user's own function, or None.
+        custom_loss = self.job.user_function(settings.loss.custom)
         return LearnerGroup(self.name, settings, stop_ids, custom_loss, self._turn_gpus)
 
 

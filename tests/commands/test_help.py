@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from raylrl.config.listing import list_settings
-from raylrl.tasks.loading import BUILT_IN, TaskCode
+from raylrl.tasks.loading import BUILT_IN_TASKS, TaskCode
 from tests.support.local import PLAIN_TASK, job_of, said, write_lines
 from tests.support.processes import ROOT
 
@@ -28,12 +28,12 @@ Brevity.validate = lambda self, row: print("noise") or row
 
 
 def test_help_lists_the_tasks_and_version_is_the_packages(raylrl):
-    assert all(re.search(rf"^  {task} +\w", raylrl("--help").out, re.MULTILINE) for task in BUILT_IN)
+    assert all(re.search(rf"^  {task} +\w", raylrl("--help").out, re.MULTILINE) for task in BUILT_IN_TASKS)
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert raylrl("--version").out == f"raylrl {version}\n"
 
 
-@pytest.mark.parametrize("task", BUILT_IN)
+@pytest.mark.parametrize("task", BUILT_IN_TASKS)
 def test_every_setting_has_a_meaning_and_the_value_shown_is_the_runs_own(raylrl, task):
     settings_type = TaskCode.find(task).load().settings_type
     assert all(setting.meaning for setting in list_settings(settings_type, {"models": {"any": {}}}))

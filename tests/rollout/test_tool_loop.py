@@ -13,7 +13,7 @@ from raylrl.models.tool_calls import ParsedReply
 from raylrl.records import Episode, Reply
 from raylrl.report.metrics import policy_metrics
 from raylrl.rollout.tool_loop import as_assistant_message
-from raylrl.tasks.tools import CallFault, Toolbox
+from raylrl.tasks.tools import Toolbox, ToolCallError
 from raylrl.training.batches import chains_of, scored_groups
 from tests.support.batches import examples_of
 from tests.support.local import context_of
@@ -41,7 +41,7 @@ async def test_tools_that_never_return_starve_no_later_call():
     tools = Toolbox([hang, add])
     try:
         for _ in range(3):
-            with pytest.raises(CallFault, match="did not finish"):
+            with pytest.raises(ToolCallError, match="did not finish"):
                 await tools.call("hang", {}, 0.01)
         assert await tools.call("add", {"a": 2, "b": 3}, 5) == "5"
     finally:

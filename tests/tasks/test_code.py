@@ -3,7 +3,7 @@ import pytest
 from raylrl import Reply
 from raylrl.data.items import Item
 from raylrl.rows.sources import read_sources
-from raylrl.tasks.code.cases import setup_of
+from raylrl.tasks.code.cases import setup_code_of
 from raylrl.tasks.code.task import program_in
 from tests.support.local import context_of, job_of, local_worker
 from tests.support.turns import dictated
@@ -120,7 +120,11 @@ def test_the_sample_rows_are_valid():
 
 
 def test_imports_may_be_one_text():
-    assert setup_of({"test_imports": "import math"}) == setup_of({"test_imports": ["import math"]}) == "import math\n"
+    assert (
+        setup_code_of({"test_imports": "import math"})
+        == setup_code_of({"test_imports": ["import math"]})
+        == "import math\n"
+    )
 
 
 async def test_contest_habits_pass_as_they_do_under_plain_python():

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from raylrl import SandboxFailure
-from raylrl.tasks.code.cases import cases_of
-from raylrl.tasks.code.grading import grade
+from raylrl.tasks.code.cases import parse_test_cases
+from raylrl.tasks.code.grading import run_tests
 from tests.support.local import context_of
 
 PROBLEM = """
@@ -58,8 +58,8 @@ def passes():
     ctx = context_of()
 
     def passes(check, program):
-        cases = cases_of({"prompt": PROBLEM, "entry_point": "f", "test": check_of(check)})
-        result = runner.run(grade(program, "", cases, ctx))
+        cases = parse_test_cases({"prompt": PROBLEM, "entry_point": "f", "test": check_of(check)})
+        result = runner.run(run_tests(program, "", cases, ctx))
         return result.passed == result.total
 
     with asyncio.Runner() as runner:

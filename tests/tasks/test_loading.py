@@ -33,7 +33,7 @@ def test_a_task_from_another_package_is_found_by_name_with_its_typed_settings(tm
     monkeypatch.syspath_prepend(tmp_path)
     job = job_of("limit=5", task="limerick")
     assert (type(job.spec.build()).__name__, job.settings.limit) == ("Limerick", 5)
-    assert TASK in job.spec.code.text()
+    assert TASK in job.spec.code.source_code()
     assert "limerick" in raylrl("--help").out
     with pytest.raises(UsageError, match="limit is 'many'"):
         job_of("limit=many", task="limerick")

@@ -9,7 +9,7 @@ import pytest
 import raylrl
 from raylrl.cluster.resources import job_resources
 from raylrl.config.settings import Algo
-from raylrl.tasks.loading import BUILT_IN
+from raylrl.tasks.loading import BUILT_IN_TASKS
 from tests.support.local import job_of
 
 PACKAGE = Path(raylrl.__file__).parent
@@ -34,12 +34,12 @@ def test_the_task_imports_only_public_names(folder):
 def test_no_code_outside_the_tasks_names_one():
     files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] != "tasks"]
     everyday_words = "code", "prompts", "environment"
-    names = [f"tasks.{name}" if name in everyday_words else name for name in BUILT_IN]
+    names = [f"tasks.{name}" if name in everyday_words else name for name in BUILT_IN_TASKS]
     assert not [(file.name, name) for file in files for name in names if name in file.read_text().lower()]
 
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu", "paper"])
-@pytest.mark.parametrize("task", BUILT_IN)
+@pytest.mark.parametrize("task", BUILT_IN_TASKS)
 def test_every_profile_puts_its_roles_on_its_kind_of_device_under_every_algorithm(task, profile, llama):
     # The list of roles depends on whether a reward model is trained already, so that model must be at hand.
     needed_by_task = {"rlaif": ["preference=Dry."], "text2chart": [f"models.reward.path={llama}"]}

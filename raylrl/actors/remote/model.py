@@ -14,7 +14,7 @@ from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import Settings
 from raylrl.records import ChatQuery, ChatResult, Health
 from raylrl.tasks.verdict_cache import VerdictCache
-from raylrl.tasks.verdicts import complete_verdicts
+from raylrl.tasks.verdicts import ask_for_finished_verdicts
 
 
 class RemoteModel:
@@ -61,7 +61,7 @@ class RemoteModel:
         if self._client.supports_regex:
             # This first asks with no bound on the judge's reasoning, as a bounded pattern is slow to compile. It asks
             # again, with a short bound, only for an answer that was cut off.
-            return await complete_verdicts(query, self._request)
+            return await ask_for_finished_verdicts(query, self._request)
         return await self._request(query)
 
     async def _request(self, query: ChatQuery) -> ChatResult:

@@ -21,7 +21,7 @@ from raylrl.data.readers import hub_repo_of
 from raylrl.errors import did_you_mean
 from raylrl.rows.lineage import exported_ancestors
 from raylrl.tasks.job import Job
-from raylrl.tasks.unread import Unread, keys_of
+from raylrl.tasks.unread import Unread, keys_in_section
 
 FILE_EXTENSION = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|arrow|xlsx|te?xt|md|html|ya?ml|log|out|gz)$", re.IGNORECASE)
 
@@ -106,7 +106,7 @@ def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
         limit_keys = [f"{key}.max_rows" for key in settings.data.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY)]
         yield Unread(["eval", "checkpoint.best_by", *limit_keys])
     elif settings.is_offline:  # SFT and DPO are evaluated by their loss, and sample nothing.
-        yield Unread(keys_of("eval", "samples pass_by pass_threshold sampling"))
+        yield Unread(keys_in_section("eval", "samples pass_by pass_threshold sampling"))
     elif settings.eval.samples == 1:
         refusal = "pass@K needs several replies to a row. Set eval.samples to 2 or more."
         yield Unread(["eval.pass_by", "eval.pass_threshold"], refusal, causes=["eval.samples"])

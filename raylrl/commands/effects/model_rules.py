@@ -85,7 +85,7 @@ def model_rules(usage: Usage) -> Iterator[Unread]:
             yield rule_for_whole_model
             continue
         for rule in _rules_by_kind(usage, name, model):
-            yield rule.under(key)  # This puts "models.NAME." before the rule's keys and causes.
+            yield rule.in_section(key)  # This puts "models.NAME." before the rule's keys and causes.
         for table in TABLES_WITH_DEFAULTS:
             was_emptied = value_at(usage.given.from_words, ["models", name, table]) == {}
             if was_emptied and not usage.given.is_resume:
@@ -93,7 +93,7 @@ def model_rules(usage: Usage) -> Iterator[Unread]:
                 refusal = f"an empty table clears nothing. Set each of its entries: {entries}."
                 yield Unread([f"{key}.{table}"], refusal, causes=[COMMAND_AS_CAUSE])
         if job.settings.is_offline and usage.is_run_or_check:  # SFT and DPO start no engines.
-            yield Unread(["sampling", *ENGINE_SETTINGS]).under(key)
+            yield Unread(["sampling", *ENGINE_SETTINGS]).in_section(key)
 
 
 def _temperature_rules(usage: Usage) -> Iterator[Unread]:

@@ -25,9 +25,9 @@ from raylrl.conversation.turns import ATTACHMENT_KEYS
 from raylrl.data.columns import COMMON_COLUMNS, SHAREGPT_COLUMN
 from raylrl.tasks.built_in import is_defined_by_user
 from raylrl.tasks.job import Job
-from raylrl.tasks.unread import Unread, keys_of
+from raylrl.tasks.unread import Unread, keys_in_section
 
-SANDBOX_LIMITS = keys_of("sandbox", "timeout_s memory_mb output_kb files_mb processes")
+SANDBOX_LIMITS = keys_in_section("sandbox", "timeout_s memory_mb output_kb files_mb processes")
 
 # The readers and the built-in tasks look for these columns in a row, beyond the `columns` that a task declares.
 PROMPT_SHAPING_COLUMNS = (

@@ -24,7 +24,7 @@ from raylrl.config.stages import WarmupSettings
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.saved_run import parse_run_and_step
 from raylrl.tasks.job import Job
-from raylrl.tasks.unread import Unread, keys_of
+from raylrl.tasks.unread import Unread, keys_in_section
 from raylrl.tasks.user_code import Keywords
 
 
@@ -105,7 +105,7 @@ def _sft_and_dpo_rules(settings: Settings) -> Iterator[Unread]:
         refusal = "algo=dpo reads only kl.coef, which is its beta. Leave it out."
         yield Unread(_all_keys("kl", KlSettings, but=["coef"]), refusal, causes=["algo"])
     yield Unread(["advantage", "overlong", "retire", "ppo", "staleness", "sync", "on_judge_failure", "reward_model"])
-    yield Unread(keys_of("batch", "group_size refills drop_flat max_empty_steps"))
+    yield Unread(keys_in_section("batch", "group_size refills drop_flat max_empty_steps"))
 
 
 def _advantage_rules(usage: Usage) -> Iterator[Unread]:

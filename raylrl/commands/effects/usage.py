@@ -11,7 +11,7 @@ from functools import cached_property
 from raylrl.config.given import GivenSettings
 from raylrl.config.overrides import deep_merge, leaf_paths, split_key_value_words
 from raylrl.tasks.job import Job
-from raylrl.tasks.loading import BUILT_IN
+from raylrl.tasks.loading import BUILT_IN_TASKS
 
 # A rule's `causes` are the settings that make its keys unread. This stands among them if the cause is the choice of
 # command. The user typed the command, so it always counts as given on the command line.
@@ -69,7 +69,7 @@ def is_built_in_task(job: Job) -> bool:
     """Returns whether the job's task is one of raylrl's own, and not one from a user's file or another package."""
     task_code = job.spec.code
     is_installed_module = task_code.module.source is None  # Only a user's file is carried around as source text.
-    return is_installed_module and task_code.name in BUILT_IN
+    return is_installed_module and task_code.name in BUILT_IN_TASKS
 
 
 def is_key_under(key: str, sections: Sequence[str]) -> bool:

@@ -24,7 +24,7 @@ from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import load_job
 from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.tasks.job import Job
-from raylrl.tasks.loading import MAIN_TASK
+from raylrl.tasks.loading import SELFTEST_TASK
 
 NODE_BOOT_TIMEOUT_S = 1800
 NODE_ANSWER_TIMEOUT_S = 120
@@ -83,7 +83,7 @@ class Testbed:
     def training_words(self, engine: str, gpus: float) -> list[str]:
         """Returns settings to train the tiny model on a built-in task. Each engine and learner worker gets `gpus`."""
         return [
-            f"task={MAIN_TASK}",
+            f"task={SELFTEST_TASK}",
             "profile=cpu",
             f"sync.max_gap={self.max_logprob_gap}",
             "sync.bucket_mb=0.03",  # Buckets are small, so that even the tiny model is sent in several.

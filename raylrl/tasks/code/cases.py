@@ -66,7 +66,7 @@ class CheckCase:
 Case = CallCase | StdioCase | CheckCase
 
 
-def cases_of(row: Row) -> list[Case]:
+def parse_test_cases(row: Row) -> list[Case]:
     """Returns the cases from every column that holds tests. Raises `ValueError` if there are none, or one is bad."""
     cases: list[Case] = []
     for column in ("test_list", "tests"):
@@ -81,7 +81,7 @@ def cases_of(row: Row) -> list[Case]:
     return cases
 
 
-def setup_of(row: Row) -> str:
+def setup_code_of(row: Row) -> str:
     """Returns the code that must run before the row's tests: their imports, and then any set-up."""
     imports = row.get("test_imports") or []
     import_lines = [imports] if isinstance(imports, str) else list(imports)
@@ -89,7 +89,7 @@ def setup_of(row: Row) -> str:
     return "\n".join([*import_lines, "\n".join(setup_blocks)])
 
 
-def called_names(cases: list[Case]) -> list[str]:
+def names_that_tests_call(cases: list[Case]) -> list[str]:
     """Returns the names of the functions and classes that the tests expect the candidate to define."""
     names = set()
     for case in cases:

@@ -45,14 +45,14 @@ PACKED_LENGTH_MARGIN = 10_000
 
 
 @dataclass(frozen=True)
-class Grade:
+class GradingResult:
     passed: int
     total: int
     fault: str | None
     """The fault of the first test that failed, or None. It may quote the program's own error, but never a test."""
 
 
-async def grade(program: str, setup: str, cases: list[Case], ctx: Context) -> Grade:
+async def run_tests(program: str, setup: str, cases: list[Case], ctx: Context) -> GradingResult:
     """Runs all the cases at once, and returns how many tests passed. `setup` is code that runs before the tests."""
     runs = [_run_stdio_case(program, case, ctx) for case in cases if isinstance(case, StdioCase)]
     call_cases = [case for case in cases if isinstance(case, CallCase)]
@@ -67,10 +67,10 @@ async def grade(program: str, setup: str, cases: list[Case], ctx: Context) -> Gr
     first_fault = None
     if failures:  # A program's message may hold a lone surrogate, which no tokenizer accepts.
         first_fault = failures[0][:MAX_FAULT_CHARACTERS].encode(errors="replace").decode()
-    return Grade(passed=faults.count(None), total=len(faults), fault=first_fault)
+    return GradingResult(passed=faults.count(None), total=len(faults), fault=first_fault)
 
 
-def defines(program: str, name: str) -> bool:
+def defines_name(program: str, name: str) -> bool:
     """Returns whether the program defines `name` at its top level: as a function, as a class, or by assignment."""
     return bool(re.search(rf"^((def|class) {name}\b|{name} *=)", program, re.MULTILINE))
 
@@ -119,7 +119,7 @@ async def _run_check_case(program: str, setup: str, case: CheckCase, ctx: Contex
 
     Raises `SandboxFailure` if the row's test is itself broken.
     """
-    if not defines(program, case.name):  # The program is only the body of the function that the problem begins.
+    if not defines_name(program, case.name):  # The program is only the body of the function that the problem begins.
         program = textwrap.indent(textwrap.dedent(program), "    ")
     checker_instructions = {
         "problem": case.problem,

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from pydantic import Field, NonNegativeInt
 
 from raylrl import Context, Message, ModelFailure, Reply, Row, Settings, Task, Unread, as_messages
-from raylrl.tasks.code.cases import StdioCase, called_names, cases_of, setup_of
-from raylrl.tasks.code.grading import defines, grade
+from raylrl.tasks.code.cases import StdioCase, names_that_tests_call, parse_test_cases, setup_code_of
+from raylrl.tasks.code.grading import defines_name, run_tests
 
 HERE = Path(__file__).parent
 PROBLEM_COLUMNS = ("prompt", "question", "text", "messages")
@@ -69,13 +69,13 @@ class Code(Task):
     async def _grade_and_repair(self, reply: Reply, row: Row, ctx: Context) -> Reply:
         """Tests a program, and lets the policy repair it until it passes or no turn is left. Returns the last turn."""
         settings = self.settings
-        cases = cases_of(row)
-        setup = setup_of(row)
-        function_names = called_names(cases)
+        cases = parse_test_cases(row)
+        setup = setup_code_of(row)
+        function_names = names_that_tests_call(cases)
         passed_shares = []  # The share of the tests that each attempt passed.
         # `reply.ending` records why the attempts stopped: the program passed, or the turns or the context ran out.
         while True:
-            result = await grade(program_in(reply.answer, function_names), setup, cases, ctx)
+            result = await run_tests(program_in(reply.answer, function_names), setup, cases, ctx)
             passed_shares.append(result.passed / result.total)
             repairs_used = len(passed_shares) - 1
             if not result.fault:
@@ -106,13 +106,13 @@ class Code(Task):
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         """Returns the problem, with whatever else the policy must know to pass tests that it cannot see."""
         *earlier_messages, last_message = _problem_messages(row)
-        cases = cases_of(row)
+        cases = parse_test_cases(row)
         paragraphs = [last_message["content"]]
         starter_code = str(row.get("starter_code") or "").strip("\n")
         if starter_code.strip() not in last_message["content"]:  # This is false if there is no starter code.
             paragraphs.append(f"Start from this code:\n```python\n{starter_code}\n```")
         problem_text = "\n".join(paragraphs)
-        unmentioned_names = [name for name in called_names(cases) if not _is_mentioned(name, problem_text)]
+        unmentioned_names = [name for name in names_that_tests_call(cases) if not _is_mentioned(name, problem_text)]
         if unmentioned_names:
             paragraphs.append(f"The tests call {', '.join(unmentioned_names)}.")
         if any(isinstance(case, StdioCase) for case in cases):
@@ -124,9 +124,9 @@ class Code(Task):
         """Refuses a row whose tests cannot be read, or expect more output than the sandbox keeps."""
         # These two calls raise if the problem, the tests or their set-up cannot be read.
         self.first_prompts(row)
-        setup_of(row)
+        setup_code_of(row)
         limit_kb = self.settings.sandbox.output_kb
-        for case in cases_of(row):
+        for case in parse_test_cases(row):
             if isinstance(case, StdioCase) and len(case.expected.strip().encode()) > limit_kb * BYTES_PER_KB:
                 raise ValueError(f"a test expects more output than sandbox.output_kb ({limit_kb}) lets a program print")
         return row
@@ -172,7 +172,7 @@ def program_in(text: str, function_names: Sequence[str]) -> str:
         return text
 
     def preference(block: _CodeBlock) -> tuple[int, bool]:
-        defined_count = sum(defines(block.code, name) for name in function_names)
+        defined_count = sum(defines_name(block.code, name) for name in function_names)
         wins_by_its_mark = defined_count == 0 and block.is_marked_as_python
         return defined_count, wins_by_its_mark
 

@@ -10,7 +10,7 @@ BOX = "\\boxed"
 HASH_MARKED_NUMBER = re.compile(r"####\s*+(\$?-?[0-9][0-9,./]*+) *+$", re.MULTILINE)
 
 
-def is_marked(reply: str) -> bool:
+def has_marked_answer(reply: str) -> bool:
     """Returns whether the reply marks a final answer, with \\boxed{...} or with "####"."""
     return BOX in reply or bool(HASH_MARKED_NUMBER.search(reply))
 

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from raylrl import Context, Message, Reply, Row, SandboxFailure, Task, as_messages
-from raylrl.tasks.gsm8k.checking import is_correct, is_marked
+from raylrl.tasks.gsm8k.checking import has_marked_answer, is_correct
 
 HERE = Path(__file__).parent
 NUMBER = re.compile(r"-?[0-9]+([./][0-9]+)?")  # Such as -3, 2.5 or 1/2.
@@ -64,7 +64,7 @@ def _final_answer(row: Row) -> str:
 
 async def _set_reward(reply: Reply, right_answer: str, ctx: Context) -> None:
     # The last number of a reply that was cut off is not its answer, unless it is marked as the answer.
-    if reply.truncated and not is_marked(reply.answer):
+    if reply.truncated and not has_marked_answer(reply.answer):
         is_right = False
     else:
         try:

@@ -25,7 +25,7 @@ class Cut(NamedTuple):
     """The messages after the cut, which give the row's labels."""
 
 
-def cuts(messages: Sequence[Message]) -> list[Cut]:
+def cuts_after_patient_turns(messages: Sequence[Message]) -> list[Cut]:
     """Returns a cut after each run of consecutive messages from the patient."""
     all_cuts = []
     for end, message in enumerate(messages, start=1):
@@ -35,7 +35,7 @@ def cuts(messages: Sequence[Message]) -> list[Cut]:
     return all_cuts
 
 
-def later_answers(remaining: Sequence[Message]) -> list[str]:
+def patient_messages(remaining: Sequence[Message]) -> list[str]:
     """Returns the patient's remaining messages, each on one line. They serve as the facts if there is no judge."""
     answers = []
     for message in remaining:
@@ -44,7 +44,9 @@ def later_answers(remaining: Sequence[Message]) -> list[str]:
     return answers
 
 
-async def extract(remaining: Sequence[Message], prompt: str, settings: Extraction, ctx: Context) -> list[str] | None:
+async def extract_facts(
+    remaining: Sequence[Message], prompt: str, settings: Extraction, ctx: Context
+) -> list[str] | None:
     """Returns the facts that the judge model finds in the rest of a consultation, such as ["symptom: cough"].
 
     Returns None if the judge failed, which is not the same as finding no fact.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raylrl.tasks.learn2ask.settings import FusionMode, TrainMode
 
-STOP = "<stop />"  # The reply with which the policy ends the consultation.
+STOP_TAG = "<stop />"  # The reply with which the policy ends the consultation.
 QUESTION_END = re.compile(r"\w[^\w?]*\?")  # A question mark after a word, so that "???" ends only one question.
 FORMAT_SCORE_BY_QUESTION_COUNT = {1: 1.0, 2: 0.5}
 # These suit the encoder all-MiniLM-L6-v2.
@@ -44,19 +44,19 @@ def scores_by_rule(response: str, decision_truth: str | None) -> Scores | None:
 
     `decision_truth` is the row's label: "stop" if the policy should stop, and otherwise "continue".
     """
-    has_stopped = STOP in response
+    has_stopped = STOP_TAG in response
     should_stop = decision_truth == "stop"
     if has_stopped != should_stop:
         return Scores(action=0.0, content=0.0, format=0.0)
     if should_stop:
-        is_tag_alone = response.strip() == STOP
+        is_tag_alone = response.strip() == STOP_TAG
         return Scores(action=1.0, content=1.0, format=float(is_tag_alone))
     if not response.strip():
         return Scores(action=1.0, content=0.0, format=0.0)
     return None
 
 
-def reference_items(info_truth: str | None) -> list[str]:
+def split_facts(info_truth: str | None) -> list[str]:
     """Splits a row's `info_truth` into the separate facts that the patient disclosed."""
     items = (info_truth or "").split(", ")
     return [item for item in items if item.strip()]

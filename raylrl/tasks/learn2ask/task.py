@@ -34,7 +34,7 @@ from raylrl import (
 )
 from raylrl.tasks.learn2ask import preparation
 from raylrl.tasks.learn2ask.evaluation import evaluation_table
-from raylrl.tasks.learn2ask.reward import STOP, Scores, content_score, format_score, reference_items, scores_by_rule
+from raylrl.tasks.learn2ask.reward import STOP_TAG, Scores, content_score, format_score, scores_by_rule, split_facts
 from raylrl.tasks.learn2ask.settings import Learn2AskSettings
 
 HERE = Path(__file__).parent
@@ -103,7 +103,7 @@ class Learn2Ask(Task):
     async def _score_by_similarity(self, questions: list[Reply], row: Row, ctx: Context) -> list[Scores]:
         """Returns the scores of questions that were due, where there is no judge and an encoder stands in for it."""
         texts = [question.answer for question in questions]
-        disclosed_facts = reference_items(row.get("info_truth"))
+        disclosed_facts = split_facts(row.get("info_truth"))
         similarities = await ctx.scorer("encoder").similarity(texts, disclosed_facts)  # [questions, facts]
         scores = []
         for text, cosines in zip(texts, similarities, strict=True):
@@ -172,7 +172,7 @@ class Learn2Ask(Task):
         """Returns the policy's prompt. For a raw log, that is the longest of the prompts that it will be cut into."""
         consultation = row["messages"]
         if self.is_raw(row):
-            consultation = preparation.cuts(consultation)[-1].context
+            consultation = preparation.cuts_after_patient_turns(consultation)[-1].context
         return {"policy": self._prompt(consultation)}
 
     def row_id(self, row: Row) -> str | None:
@@ -218,7 +218,7 @@ class Learn2Ask(Task):
             }
 
         # Only after the last cut does the patient say no more.
-        *earlier_cuts, last_cut = preparation.cuts(row["messages"])
+        *earlier_cuts, last_cut = preparation.cuts_after_patient_turns(row["messages"])
         facts_by_cut = await asyncio.gather(*(self._disclosed_facts(cut.remaining, ctx) for cut in earlier_cuts))
         rows = []
         for number, (cut, facts) in enumerate(zip(earlier_cuts, facts_by_cut, strict=True), start=1):
@@ -234,8 +234,8 @@ class Learn2Ask(Task):
     async def _disclosed_facts(self, remaining: list[Message], ctx: Context) -> list[str] | None:
         """Returns what the patient disclosed in the rest of a consultation, or None if the judge failed."""
         if not self._has_judge:
-            return preparation.later_answers(remaining)
-        return await preparation.extract(remaining, self.prompts["extraction"], self.settings.extraction, ctx)
+            return preparation.patient_messages(remaining)
+        return await preparation.extract_facts(remaining, self.prompts["extraction"], self.settings.extraction, ctx)
 
     def preparation_inputs(self) -> object:
         """Returns all that the prepared rows depend on, which is part of the key under which they are cached."""
@@ -254,7 +254,7 @@ class Learn2Ask(Task):
         question_index = stable_hash % len(WARMUP_QUESTIONS)
         answers = [WARMUP_QUESTIONS[question_index]]
         if self.settings.train_mode != "Ra":
-            answers.append(STOP)
+            answers.append(STOP_TAG)
         conversations = []
         for answer in answers:
             conversations.append([*self._prompt(row["messages"]), {"role": "assistant", "content": answer}])

@@ -41,7 +41,7 @@ def offers_mcp_tools(environment: Any) -> bool:
     return hasattr(environment, "list_tools") and is_openenv_client(environment)
 
 
-def action_of(environment: Any, text: str) -> Any:
+def parse_action(environment: Any, text: str) -> Any:
     """Returns the action in the policy's text, in the type that the environment's `step` asks for.
 
     If the text holds no such action, raises `ValueError` with a message for the policy to read.

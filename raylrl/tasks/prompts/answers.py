@@ -10,8 +10,13 @@ the policy has no chat template.
 from typing import Any
 
 from raylrl import Message, Row, as_label, as_messages, as_text, describe, messages_in
-from raylrl.tasks.prompts.prompting import history_in, prompt_of, with_other_columns
-from raylrl.tasks.prompts.rows import conversation_in, is_same_text, is_same_turn, split_answers
+from raylrl.tasks.prompts.prompting import history_turns, prompt_of, with_system_tools_and_options
+from raylrl.tasks.prompts.rows import (
+    equal_ignoring_case_and_spaces,
+    is_same_turn,
+    raw_conversation_in,
+    split_off_closing_answers,
+)
 
 # Other trainers use these columns to weigh a whole row or its tokens, or to mark an answer as bad. raylrl does neither,
 # so it refuses a row that would be taught differently there.
@@ -62,15 +67,15 @@ def demonstrations_in(
     completion = answer_turns(row, "completion")
     messages = prompt + completion
     first_taught_index = len(prompt)
-    if every_answer and completion and isinstance(row["prompt"], str) and history_in(row):
+    if every_answer and completion and isinstance(row["prompt"], str) and history_turns(row):
         first_taught_index = 1  # A conversation's first message has no prompt before it, so it is never taught.
 
     conversation = _conversation_to_teach(row)
     # A single message may hold a whole "Human: ... Assistant: ..." dialogue, which `prompt` already has as turns.
     if len(conversation) > 1:
-        leading_turns, closing_answers = split_answers(conversation)
+        leading_turns, closing_answers = split_off_closing_answers(conversation)
         _check_answers_agree(completion, closing_answers)
-        leading_messages = with_other_columns(row, leading_turns, tools_messages)
+        leading_messages = with_system_tools_and_options(row, leading_turns, tools_messages)
         messages = leading_messages + (closing_answers or completion)
         first_taught_index = 1 if every_answer else len(leading_messages)
 
@@ -105,7 +110,7 @@ def _conversation_to_teach(row: Row) -> list[Message]:
     Returns [] if the row has none. It also returns [] if the conversation is unrelated to the row's `prompt`, and the
     row has a `completion` to teach instead.
     """
-    raw_messages = messages_in(conversation_in(row))
+    raw_messages = messages_in(raw_conversation_in(row))
     if not raw_messages:
         return []
     conversation = as_messages(raw_messages)
@@ -120,7 +125,7 @@ def _repeats_the_prompt(messages: list[Message], row: Row) -> bool:
     """Returns whether any of the messages has the text with which the row's `prompt` ends."""
     prompt = row["prompt"]
     last_text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    return any(is_same_text(last_text, message["content"]) for message in messages)
+    return any(equal_ignoring_case_and_spaces(last_text, message["content"]) for message in messages)
 
 
 def _check_is_not_marked_bad(row: Row) -> None:
@@ -161,7 +166,7 @@ def preference_pair_in(
         prompt_turns = [turn for turn in row["prompt"] if turn["role"] != "system"]
         if len(prompt_turns) > len(repeated_prompt):
             raise ValueError("chosen and rejected repeat only a part of their prompt")
-    prompt = with_other_columns(row, repeated_prompt, tools_messages)
+    prompt = with_system_tools_and_options(row, repeated_prompt, tools_messages)
     return [*prompt, chosen_answer], [*prompt, rejected_answer]
 
 

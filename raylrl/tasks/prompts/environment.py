@@ -4,8 +4,9 @@ The policy acts in one of two ways. If the class has `step`, as in Gymnasium and
 is an action. Otherwise, as in TRL, the policy calls the class's methods as tools. Any reward functions or rubric are
 added to the environment's reward, as in the task `prompts`.
 
-The base class, `Prompts`, is that task. It supplies `score`, `act` and the reward functions' signatures. A `Keywords`
-lists a function's parameters: `named` has their names, and `takes_any` says whether the function has `**kwargs`.
+The base class, `Prompts`, is that task. It supplies `add_rewards`, `sample_with_tools` and the reward functions'
+signatures. A `Keywords` lists a function's parameters: `named` has their names, and `takes_any` says whether the
+function has `**kwargs`.
 """
 
 import asyncio
@@ -16,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from raylrl import Context, Keywords, Message, Reply, Row, UsageError
-from raylrl.tasks.prompts.actions import ListTools, action_of, is_openenv_client, offers_mcp_tools
-from raylrl.tasks.prompts.outcomes import EXPECTED_RESULT, Outcome, outcome_of
+from raylrl.tasks.prompts.actions import ListTools, is_openenv_client, offers_mcp_tools, parse_action
+from raylrl.tasks.prompts.outcomes import RESULT_FORM_HINT, Outcome, parse_outcome
 from raylrl.tasks.prompts.prompting import prompt_of
-from raylrl.tasks.prompts.rows import CONVERSATION_COLUMNS, normalised
+from raylrl.tasks.prompts.rows import CONVERSATION_COLUMNS, with_prompt_column
 from raylrl.tasks.prompts.settings import PromptsSettings
 from raylrl.tasks.prompts.task import Prompts
 
@@ -89,7 +90,7 @@ class Environment(Prompts):
         for reply in replies:
             reply.group = replies[0].group
         first_prompt = replies[0].turns[0].prompt  # Reward functions get this if the row has no prompt of its own.
-        await self.score({"prompt": first_prompt} | row, replies, ctx, environments)
+        await self.add_rewards({"prompt": first_prompt} | row, replies, ctx, environments)
 
     async def _play(self, environment: Any, row: Row, ctx: Context) -> Reply:
         """Returns one trajectory in the environment, with the environment's own reward."""
@@ -97,7 +98,7 @@ class Environment(Prompts):
         if self._is_played_by_steps(environment):
             reply = await self._play_by_steps(environment, prompt, ctx)
         else:
-            (reply,) = await self.act(prompt, extra_tools=_methods_as_tools(environment), n=1, ctx=ctx)
+            (reply,) = await self.sample_with_tools(prompt, extra_tools=_methods_as_tools(environment), n=1, ctx=ctx)
         if hasattr(environment, "get_reward"):
             reply.reward = reply.metrics["reward/environment"] = await ctx.in_thread(environment.get_reward)
         return reply
@@ -110,7 +111,7 @@ class Environment(Prompts):
             return True
         # An environment with `get_reward`, or one that a reward function inspects, is written for TRL. There, `step` is
         # a tool like any other.
-        a_reward_takes_environments = any("environments" in keywords.named for keywords in self.keywords)
+        a_reward_takes_environments = any("environments" in keywords.named for keywords in self.reward_signatures)
         return not hasattr(environment, "get_reward") and not a_reward_takes_environments
 
     async def _play_by_steps(self, environment: Any, prompt: list[Message], ctx: Context) -> Reply:
@@ -139,7 +140,7 @@ class Environment(Prompts):
         has_other_reward = settings.reward or settings.rubric or is_distilling
         if not has_other_reward and all(outcome.is_only_observation for outcome in outcomes):
             raise UsageError(
-                f"The environment's step returned no reward, but only {outcomes[0].text!r:.80}; {EXPECTED_RESULT}"
+                f"The environment's step returned no reward, but only {outcomes[0].text!r:.80}; {RESULT_FORM_HINT}"
             )
         total_reward = sum(float(outcome.reward or 0) for outcome in outcomes)
         reply.reward = total_reward
@@ -160,7 +161,7 @@ class Environment(Prompts):
     def validate(self, row: Row) -> Row:
         """Returns the row with any prompt in its standard form. A row needs no prompt, as `reset` may give one."""
         if "prompt" in row or "messages" in row:
-            return normalised(row)
+            return with_prompt_column(row)
         return row
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
@@ -199,10 +200,10 @@ async def _reset(environment: Any, row: Row, ctx: Context) -> list[Message]:
     """Resets the environment. Returns the first prompt: any prompt of the row's, with the first observation added."""
     reset_arguments = Keywords.of(environment.reset).taken_from(row)  # The row's columns that `reset` accepts.
     reset_result = await _call_method(environment, partial(environment.reset, **reset_arguments), ctx)
-    observation = outcome_of(reset_result, is_step=False).text
+    observation = parse_outcome(reset_result, is_step=False).text
     if offers_mcp_tools(environment):
         listing_result = await _call_method(environment, partial(environment.step, ListTools()), ctx)
-        tool_list = outcome_of(listing_result, is_step=True).text
+        tool_list = parse_outcome(listing_result, is_step=True).text
         observation += f"\n\nYou have these tools: {tool_list}\n{HOW_TO_CALL}"
 
     rows_prompt = prompt_of(row, tools_messages=[]) if "prompt" in row else [{"role": "user", "content": ""}]
@@ -216,7 +217,7 @@ async def _reset(environment: Any, row: Row, ctx: Context) -> list[Message]:
 async def _step(environment: Any, text: str, ctx: Context) -> Outcome:
     """Takes the action in the policy's text. An invalid action costs a turn, and the policy is told why."""
     try:
-        action = action_of(environment, text)
+        action = parse_action(environment, text)
     except ValueError as error:
         return _invalid_action(error)
     try:
@@ -225,7 +226,7 @@ async def _step(environment: Any, text: str, ctx: Context) -> Outcome:
         if not str(error).endswith(INVALID_ACTION_SUFFIX):
             raise
         return _invalid_action(error)
-    return outcome_of(result, is_step=True)
+    return parse_outcome(result, is_step=True)
 
 
 def _invalid_action(error: Exception) -> Outcome:

@@ -20,7 +20,7 @@ SCORE_FIELDS = ("reward", *DONE_FIELDS)
 HIDDEN_FIELDS = (*SCORE_FIELDS, "info", "metadata")  # The policy does not see these fields of a result.
 HIDDEN_OBSERVATION_FIELDS = ("reward", "done", "metadata")  # OpenEnv puts these within the observation itself.
 STEP_TUPLE_LENGTHS = (3, 4, 5)  # From (observation, reward, done) to Gymnasium's five items.
-EXPECTED_RESULT = "expected (observation, reward, done), or a dictionary or an object with fields of those names"
+RESULT_FORM_HINT = "expected (observation, reward, done), or a dictionary or an object with fields of those names"
 
 
 class Outcome(NamedTuple):
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     """Whether the result had no reward field at all. A reward of None does not make this true."""
 
 
-def outcome_of(result: Any, *, is_step: bool) -> Outcome:
+def parse_outcome(result: Any, *, is_step: bool) -> Outcome:
     """Returns the outcome in what `step` or, if `is_step` is false, `reset` returned."""
     tuple_field_names = getattr(result, "_fields", ())
     # A named tuple with a field such as `reward` is read by its names, and any other tuple by position.
@@ -66,7 +66,7 @@ def _from_tuple(result: tuple[Any, ...]) -> Outcome:
             return Outcome(_as_text(observation), reward, is_done=bool(done))
         case [observation, dict()]:  # Gymnasium's `reset` returns (observation, info).
             return Outcome(_as_text(observation), is_only_observation=True)
-    raise UsageError(f"The environment returned {result!r:.80}; {EXPECTED_RESULT}")
+    raise UsageError(f"The environment returned {result!r:.80}; {RESULT_FORM_HINT}")
 
 
 def _from_dictionary(result: Mapping[str, Any], *, is_step: bool) -> Outcome:
@@ -82,7 +82,7 @@ def _from_dictionary(result: Mapping[str, Any], *, is_step: bool) -> Outcome:
         return _from_observation_field(result[observation_key], result_fields=result)
     if is_step:  # An unknown key may be a reward by another name, something for the policy to see, or a secret.
         raise UsageError(
-            f"The environment's step returned `{unknown_keys[0]}` beside `{observation_key}`; {EXPECTED_RESULT}. "
+            f"The environment's step returned `{unknown_keys[0]}` beside `{observation_key}`; {RESULT_FORM_HINT}. "
             f"Put anything else into `{observation_key}` for the policy to see it, or into `info`"
         )
     return _from_observation_itself(result, result_fields=result)

@@ -16,7 +16,12 @@ import re
 from typing import Any
 
 from raylrl import Message, Row, as_label, as_messages, as_text, describe, embedded_value, messages_in, unfolded
-from raylrl.tasks.prompts.rows import HH_ASSISTANT_CUE, HH_HUMAN_CUE, conversation_in, is_same_text
+from raylrl.tasks.prompts.rows import (
+    HH_ASSISTANT_CUE,
+    HH_HUMAN_CUE,
+    equal_ignoring_case_and_spaces,
+    raw_conversation_in,
+)
 
 # A special token with which chat templates begin, such as <|im_start|>, <bos> or [INST]. \uff5c is DeepSeek's bar.
 TEMPLATE_MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<(s|bos|start_of_turn)>|\[(INST|gMASK)\]")
@@ -49,7 +54,7 @@ def prompt_of(row: Row, tools_messages: list[Message], *, has_no_template: bool 
         if "tool_calls" in last_turn or "reasoning_content" in last_turn:
             raise ValueError("a prompt's last message is continued, so it can have neither tool calls nor reasoning")
         last_turn = {"role": "prefill", "content": last_turn["content"]}
-    return with_other_columns(row, [*earlier_turns, last_turn], tools_messages)
+    return with_system_tools_and_options(row, [*earlier_turns, last_turn], tools_messages)
 
 
 def _turns_for_text(text: str, row: Row, has_no_template: bool) -> list[Message]:
@@ -58,7 +63,7 @@ def _turns_for_text(text: str, row: Row, has_no_template: bool) -> list[Message]
     conversation = _conversation_up_to(text, row)
     if conversation:
         return conversation
-    return history_in(row) + turns
+    return history_turns(row) + turns
 
 
 def _unfolded_dialogue(text: str, row: Row) -> list[Message]:
@@ -81,20 +86,20 @@ def _conversation_up_to(text: str, row: Row) -> list[Message]:
     In the data set UltraChat, `prompt` repeats one of the conversation's questions. In No Robots, it may repeat the
     system message instead, and then stands for the question that follows.
     """
-    raw_messages = messages_in(conversation_in(row))
+    raw_messages = messages_in(raw_conversation_in(row))
     if not raw_messages:
         return []
     conversation = as_messages(raw_messages)
     has_found_text = False
     for index, message in enumerate(conversation):
         if not has_found_text:
-            has_found_text = is_same_text(message["content"], text)
+            has_found_text = equal_ignoring_case_and_spaces(message["content"], text)
         if has_found_text and message["role"] == "user":
             return conversation[: index + 1]
     return []
 
 
-def history_in(row: Row) -> list[Message]:
+def history_turns(row: Row) -> list[Message]:
     """Returns the turns in the column `history`, which holds messages or Alpaca's [question, answer] pairs.
 
     A `history` in any other form is an ordinary column, and gives no turns.
@@ -120,7 +125,7 @@ def history_in(row: Row) -> list[Message]:
     return turns
 
 
-def with_other_columns(row: Row, turns: list[Message], tools_messages: list[Message]) -> list[Message]:
+def with_system_tools_and_options(row: Row, turns: list[Message], tools_messages: list[Message]) -> list[Message]:
     """Returns the turns with what the row's other columns add: a system message, tools, and the template's options.
 
     The tools are those of `tools_messages`, or else those in the row's columns, or else those that `turns` begin with.

@@ -110,7 +110,7 @@ class RewardFunction:
         else:
             completions = [transcript.messages for transcript in group]
         # In asynchronous training, the replies of one group may have been sampled at different steps.
-        earliest_step = min(transcript.version for transcript in group)
+        earliest_step = min(transcript.starting_step for transcript in group)
         return columns | {
             "prompts": prompts,
             "completions": completions,

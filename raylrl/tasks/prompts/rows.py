@@ -40,19 +40,19 @@ HH_ASSISTANT_CUE = "\n\nAssistant:"  # The data set hh-rlhf holds a whole dialog
 HH_HUMAN_CUE = "\n\nHuman:"
 
 
-def normalised(row: Row) -> Row:
+def with_prompt_column(row: Row) -> Row:
     """Returns the row with a `prompt` that is either plain text or a list of messages.
 
     If the row has a whole conversation instead, its closing answers become the `completion`, as the policy must not
     see them.
     """
     row = row | {column: _parse_json_object(row[column]) for column in VERL_OBJECT_COLUMNS if column in row}
-    if row.get("prompt") is None and conversation_in(row) is None:
+    if row.get("prompt") is None and raw_conversation_in(row) is None:
         row = row | _prompt_from_other_columns(row)
     if row.get("prompt") is not None:
         return row | {"prompt": _checked_prompt(row["prompt"])}
 
-    prompt, answers = split_answers(as_messages(conversation_in(row)))
+    prompt, answers = split_off_closing_answers(as_messages(raw_conversation_in(row)))
     if answers and not row.get("completion"):
         row = row | {"completion": answers}
     return row | {"prompt": as_messages(prompt)}  # This raises if the conversation had nothing but answers.
@@ -131,7 +131,7 @@ def _split_conversations(chosen: list[Message], rejected: list[Message]) -> Row:
     return {"prompt": chosen[:prompt_length], "chosen": chosen[prompt_length:], "rejected": rejected[prompt_length:]}
 
 
-def conversation_in(row: Row) -> Any:
+def raw_conversation_in(row: Row) -> Any:
     """Returns the row's whole conversation, unparsed, or None if it has none."""
     for column in CONVERSATION_COLUMNS:
         if row.get(column) is not None:
@@ -146,7 +146,7 @@ def ground_truth(row: Row) -> Any:
     return row.get("ground_truth")
 
 
-def split_answers(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+def split_off_closing_answers(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """Returns the messages before the assistant's closing turns, and then those closing turns."""
     prompt_length = len(messages)
     while prompt_length and messages[prompt_length - 1]["role"] == "assistant":
@@ -164,6 +164,6 @@ def _compared_fields(message: Message) -> object:
     return message["role"], message["content"], called_functions
 
 
-def is_same_text(first: str, second: str) -> bool:
+def equal_ignoring_case_and_spaces(first: str, second: str) -> bool:
     """Returns whether two texts are equal, whatever their letter case and spacing."""
     return "".join(first.split()).casefold() == "".join(second.split()).casefold()

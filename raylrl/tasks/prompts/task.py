@@ -34,9 +34,9 @@ from raylrl import (
 from raylrl.tasks.prompts.answers import answer_turns, demonstrations_in, preference_pair_in
 from raylrl.tasks.prompts.prompting import prompt_of
 from raylrl.tasks.prompts.rewards import TRL_ARGUMENTS, VERL_ARGUMENTS, RewardFunction, Score, has_verls_signature
-from raylrl.tasks.prompts.rows import COLUMNS, ground_truth, normalised
+from raylrl.tasks.prompts.rows import COLUMNS, ground_truth, with_prompt_column
 from raylrl.tasks.prompts.settings import PromptsSettings, is_reward_model, reward_name
-from raylrl.tasks.prompts.transcripts import transcript_for_function, transcript_of
+from raylrl.tasks.prompts.transcripts import transcript_for_reward_function, transcript_of
 
 TOP_RUBRIC_SCORE = 10
 TRAJECTORY_LIMITS = ["max_turns", "max_total_tokens"]
@@ -64,13 +64,15 @@ class Prompts(Task):
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         prompt = self._prompt(row)
         if self._tools:
-            replies = await self.act(prompt, extra_tools=[], n=ctx.group_size, ctx=ctx)
+            replies = await self.sample_with_tools(prompt, extra_tools=[], n=ctx.group_size, ctx=ctx)
         else:
             replies = await ctx.model("policy").sample(prompt, n=ctx.group_size)
-        await self.score(row, replies, ctx)
+        await self.add_rewards(row, replies, ctx)
         return replies
 
-    async def act(self, prompt: list[Message], extra_tools: Sequence[Any], n: int, ctx: Context) -> list[Reply]:
+    async def sample_with_tools(
+        self, prompt: list[Message], extra_tools: Sequence[Any], n: int, ctx: Context
+    ) -> list[Reply]:
         """Returns `n` trajectories in which the policy may call the tools of the settings, and `extra_tools`."""
         return await ctx.model("policy").act(
             prompt,
@@ -80,13 +82,13 @@ class Prompts(Task):
             max_total_tokens=self.settings.max_total_tokens,
         )
 
-    async def score(self, row: Row, replies: list[Reply], ctx: Context, environments: Sequence[Any] = ()) -> None:
+    async def add_rewards(self, row: Row, replies: list[Reply], ctx: Context, environments: Sequence[Any] = ()) -> None:
         """Computes every part of the reward at once, and adds each part to the replies' rewards and metrics.
 
         `environments` holds each reply's environment, under the task `environment`.
         """
         pending_scores: dict[str, Awaitable[list[Score]]] = {}
-        for reward, keywords in zip(self._reward_functions, self.keywords, strict=True):
+        for reward, keywords in zip(self._reward_functions, self.reward_signatures, strict=True):
             if "environments" in keywords.named:
                 pending_scores[reward.__name__] = self._score_in_this_process(reward, row, replies, environments, ctx)
             else:
@@ -147,7 +149,7 @@ class Prompts(Task):
         self, reward: RewardFunction, row: Row, replies: list[Reply], ctx: Context
     ) -> list[Score]:
         """Returns a reward function's scores. Raises `SandboxFailure` if the call has to be killed."""
-        transcripts = [transcript_for_function(reply) for reply in replies]
+        transcripts = [transcript_for_reward_function(reply) for reply in replies]
         reward_with_steps = replace(reward, total_steps=ctx.steps)
         return list(await ctx.call(reward_with_steps, row, transcripts, timeout_s=self.settings.reward_timeout_s))
 
@@ -155,7 +157,7 @@ class Prompts(Task):
         self, reward: RewardFunction, row: Row, replies: list[Reply], environments: Sequence[Any], ctx: Context
     ) -> list[Score]:
         """Returns the scores of a function that takes `environments`, whose open connections cannot be pickled."""
-        transcripts = [transcript_for_function(reply) for reply in replies]
+        transcripts = [transcript_for_reward_function(reply) for reply in replies]
         call = partial(reward, row, transcripts, environments=list(environments))
         return list(await ctx.in_thread(call, timeout_s=self.settings.reward_timeout_s))
 
@@ -209,8 +211,8 @@ class Prompts(Task):
         prompt_column = as_label(self.settings.data.columns.get("prompt"))  # The file's column, in lower case.
         if row.get("input") and prompt_column == "instruction":  # The row is Alpaca's, and would lose its input.
             raise ValueError("its input belongs to its instruction. Unset data.columns.prompt, and both are read")
-        row = normalised(row)
-        for keywords in self.keywords:
+        row = with_prompt_column(row)
+        for keywords in self.reward_signatures:
             needs_ground_truth = has_verls_signature(keywords) and "ground_truth" in keywords.required
             if needs_ground_truth and ground_truth(row) is None:
                 raise KeyError("reward_model.ground_truth")
@@ -232,7 +234,7 @@ class Prompts(Task):
         if self._has_environments:
             trl_arguments.append("environments")
 
-        for reward, keywords in zip(self._reward_functions, self.keywords, strict=True):
+        for reward, keywords in zip(self._reward_functions, self.reward_signatures, strict=True):
             available = VERL_ARGUMENTS if has_verls_signature(keywords) else trl_arguments
             for name in keywords.required:
                 if name not in available:
@@ -240,10 +242,10 @@ class Prompts(Task):
 
     def validation_inputs(self) -> object:
         """Returns the cache key's inputs for checked rows, which here include the rewards' signatures and the tools."""
-        return super().validation_inputs(), self.keywords, self._tools_messages
+        return super().validation_inputs(), self.reward_signatures, self._tools_messages
 
     @cached_property
-    def keywords(self) -> list[Keywords]:
+    def reward_signatures(self) -> list[Keywords]:
         """The parameters of each reward function."""
         return [reward.keywords() for reward in self._reward_functions]
 
@@ -251,7 +253,7 @@ class Prompts(Task):
     def columns(self) -> Sequence[str]:  # type: ignore[override]
         """The columns that this task reads, and those that the reward functions ask for by name."""
         columns = list(COLUMNS)
-        for keywords in self.keywords:
+        for keywords in self.reward_signatures:
             columns += [name for name in keywords.named if name not in TRL_ARGUMENTS]
         return columns
 

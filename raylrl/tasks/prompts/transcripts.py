@@ -18,7 +18,7 @@ class Transcript:
     text: str
     """The turns and the results, joined by line breaks."""
     token_ids: list[int]
-    version: int
+    starting_step: int
     """The number of RL steps that the policy had had when it began the reply."""
 
 
@@ -44,10 +44,10 @@ def transcript_of(reply: Reply) -> Transcript:
     token_ids = reply.prompt_ids[len(first_turn.prompt_ids) :] + reply.token_ids
     # `versions` has the step count of each set of weights that sampled the turn. It is empty if no engine sampled it.
     starting_step = min(first_turn.versions, default=0)
-    return Transcript(messages, "\n".join(texts), token_ids, version=starting_step)
+    return Transcript(messages, "\n".join(texts), token_ids, starting_step=starting_step)
 
 
-def transcript_for_function(reply: Reply) -> Transcript:
+def transcript_for_reward_function(reply: Reply) -> Transcript:
     """Returns the transcript with each tool's result as TRL gives it to a reward function.
 
     The model saw every result as text. If TRL would show a reward function something else, such as the list that the

@@ -13,32 +13,32 @@ from collections.abc import Sequence
 from typing import Literal
 
 from raylrl import Message, ModelFailure, Reply, Row, Rubric
-from raylrl.tasks.reflection.notes import fields_of, reflection_prompt
+from raylrl.tasks.reflection.notes import parse_json_fields, reflection_prompt
 from raylrl.tasks.reflection.rows import corrections_in
-from raylrl.tasks.reflection.simulation import Cast, converse
+from raylrl.tasks.reflection.simulation import RolePlayers, simulate_conversation
 
 Arm = Literal["memory", "no_memory"]
 
 
-async def run_benchmark(cast: Cast, user: Row, problems: Sequence[Row]) -> list[Reply]:
+async def run_benchmark(players: RolePlayers, user: Row, problems: Sequence[Row]) -> list[Reply]:
     """Returns a `Reply` that stands for each conversation, in both arms. Its reward is whether the problem was solved.
 
     The reply's prompt is the conversation, and its text is the user's last draft answer.
     """
-    no_memory_arm = asyncio.gather(*(_attempt_problem(cast, user, problem, "no_memory") for problem in problems))
-    with_memory, without_memory = await asyncio.gather(_run_memory_arm(cast, user, problems), no_memory_arm)
+    no_memory_arm = asyncio.gather(*(_attempt_problem(players, user, problem, "no_memory") for problem in problems))
+    with_memory, without_memory = await asyncio.gather(_run_memory_arm(players, user, problems), no_memory_arm)
     return [*with_memory, *without_memory]
 
 
-async def _run_memory_arm(cast: Cast, user: Row, problems: Sequence[Row]) -> list[Reply]:
+async def _run_memory_arm(players: RolePlayers, user: Row, problems: Sequence[Row]) -> list[Reply]:
     """Attempts the problems in order, with the policy's notes carried from each conversation to the next."""
     notes = ""
     results = []
     for problem in problems:
-        result = await _attempt_problem(cast, user, problem, "memory", notes)
+        result = await _attempt_problem(players, user, problem, "memory", notes)
         conversation = result.prompt  # It is empty if the conversation failed.
         if conversation:
-            new_notes = await _update_notes(cast, notes, conversation)
+            new_notes = await _update_notes(players, notes, conversation)
             if new_notes:
                 notes = new_notes
             result.metrics["memory/notes_written"] = bool(new_notes)
@@ -47,32 +47,32 @@ async def _run_memory_arm(cast: Cast, user: Row, problems: Sequence[Row]) -> lis
     return results
 
 
-async def _update_notes(cast: Cast, notes: str, conversation: Sequence[Message]) -> str | None:
+async def _update_notes(players: RolePlayers, notes: str, conversation: Sequence[Message]) -> str | None:
     """Returns the policy's new notes after a conversation, or None if it wrote none that can be used."""
-    prompt = reflection_prompt(cast.prompts["reflection"], notes, conversation)
+    prompt = reflection_prompt(players.prompts["reflection"], notes, conversation)
     try:
-        (reply,) = await cast.ctx.model("policy").sample(prompt)
+        (reply,) = await players.ctx.model("policy").sample(prompt)
     except ModelFailure:
         return None
     if reply.truncated:
         return None
-    return fields_of(reply.answer).get("agent_notes")
+    return parse_json_fields(reply.answer).get("agent_notes")
 
 
-async def _attempt_problem(cast: Cast, user: Row, problem: Row, arm: Arm, notes: str = "") -> Reply:
+async def _attempt_problem(players: RolePlayers, user: Row, problem: Row, arm: Arm, notes: str = "") -> Reply:
     """Simulates one conversation, and returns a `Reply` that stands for it."""
     # An evaluation reports rewards by model, so only the arm that uses the policy's notes goes under its name.
     model = "policy" if arm == "memory" else arm
     result = Reply(model=model, text="", finish_reason="stop")
     try:
-        session = await converse(cast, user, problem, notes)
+        session = await simulate_conversation(players, user, problem, notes)
     except ModelFailure as error:  # A failure costs one conversation, and not all of this user's.
         result.dropped = str(error)
-        cast.ctx.count("conversations/failed")
+        players.ctx.count("conversations/failed")
         return result
     result.prompt = session.conversation
     result.text = session.draft_answer
-    result.reward = await _task_success(cast, problem, session.draft_answer, result)
+    result.reward = await _task_success(players, problem, session.draft_answer, result)
     result.metrics = {
         f"{arm}/user_effort": len(corrections_in(session.log)),
         f"{arm}/length": len(session.conversation),
@@ -82,18 +82,18 @@ async def _attempt_problem(cast: Cast, user: Row, problem: Row, arm: Arm, notes:
     return result
 
 
-async def _task_success(cast: Cast, problem: Row, draft_answer: str, result: Reply) -> float:
+async def _task_success(players: RolePlayers, problem: Row, draft_answer: str, result: Reply) -> float:
     """Returns 1 if the draft agrees with the problem's solution, and otherwise 0. Any verdict is recorded on `result`.
 
     With no judge, the draft must contain the solution's words.
     """
     if not draft_answer:
         return 0.0
-    if not cast.settings.has_model("judge"):
+    if not players.settings.has_model("judge"):
         return float(_spaced_words(problem["solution"]) in _spaced_words(draft_answer))
-    rubric = Rubric(cast.prompts["success"], {"accuracy": (0, 1)})
+    rubric = Rubric(players.prompts["success"], {"accuracy": (0, 1)})
     material = problem | {"draft_answer": draft_answer}  # The judge sees the problem, its solution and the draft.
-    grades = await cast.ctx.grade(result, rubric, material)
+    grades = await players.ctx.grade(result, rubric, material)
     return grades["accuracy"]
 
 

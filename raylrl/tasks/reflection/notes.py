@@ -16,12 +16,12 @@ NO_NOTES = "None yet."
 
 def reflection_prompt(instruction: str, notes: str, conversation: Sequence[Message]) -> list[Message]:
     """Returns the prompt that asks a model to update `notes` after a conversation."""
-    material: Any = {"notes": notes or NO_NOTES, "conversation": transcript(conversation)}
+    material: Any = {"notes": notes or NO_NOTES, "conversation": with_speaker_labels(conversation)}
     escaped_sections = quoted(material)  # Each section goes between tags that are named by its key.
     return [{"role": "user", "content": f"{instruction}\n\n{escaped_sections}"}]
 
 
-def transcript(conversation: Sequence[Message]) -> list[Message]:
+def with_speaker_labels(conversation: Sequence[Message]) -> list[Message]:
     """Returns only the user's and the assistant's messages, with "User" and "Assistant" as their roles."""
     messages = []
     for message in conversation:
@@ -30,7 +30,7 @@ def transcript(conversation: Sequence[Message]) -> list[Message]:
     return messages
 
 
-def fields_of(answer: str) -> dict[str, str]:
+def parse_json_fields(answer: str) -> dict[str, str]:
     """Returns the non-empty values of the JSON object in a model's answer, as text. With no object, returns {}."""
     escaped_answer = UNESCAPED_LATEX_BACKSLASH.sub(r"\\\\", answer)
     parsed = read_json(escaped_answer)  # This repairs malformed JSON.
@@ -38,18 +38,18 @@ def fields_of(answer: str) -> dict[str, str]:
         return {}
     fields = {}
     for key, value in parsed.items():
-        text = field_text(value)
+        text = json_value_as_text(value)
         if text:
             fields[key] = text
     return fields
 
 
-def field_text(value: Any) -> str:
+def json_value_as_text(value: Any) -> str:
     """Returns a JSON value as stripped text. The text is empty for null, and for a list or object with no content."""
     if value is None:
         return ""
     if isinstance(value, list | dict):
         items = value.values() if isinstance(value, dict) else value
-        has_content = any(map(field_text, items))
+        has_content = any(map(json_value_as_text, items))
         return json.dumps(value, ensure_ascii=False) if has_content else ""
     return str(value).strip()

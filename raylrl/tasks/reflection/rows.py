@@ -14,7 +14,7 @@ import json
 from typing import Any, Literal
 
 from raylrl import Row, as_messages
-from raylrl.tasks.reflection.notes import field_text, fields_of
+from raylrl.tasks.reflection.notes import json_value_as_text, parse_json_fields
 
 CORRECTIONS_COLUMN = "responses_that_enforce_preferences"
 LOG_COLUMNS = ("conversation", "full_conversation_log", "generated_conversations")
@@ -55,13 +55,13 @@ def validate_profile(row: Row) -> Row:
     preferences = _list_of_texts(row, "preferences")
     if not preferences:
         raise ValueError("preferences is empty")
-    return row | {"persona": field_text(row["persona"]), "preferences": preferences}
+    return row | {"persona": json_value_as_text(row["persona"]), "preferences": preferences}
 
 
 def validate_problem(row: Row) -> Row:
     """Returns just the `problem` and the `solution`, of a problem that a simulated user is to work on."""
-    problem = field_text(row["problem"])
-    solution = field_text(row["solution"])
+    problem = json_value_as_text(row["problem"])
+    solution = json_value_as_text(row["solution"])
     if not problem or not solution:
         raise ValueError("the problem or its solution is empty")
     return {"problem": problem, "solution": solution}
@@ -70,7 +70,7 @@ def validate_problem(row: Row) -> Row:
 def gold_notes(row: Row) -> str:
     """Returns the notes in the teacher's reply of a training row, or "" if it has none."""
     teachers_reply = row["messages"][-1]["content"]
-    return fields_of(teachers_reply).get("agent_notes", "")
+    return parse_json_fields(teachers_reply).get("agent_notes", "")
 
 
 def corrections_in(log_entries: list[Any]) -> list[str]:
@@ -80,7 +80,7 @@ def corrections_in(log_entries: list[Any]) -> list[str]:
         if not isinstance(entry, dict):
             continue
         is_correction = str(entry.get("enforce_preferences")).strip().lower() == "true"  # It may be text or a bool.
-        response = field_text(entry.get("response"))
+        response = json_value_as_text(entry.get("response"))
         if is_correction and response:
             corrections.append(response)
     return corrections

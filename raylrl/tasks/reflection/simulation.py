@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raylrl import Context, Message, ModelFailure, Reply, Row, quoted
-from raylrl.tasks.reflection.notes import fields_of, transcript
+from raylrl.tasks.reflection.notes import parse_json_fields, with_speaker_labels
 from raylrl.tasks.reflection.settings import ReflectionSettings
 
 # The keys of the JSON object with which the user answers, as prompts/user.txt describes them.
@@ -22,7 +22,7 @@ END_MARKER = "TERMINATE"  # The user puts this in a response to end the conversa
 JSON_STRING_CHARACTER = r"[ !#-\[\]-~]"  # Any printable ASCII character but a double quote and a backslash.
 
 
-def player_of(role: str, settings: ReflectionSettings) -> str:
+def model_for_role(role: str, settings: ReflectionSettings) -> str:
     """Returns the name of the model that plays a role.
 
     A role with no model of its own is played by the judge or, failing that, by `models.stand_in`, a small model that
@@ -37,7 +37,7 @@ def player_of(role: str, settings: ReflectionSettings) -> str:
 
 
 @dataclass(frozen=True)
-class Cast:
+class RolePlayers:
     """The models that play the roles, with the task's settings and prompts."""
 
     ctx: Context
@@ -46,7 +46,7 @@ class Cast:
 
     async def sample(self, role: str, messages: Sequence[Message], pattern: str | None = None) -> Reply:
         """Returns one reply from the role's player, sampled with the role's settings and not with the player's."""
-        player = player_of(role, self.settings)
+        player = model_for_role(role, self.settings)
         roles_sampling = self.settings.models[role].sampling
         players_sampling = self.settings.models[player].sampling
         if player == "policy":
@@ -69,7 +69,7 @@ class Cast:
         """
         for _ in range(self.settings.models[role].attempts):
             reply = await self.sample(role, messages, self._json_pattern(role, keys))
-            fields = fields_of(reply.answer)
+            fields = parse_json_fields(reply.answer)
             if reply.finish_reason == "stop" and all(key in fields for key in required):
                 return fields
         raise ModelFailure(f"the {role} gave no whole JSON object with {' and '.join(required)}")
@@ -79,7 +79,7 @@ class Cast:
 
         Returns None unless `max_field_characters` is set. A model behind a URL is taken to be large enough.
         """
-        player = self.settings.resolve_alias(player_of(role, self.settings))
+        player = self.settings.resolve_alias(model_for_role(role, self.settings))
         max_characters = self.settings.max_field_characters
         if self.settings.models[player].url or not max_characters:
             return None
@@ -109,21 +109,21 @@ class Session:
         return ""
 
 
-async def converse(cast: Cast, user: Row, problem: Row, notes: str = "") -> Session:
+async def simulate_conversation(players: RolePlayers, user: Row, problem: Row, notes: str = "") -> Session:
     """Lets the user and the agent take turns, until the user ends the conversation or `max_rounds` is reached."""
-    session = Session([{"role": "assistant", "content": cast.prompts["greeting"]}])
-    for _ in range(cast.settings.max_rounds):
-        user_fields = await _user_turn(cast, user, problem, session)
+    session = Session([{"role": "assistant", "content": players.prompts["greeting"]}])
+    for _ in range(players.settings.max_rounds):
+        user_fields = await _user_turn(players, user, problem, session)
         session.log.append(user_fields)
         session.conversation.append({"role": "user", "content": user_fields["response"]})
         if END_MARKER in user_fields["response"]:
             break
-        agent_answer = await _agent_turn(cast, notes, session)
+        agent_answer = await _agent_turn(players, notes, session)
         session.conversation.append({"role": "assistant", "content": agent_answer})
     return session
 
 
-async def _user_turn(cast: Cast, user: Row, problem: Row, session: Session) -> dict[str, str]:
+async def _user_turn(players: RolePlayers, user: Row, problem: Row, session: Session) -> dict[str, str]:
     """Returns the fields of the user's next turn, in which the user first checks each preference."""
     preference_lines = []
     preference_keys = []
@@ -134,33 +134,33 @@ async def _user_turn(cast: Cast, user: Row, problem: Row, session: Session) -> d
         "persona": user["persona"],
         "preferences": "\n".join(preference_lines),
         "problem": problem["problem"],
-        "conversation": transcript(session.conversation),
+        "conversation": with_speaker_labels(session.conversation),
         "your_draft_answer": session.draft_answer or "I don't know",
     }
-    messages = [{"role": "system", "content": cast.prompts["user"]}, {"role": "user", "content": quoted(material)}]
+    messages = [{"role": "system", "content": players.prompts["user"]}, {"role": "user", "content": quoted(material)}]
     keys = [*preference_keys, *USER_KEYS]
-    return await cast.sample_json("user", messages, keys, required=["enforce_preferences", "response"])
+    return await players.sample_json("user", messages, keys, required=["enforce_preferences", "response"])
 
 
-async def _agent_turn(cast: Cast, notes: str, session: Session) -> str:
+async def _agent_turn(players: RolePlayers, notes: str, session: Session) -> str:
     """Returns the agent's next message. An agent that has notes first picks out those that apply."""
-    system_text = cast.prompts["agent"]
+    system_text = players.prompts["agent"]
     if notes:
-        relevant_notes = await _relevant_notes(cast, notes, session)
+        relevant_notes = await _relevant_notes(players, notes, session)
         system_text += "\n\n" + quoted({"your_notes_on_this_user": notes, "notes_that_apply_now": relevant_notes})
     # The greeting is left out, as many chat templates refuse a conversation that the assistant opens.
     _greeting, *turns = session.conversation
-    reply = await cast.sample("agent", [{"role": "system", "content": system_text}, *turns])
+    reply = await players.sample("agent", [{"role": "system", "content": system_text}, *turns])
     return reply.answer
 
 
-async def _relevant_notes(cast: Cast, notes: str, session: Session) -> str:
+async def _relevant_notes(players: RolePlayers, notes: str, session: Session) -> str:
     """Returns the notes that the agent finds relevant to its next message, or all the notes if that call fails."""
-    material: Any = {"notes": notes, "conversation": transcript(session.conversation)}
-    messages = [{"role": "user", "content": f"{cast.prompts['recall']}\n\n{quoted(material)}"}]
+    material: Any = {"notes": notes, "conversation": with_speaker_labels(session.conversation)}
+    messages = [{"role": "user", "content": f"{players.prompts['recall']}\n\n{quoted(material)}"}]
     try:
-        fields = await cast.sample_json("agent", messages, ["reasoning", "relevant_notes"], required=["reasoning"])
+        fields = await players.sample_json("agent", messages, ["reasoning", "relevant_notes"], required=["reasoning"])
     except ModelFailure:
-        cast.ctx.count("recalls/failed")
+        players.ctx.count("recalls/failed")
         return notes
     return fields.get("relevant_notes", "None.")

@@ -22,9 +22,9 @@ from pathlib import Path
 from raylrl import Context, Message, ModelFailure, Reply, Row, Rubric, Task, read_rows
 from raylrl.tasks.reflection import rows
 from raylrl.tasks.reflection.benchmark import run_benchmark
-from raylrl.tasks.reflection.notes import REFLECTION_KEYS, fields_of, reflection_prompt
+from raylrl.tasks.reflection.notes import REFLECTION_KEYS, parse_json_fields, reflection_prompt
 from raylrl.tasks.reflection.settings import ReflectionSettings
-from raylrl.tasks.reflection.simulation import Cast, converse, player_of
+from raylrl.tasks.reflection.simulation import RolePlayers, model_for_role, simulate_conversation
 
 HERE = Path(__file__).parent
 ROLES = ("teacher", "user", "agent")  # The parts that models play in preparing rows and in the benchmark.
@@ -52,7 +52,7 @@ class Reflection(Task):
 
     async def _set_reward(self, reply: Reply, row: Row, ctx: Context) -> None:
         """Rewards a reply for having the right format, and for the quality of its notes."""
-        fields = fields_of(reply.answer)
+        fields = parse_json_fields(reply.answer)
         # JSON repair would make a whole object of one that was cut off, so being cut off is checked too.
         has_right_format = all(key in fields for key in REFLECTION_KEYS) and not reply.truncated
         reply.metrics["format"] = has_right_format
@@ -86,8 +86,8 @@ class Reflection(Task):
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
         """Runs the benchmark on a user's profile. A training row is scored as in training."""
         if rows.kind_of(row) == "profile":
-            cast = Cast(ctx, self.settings, self.prompts)
-            return await run_benchmark(cast, user=row, problems=row["problems"])
+            players = RolePlayers(ctx, self.settings, self.prompts)
+            return await run_benchmark(players, user=row, problems=row["problems"])
         return await self.rollout(row, ctx)
 
     def validate(self, row: Row) -> Row:
@@ -129,14 +129,14 @@ class Reflection(Task):
         if not self.is_raw(row):
             ctx.count("already prepared")
             return [row]
-        cast = Cast(ctx, self.settings, self.prompts)
+        players = RolePlayers(ctx, self.settings, self.prompts)
         kind = rows.kind_of(row)
         if kind == "profile":
-            pending_rows = [self._row_by_simulation(cast, row, problem) for problem in row["problems"]]
+            pending_rows = [self._row_by_simulation(players, row, problem) for problem in row["problems"]]
         else:
             logs = row["generated_conversations"] if kind == "logs" else [row]
             pending_rows = [
-                self._row_by_teacher(cast, log["conversation"], log["full_conversation_log"]) for log in logs
+                self._row_by_teacher(players, log["conversation"], log["full_conversation_log"]) for log in logs
             ]
 
         shared_columns = {}
@@ -154,15 +154,17 @@ class Reflection(Task):
                 training_rows.append(shared_columns | result)
         return training_rows
 
-    async def _row_by_simulation(self, cast: Cast, user: Row, problem: Row) -> Row:
+    async def _row_by_simulation(self, players: RolePlayers, user: Row, problem: Row) -> Row:
         """Simulates the user's conversation about a problem, and returns a training row for it."""
-        session = await converse(cast, user, problem)
-        return await self._row_by_teacher(cast, session.conversation, session.log)
+        session = await simulate_conversation(players, user, problem)
+        return await self._row_by_teacher(players, session.conversation, session.log)
 
-    async def _row_by_teacher(self, cast: Cast, conversation: Sequence[Message], log_entries: list[Row]) -> Row:
+    async def _row_by_teacher(
+        self, players: RolePlayers, conversation: Sequence[Message], log_entries: list[Row]
+    ) -> Row:
         """Has the teacher write the gold notes for a conversation, and returns a training row with them."""
         prompt = reflection_prompt(self.prompts["reflection"], notes="", conversation=conversation)
-        fields = await cast.sample_json("teacher", prompt, REFLECTION_KEYS, required=REFLECTION_KEYS)
+        fields = await players.sample_json("teacher", prompt, REFLECTION_KEYS, required=REFLECTION_KEYS)
         reflection = {key: fields[key] for key in REFLECTION_KEYS}
         teachers_reply = {"role": "assistant", "content": json.dumps(reflection, ensure_ascii=False)}
         return {"messages": [*prompt, teachers_reply], rows.CORRECTIONS_COLUMN: rows.corrections_in(log_entries)}
@@ -173,7 +175,7 @@ class Reflection(Task):
         players_settings = []
         roles_sampling = []
         for role in ROLES:
-            player = settings.resolve_alias(player_of(role, settings))
+            player = settings.resolve_alias(model_for_role(role, settings))
             players_settings.append(settings.models[player].model_dump(include=ANSWER_SETTINGS))
             roles_sampling.append(settings.models[role].sampling)
         simulation_settings = (settings.seed, settings.max_rounds, settings.max_field_characters)

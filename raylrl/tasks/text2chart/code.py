@@ -32,7 +32,7 @@ def extract_program(prefill: str, text: str) -> str:
     return _with_imports(program.strip("\n").rstrip())
 
 
-def continuation(prefill: str, program: str) -> str:
+def reply_after_prefill(prefill: str, program: str) -> str:
     """Returns what a coder would write after `prefill` to give `program`. This is the inverse of `extract_program`."""
     prefilled_imports = set(prefill.split("\n")) & set(IMPORTS)
     remaining_lines = [line for line in program.split("\n") if line.rstrip() not in prefilled_imports]

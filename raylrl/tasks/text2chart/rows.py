@@ -18,7 +18,7 @@ ENCODING_BY_BYTE_ORDER_MARK = {
 }
 
 
-def validated(row: Row) -> Row:
+def validate_row(row: Row) -> Row:
     """Returns the row with None in each text field that holds a placeholder. Only `description` is required."""
     fields = {name: _text_or_none(name, row[name]) for name in TEXT_FIELDS if name in row}
     description = fields["description"]
@@ -34,7 +34,7 @@ def validated(row: Row) -> Row:
     return row | fields
 
 
-def tables(row: Row, folder: str | None, encoding: str = "utf-8") -> dict[str, str]:
+def table_files(row: Row, folder: str | None, encoding: str = "utf-8") -> dict[str, str]:
     """Returns the files that the row's programs need, by name: either its one table, or nothing.
 
     A table that the row does not hold is looked for at FOLDER/ID/NAME, and then at FOLDER/NAME. Raises `SandboxFailure`

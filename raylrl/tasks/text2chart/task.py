@@ -28,7 +28,7 @@ from raylrl import (
     without_reasoning,
 )
 from raylrl.tasks.text2chart import evaluation, rows
-from raylrl.tasks.text2chart.code import continuation, extract_program
+from raylrl.tasks.text2chart.code import extract_program, reply_after_prefill
 
 HERE = Path(__file__).parent
 SYNTHETIC_ROWS = HERE / "charts.jsonl"
@@ -132,7 +132,7 @@ class Text2Chart(Task):
     async def _run_program(self, program: Reply, row: Row, ctx: Context) -> None:
         """Runs a program in the sandbox, and records on the reply whether it failed and what it drew."""
         try:
-            files = rows.tables(row, self.settings.table_folder, self.settings.table_encoding)
+            files = rows.table_files(row, self.settings.table_folder, self.settings.table_encoding)
             execution = await ctx.sandbox.run(program.info["code"], files)
         except SandboxFailure as failure:  # The fault is not the program's, so it is not trained on.
             ctx.count("sandbox/failures")
@@ -176,7 +176,7 @@ class Text2Chart(Task):
         if not row.get("code"):
             return {}
         code = extract_program(prefill="", text=row["code"])
-        coder_answer = {"role": "assistant", "content": continuation(self.prompts["coder_prefill"], code)}
+        coder_answer = {"role": "assistant", "content": reply_after_prefill(self.prompts["coder_prefill"], code)}
         # The space separates the description from the describer's prefill.
         describer_answer = {"role": "assistant", "content": f" {row['description'].strip()}"}
         return {
@@ -192,7 +192,7 @@ class Text2Chart(Task):
         # model could tell the two apart by the order of their imports alone.
         prefill = self.prompts["coder_prefill"]
         reference = extract_program(prefill="", text=row["code"])
-        reference_as_sampled = extract_program(prefill, continuation(prefill, reference))
+        reference_as_sampled = extract_program(prefill, reply_after_prefill(prefill, reference))
         chosen = _for_reward_model(reference_as_sampled)
         programs = await self._write_programs(row, ctx, count=self.settings.pairs_per_row)
         return [(chosen, _for_reward_model(program.info["code"])) for program in programs]
@@ -223,7 +223,7 @@ class Text2Chart(Task):
         return super().summarize(results) | evaluation.error_ratios(results)
 
     def validate(self, row: Row) -> Row:
-        return rows.validated(row)
+        return rows.validate_row(row)
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         return {"coder": self._prompt("coder", row["description"])}

@@ -20,7 +20,7 @@ UNTRAINED_AGENTS = ("untrained_0", "untrained_1")  # The names of two frozen mod
 BLANK_LINE = re.compile(r"\n\s*\n")
 
 
-async def write(
+async def write_texts(
     baseline: Baseline, source: str, prompts: Mapping[str, str], ctx: Context
 ) -> tuple[list[Reply], list[str]]:
     """Has a baseline write about `source`. Returns each model's last reply, and the two texts to score."""

@@ -30,7 +30,7 @@ FIRST_TRANSITION_KIND_SCORE = 0.4
 FURTHER_TRANSITION_KIND_SCORE = 0.05
 
 
-def measure(first: str, second: str, settings: RewardSettings) -> dict[str, float]:
+def pair_metrics(first: str, second: str, settings: RewardSettings) -> dict[str, float]:
     """Returns the metrics of a pair of texts, of which "gated_total_reward" is the reward.
 
     Each level's own reward, and "ungated_total_reward", are reported whether or not the earlier gates were passed.

@@ -13,7 +13,7 @@ from statistics import fmean
 from raylrl import Context, Episode, JointAction, Message, Reply, Row, Task, Unread, joint_rollout
 from raylrl.tasks.writing import baselines
 from raylrl.tasks.writing.requests import AGENTS, first_requests, revision_requests
-from raylrl.tasks.writing.reward import measure
+from raylrl.tasks.writing.reward import pair_metrics
 from raylrl.tasks.writing.settings import WritingSettings
 
 
@@ -51,7 +51,7 @@ class Writing(Task, ABC):
     def _measure(self, texts: list[str]) -> dict[str, float]:
         """Returns the metrics of a pair of texts."""
         first_text, second_text = texts
-        return measure(first_text, second_text, self.settings.reward)
+        return pair_metrics(first_text, second_text, self.settings.reward)
 
     def _reward(self, metrics: dict[str, float]) -> float:
         """Returns the pair's reward. The gated total sums the reward's levels up to the first that the pair fails."""
@@ -92,7 +92,7 @@ class Writing(Task, ABC):
         draft_ids = {reply.parent for reply in all_replies}  # A revision's `parent` is the id of its draft.
         results = [reply for reply in all_replies if reply.id not in draft_ids]
         for baseline in self.settings.baselines:
-            baseline_replies, texts = await baselines.write(baseline, self.source(row), self.prompts, ctx)
+            baseline_replies, texts = await baselines.write_texts(baseline, self.source(row), self.prompts, ctx)
             for reply in baseline_replies:
                 reply.metrics = self._measure(texts)
                 reply.info["baseline"] = baseline

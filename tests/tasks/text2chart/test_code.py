@@ -1,6 +1,6 @@
 import pytest
 
-from raylrl.tasks.text2chart.code import continuation, extract_program
+from raylrl.tasks.text2chart.code import extract_program, reply_after_prefill
 from tests.support.local import job_of
 
 IMPORTS = "import matplotlib.pyplot as plt\nimport pandas as pd\nimport numpy as np\n"
@@ -50,4 +50,4 @@ def test_only_missing_imports_are_added_and_not_before_a_future_import():
 
 @pytest.mark.parametrize("prefill", [PREFILL, "", "Here is the program:"])
 def test_a_demonstration_gives_back_its_program(prefill):
-    assert extract_program(prefill, continuation(prefill, IMPORTS + PLOT)) == IMPORTS + PLOT
+    assert extract_program(prefill, reply_after_prefill(prefill, IMPORTS + PLOT)) == IMPORTS + PLOT

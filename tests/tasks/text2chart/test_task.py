@@ -9,7 +9,7 @@ from raylrl import SandboxFailure
 from raylrl.data.items import Item
 from raylrl.records import Episode, Reply
 from raylrl.tasks.text2chart import evaluation
-from raylrl.tasks.text2chart.rows import tables
+from raylrl.tasks.text2chart.rows import table_files
 from raylrl.tasks.text2chart.task import SYNTHETIC_ROWS
 from tests.support.local import job_of, local_worker, read_lines, real_data
 from tests.support.messages import naming
@@ -87,10 +87,12 @@ def test_a_missing_table_leaves_the_coder_unscored_unless_nothing_is_run(played,
 def test_a_table_reaches_the_program_as_utf8_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "t.csv").write_bytes("café,€\r\n1,2\r\n".encode(encoding))
     row = ROW | {"data-table": None}
-    assert tables(row, str(tmp_path), "utf-8" if encoding == "utf-8" else "cp1252") == {"t.csv": "café,€\r\n1,2\r\n"}
+    assert table_files(row, str(tmp_path), "utf-8" if encoding == "utf-8" else "cp1252") == {
+        "t.csv": "café,€\r\n1,2\r\n"
+    }
     if encoding == "cp1252":  # Nothing in the file tells it from cp1251 or GBK.
         with pytest.raises(SandboxFailure, match=naming("t.csv", "utf-8", "table_encoding")):
-            tables(row, str(tmp_path))
+            table_files(row, str(tmp_path))
 
 
 def test_each_kind_of_synthetic_row_draws_its_chart(played):

@@ -7,7 +7,7 @@ import pytest
 
 from raylrl.data.items import Item
 from raylrl.records import Reply
-from raylrl.tasks.writing.reward import measure
+from raylrl.tasks.writing.reward import pair_metrics
 from raylrl.tasks.writing.settings import RewardSettings
 from tests.support.local import job_of, local_worker, read_lines, write_lines
 
@@ -62,15 +62,15 @@ async def test_cross_pairs_every_reply_with_every_other_and_the_reward_is_scaled
 
 def test_whole_word_matching_does_not_find_so_in_person():
     kinds = [
-        measure("", "a person", RewardSettings(whole_words=whole_words))["transition_kinds"]
+        pair_metrics("", "a person", RewardSettings(whole_words=whole_words))["transition_kinds"]
         for whole_words in (False, True)
     ]
     assert kinds == [1, 0]
-    assert measure("", "And so, on", RewardSettings(whole_words=True))["transition_kinds"] == 1
+    assert pair_metrics("", "And so, on", RewardSettings(whole_words=True))["transition_kinds"] == 1
 
 
 def test_a_closed_gate_ends_the_gated_total_only():
-    found = measure("red fox", "red fox jumps. Thus!", RewardSettings())
+    found = pair_metrics("red fox", "red fox jumps. Thus!", RewardSettings())
     assert (found["words_1"], found["characters_0"], found["vocabulary_ratio"], found["jaccard"]) == (4, 7, 2, 0.5)
     assert found["gated_total_reward"] == 0
     assert found["ungated_total_reward"] == pytest.approx(0 + 1 + 0.5 + 0.76)
