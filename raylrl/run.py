@@ -13,7 +13,7 @@ import sys
 from functools import partial
 
 from raylrl.cluster.connection import run_on_cluster
-from raylrl.cluster.resources import run_resources
+from raylrl.cluster.resources import training_run_resources
 from raylrl.console import print_results, say
 from raylrl.report.report import Report, updating_page_and_wandb
 from raylrl.rollout.rollouts import Rollouts
@@ -59,7 +59,7 @@ def main(job: Job) -> None:
     train_with_restarts = partial(run_with_restarts, run, partial(train, sources))
     # The lock keeps other runs out of the folder. Meanwhile, report.html and Weights & Biases are kept up to date.
     with run.locked(), updating_page_and_wandb(output):
-        run_on_cluster(train_with_restarts, job.settings, run_resources(job))
+        run_on_cluster(train_with_restarts, job.settings, training_run_resources(job))
     print_results([output.destination])
 
 

@@ -16,7 +16,7 @@ from statistics import fmean, median
 
 from benchmarks import ROOT
 from benchmarks.learning import run_for_peak_memory_gb
-from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.cluster.resources import total_gpus, training_run_resources
 from raylrl.commands.arguments import load_job
 from raylrl.sizing.fitting import fit_to_gpus
 
@@ -79,7 +79,7 @@ class Bench:
     def gpus(self, *words):
         """Returns how many GPUs a run with these further words would reserve."""
         planned_job = fit_to_gpus(self.job(*words))
-        return total_gpus(run_resources(planned_job))
+        return total_gpus(training_run_resources(planned_job))
 
     def token_rates(self, run, *words):
         """Returns how many tokens got a loss each second, in all and on each device. `words` are those of the run."""

@@ -24,8 +24,8 @@ from raylrl.training import restarts
 class ScriptedPools(ModelPools):
     """Starts a `ScriptedEngine` wherever a run would start a real engine."""
 
-    def service(self, name):
-        return replace(super().service(name), import_path="benchmarks.speed.scripted_roles:ScriptedEngine")
+    def replica_recipe(self, name):
+        return replace(super().replica_recipe(name), import_path="benchmarks.speed.scripted_roles:ScriptedEngine")
 
 
 class TimedRollouts(Rollouts):
@@ -47,7 +47,7 @@ class TimedRollouts(Rollouts):
     async def _cpu_seconds(self):
         """Returns the CPU time that the workers and the driver have used so far, under the names of their metrics."""
         readings = []
-        for worker in self._workers.serving():
+        for worker in self._workers.serving_replicas():
             # `__ray_call__` runs a function in an actor's process, and passes it the actor.
             readings.append(worker.actor.__ray_call__.remote(lambda actor: time.process_time()))
         worker_s = sum(await asyncio.gather(*readings))

@@ -76,14 +76,14 @@ async def place_and_check(case, model_folders):
     from raylrl.cluster.connection import connect_if_cluster_runs
     from raylrl.cluster.nodes import cluster_inventory
     from raylrl.cluster.placement import check_fit
-    from raylrl.cluster.resources import job_resources
+    from raylrl.cluster.resources import resources_of_roles
     from raylrl.rollout.rollouts import Rollouts
     from tests.support.placement import EmptyLearner, EmptyPools
 
     assert connect_if_cluster_runs()
     await wait_until_gpus_are_free()
     job = planned_job(case, model_folders)
-    roles = job_resources(job, job.roles)  # What each role asks Ray for.
+    roles = resources_of_roles(job, job.roles)  # What each role asks Ray for.
     check_fit(roles, cluster_inventory(), job.settings)
 
     with patch("raylrl.rollout.rollouts.ModelPools", EmptyPools):
@@ -92,9 +92,9 @@ async def place_and_check(case, model_folders):
     learners = {name: EmptyLearner(name, job.settings, [], turn_gpus=turn_gpus) for name in job.task.policies}
     try:
         async with rollouts:
-            await rollouts.place(roles, {name: learner.place for name, learner in learners.items()})
+            await rollouts.place_roles(roles, {name: learner.place for name, learner in learners.items()})
             if case == IN_TURNS:
-                model_roles = [role for role in roles if role.learner or role.pool in job.settings.models]
+                model_roles = [role for role in roles if role.learner_name or role.pool_name in job.settings.models]
                 shared_gpus = await turn_gpus.wait_until_reserved()
                 places_by_role = [await start_and_locate(role, rollouts, learners) for role in model_roles]
                 return check_shared_gpus(shared_gpus, model_roles, places_by_role)
@@ -110,11 +110,11 @@ async def start_and_locate(role, rollouts, learners):
     A place has the id of the `node`, the `gpus` that Ray has reserved for the process, the GPUs that are `visible` to
     CUDA, and Ray's placement `group`, if there is one.
     """
-    if role.pool:
-        replicas = await rollouts.start(role.pool)
+    if role.pool_name:
+        replicas = await rollouts.start_pool(role.pool_name)
         # A stub calls the replica's methods, here with the deadline `timeouts.start_s`.
         return await asyncio.gather(*(replica.stub("start_s").where() for replica in replicas))
-    learner = learners[role.learner]
+    learner = learners[role.learner_name]
     await learner.start()
     return await learner.where()
 
@@ -126,11 +126,11 @@ def check_own_gpus(roles, places_by_role):
     labels_by_node = {node.id: node.labels for node in live_nodes()}
     users_by_gpu = Counter()
     for role, places in zip(roles, places_by_role, strict=True):
-        assert len(places) == role.count, role
+        assert len(places) == role.process_count, role
         for place in places:
-            assert len(place["gpus"]) == role.gpus, role
+            assert len(place["gpus"]) == role.gpus_per_process, role
             assert role.labels.items() <= labels_by_node[place["node"]].items(), role
-            assert bool(place["group"]) == bool(role.learner), role  # Only a learner has a placement group.
+            assert bool(place["group"]) == bool(role.learner_name), role  # Only a learner has a placement group.
             for gpu in place["gpus"]:
                 users_by_gpu[place["node"], gpu] += 1
     assert set(users_by_gpu.values()) == {1}, users_by_gpu
@@ -140,13 +140,13 @@ def check_own_gpus(roles, places_by_role):
 
 def check_shared_gpus(shared_gpus, roles, places_by_role):
     """Asserts that Ray has given out the shared GPUs once, and that each role lies on them in order, reserving none."""
-    expected_gpus = [(shared.node, shared.gpu) for shared in shared_gpus]
+    expected_gpus = [(shared.node, shared.device_id) for shared in shared_gpus]
     node_of_each_gpu = [shared.node for shared in shared_gpus]
     assert len(set(expected_gpus)) == reserved_gpu_count()
 
     for role, places in zip(roles, places_by_role, strict=True):
         assert not any(place["gpus"] for place in places), role
-        if role.learner:
+        if role.learner_name:
             assert sorted(place["node"] for place in places) == node_of_each_gpu, role
         else:
             visible_gpus = []

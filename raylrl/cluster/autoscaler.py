@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Self
 
 from raylrl.cluster.pool import Pool, PoolStats
-from raylrl.cluster.resources import pool_label
+from raylrl.cluster.resources import pool_name_in_metrics
 from raylrl.cluster.scaling_policy import LoadSnapshot, ScalingPolicy
 from raylrl.config.settings import Settings
 from raylrl.console import say
@@ -53,7 +53,7 @@ class Autoscaler:
             self._watch_task.result()  # This raises if the loop failed.
 
     @contextmanager
-    def learning(self) -> Iterator[None]:
+    def counting_as_learning(self) -> Iterator[None]:
         """Marks a block as work of the learners. All other time counts as their waiting for episodes."""
         self._learning_since = time.monotonic()
         yield
@@ -68,7 +68,7 @@ class Autoscaler:
         self._run_time_left_s = (
             expected_s if expected_s else math.inf
         )  # Before a step has been timed, nothing is known.
-        return {f"{pool_label(name)}/replicas": count for name, count in self._serving_counts.items()}
+        return {f"{pool_name_in_metrics(name)}/replicas": count for name, count in self._serving_counts.items()}
 
     async def _watch(self) -> None:
         """Reads the load at intervals and resizes the pools, until it is cancelled. Returns if no pool is elastic."""

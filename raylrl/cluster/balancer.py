@@ -93,7 +93,7 @@ class Balancer:
         self._avoided_actors: set[Any] = set()  # They have failed or left, though `serving` may still list them.
         self._node_check_by_actor: dict[Any, asyncio.Task[bool]] = {}
 
-    def busy_spans(self) -> dict[int, list[Span]]:
+    def take_busy_spans(self) -> dict[int, list[Span]]:
         """Returns, by replica number, when the replica had requests of ours since the last call of this method."""
         return {number: busy_time.take() for number, busy_time in self._busy_time_by_replica_number.items()}
 

@@ -66,7 +66,7 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
 
     async def work_once_there_is_room() -> T:
         # Pools and learners wait for their own room as they start. The other roles, such as rollout workers, do not.
-        other_roles = [role for role in resources if not role.pool and not role.learner]
+        other_roles = [role for role in resources if not role.pool_name and not role.learner_name]
         await wait_for_room(other_roles, settings.timeouts.start_s)
         return await work()
 
@@ -74,7 +74,9 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
         check_fit(resources, cluster_inventory(), settings)
         return _run_interruptibly(work_once_there_is_room)
     if total_gpus(resources) > count_local_gpus():
-        gpus_of_roles = [f"{needs.role} {total_gpus([needs]):g}" for needs in resources if needs.gpus]
+        gpus_of_roles = [
+            f"{needs.display_name} {total_gpus([needs]):g}" for needs in resources if needs.gpus_per_process
+        ]
         listed = ", ".join(gpus_of_roles)
         raise UsageError(
             f"These settings need more GPUs ({listed}) than this machine's {count_local_gpus():g}. "

@@ -1,6 +1,6 @@
 """Finds out how much memory the GPUs and the hosts of a cluster have, for the memory plan.
 
-Sizes are in GB of 2**30 bytes. A "card" is one GPU. Nothing here starts CUDA: the sizes come from `nvidia-smi`.
+Sizes are in GB of 2**30 bytes. Nothing here starts CUDA: the sizes come from `nvidia-smi`.
 
 The "memory plan" chooses how many GPUs each part of a run gets. An `Inventory` lists the nodes that are up, which
 have an `id`, and the nodes that an autoscaler could start, which have none.
@@ -43,7 +43,7 @@ class _ListedGpu(NamedTuple):
 
 def local_gpu_sizes_gb() -> list[float | None]:
     """Returns the memory of each GPU that CUDA_VISIBLE_DEVICES leaves this process, or None where it is unknown."""
-    return _visible_cards_gb(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return _visible_gpu_sizes_gb(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def local_host_memory_gb() -> float:
@@ -71,14 +71,14 @@ def with_memory_sizes(inventory: Inventory) -> Inventory:
     gb_by_accelerator = dict(ACCELERATOR_GB)
     for node in nodes:
         accelerator = _accelerator(node)
-        if accelerator and node.card_gb:
-            gb_by_accelerator[accelerator] = node.card_gb
+        if accelerator and node.gpu_memory_gb:
+            gb_by_accelerator[accelerator] = node.gpu_memory_gb
 
     sized_nodes = []
     for node in nodes:
-        card_gb = node.card_gb or gb_by_accelerator.get(_accelerator(node))
+        gpu_memory_gb = node.gpu_memory_gb or gb_by_accelerator.get(_accelerator(node))
         declared_host_gb = node.resources.get("memory", 0) / GB
-        sized_nodes.append(replace(node, card_gb=card_gb, host_gb=node.host_gb or declared_host_gb or None))
+        sized_nodes.append(replace(node, gpu_memory_gb=gpu_memory_gb, host_gb=node.host_gb or declared_host_gb or None))
     return replace(inventory, nodes=sized_nodes)
 
 
@@ -100,8 +100,8 @@ def _with_reported_sizes(nodes: list[Node]) -> list[Node]:
     for node in nodes:
         if node.id in answer_refs:
             with suppress(RayError):  # A node that has not answered is later sized by its accelerator type.
-                card_gb, node_host_gb = ray.get(answer_refs[node.id], timeout=0)
-                node = replace(node, card_gb=card_gb, host_gb=node_host_gb)
+                gpu_memory_gb, node_host_gb = ray.get(answer_refs[node.id], timeout=0)
+                node = replace(node, gpu_memory_gb=gpu_memory_gb, host_gb=node_host_gb)
         asked_nodes.append(node)
     return asked_nodes
 
@@ -110,7 +110,7 @@ def _sizes_of_this_node() -> tuple[float | None, float]:
     """Returns the memory of this node's smallest GPU, and that of its host."""
     # Ray may hide all GPUs from a task that claims none, by setting the variable to "". That counts as unset here.
     visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES") or None
-    return smallest_if_all_known(_visible_cards_gb(visible_devices)), local_host_memory_gb()
+    return smallest_if_all_known(_visible_gpu_sizes_gb(visible_devices)), local_host_memory_gb()
 
 
 def _accelerator(node: Node) -> str:
@@ -121,7 +121,7 @@ def _accelerator(node: Node) -> str:
     return ""
 
 
-def _visible_cards_gb(visible_devices: str | None) -> list[float | None]:
+def _visible_gpu_sizes_gb(visible_devices: str | None) -> list[float | None]:
     """Returns the memory of each GPU that a value of CUDA_VISIBLE_DEVICES names, or of all GPUs for None."""
     if not shutil.which("nvidia-smi"):
         return []

@@ -5,7 +5,7 @@ describe hardware in place of, or in addition to, what is found.
 
 A "role" is a group of processes with one purpose, such as a learner or a model's engines. Its `Resources` say what
 each of those processes needs. An `Inventory` lists the nodes that are up, which have an `id`, and the nodes that an
-autoscaler could start, which have none. A node's `card_gb` is the memory of its smallest GPU. The "profile" is a
+autoscaler could start, which have none. A node's `gpu_memory_gb` is the memory of its smallest GPU. The "profile" is a
 preset of model sizes: cpu, gpu or paper.
 """
 
@@ -63,11 +63,13 @@ class Hardware:
         suitable_nodes = [node for node in self.gpu_nodes if node_suits_role(node, role)]
         return suitable_nodes or self.gpu_nodes
 
-    def shortfall(self, resources: Sequence[Resources]) -> str | None:
+    def describe_shortfall(self, resources: Sequence[Resources]) -> str | None:
         """Returns a sentence on the first role that finds no room, or None. Outside a cluster, only GPUs count."""
         if not self.is_cluster:
-            gpu_roles = [role for role in resources if role.gpus]
-            resources = [replace(role, bundle={"CPU": 0, "GPU": role.gpus}, labels={}) for role in gpu_roles]
+            gpu_roles = [role for role in resources if role.gpus_per_process]
+            resources = [
+                replace(role, bundle={"CPU": 0, "GPU": role.gpus_per_process}, labels={}) for role in gpu_roles
+            ]
         return describe_shortfall(resources, self.inventory)
 
 
@@ -121,7 +123,7 @@ def find_hardware() -> Hardware:
     machine = Node(
         {"GPU": gpu_count, "CPU": 1},
         id="local",
-        card_gb=smallest_if_all_known(gpu_sizes_gb),
+        gpu_memory_gb=smallest_if_all_known(gpu_sizes_gb),
         host_gb=local_host_memory_gb(),
     )
     return Hardware(Inventory([machine]), gpu_count)
@@ -162,7 +164,7 @@ def _choices_with_unseen_nodes(present: Hardware, wanted_gpus: int, declared: Cl
 
     Those nodes are taken to be like the known node with the smallest GPUs.
     """
-    example_node = min(present.gpu_nodes, key=lambda node: node.card_gb or math.inf, default=_usual_node())
+    example_node = min(present.gpu_nodes, key=lambda node: node.gpu_memory_gb or math.inf, default=_usual_node())
     if declared.gpus:
         return [_hardware_with_nodes_like(declared.gpus, example_node, declared)]
 
@@ -194,7 +196,9 @@ def _hardware_with_nodes_like(gpus: int, example_node: Node, declared: ClusterSe
 def _with_declared_sizes(node: Node, declared: ClusterSettings) -> Node:
     """Returns the node with the memory sizes that the settings give, in place of those that were found."""
     return replace(
-        node, card_gb=declared.gpu_memory_gb or node.card_gb, host_gb=declared.host_memory_gb or node.host_gb
+        node,
+        gpu_memory_gb=declared.gpu_memory_gb or node.gpu_memory_gb,
+        host_gb=declared.host_memory_gb or node.host_gb,
     )
 
 
@@ -206,7 +210,7 @@ def _too_few_gpus_message(present: Hardware, declared: ClusterSettings, resource
             f"cluster.gpus is {declared.gpus}, and {what_there_is}. "
             "To plan for others, give their size: gpu_memory_gb=80."
         )
-    needs = ", ".join(f"{role.role} {total_gpus([role]):g}" for role in resources if role.gpus)
+    needs = ", ".join(f"{role.display_name} {total_gpus([role]):g}" for role in resources if role.gpus_per_process)
     return (
         f"These settings need GPUs ({needs}), and {what_there_is}. Choose profile=cpu, or submit the job to a cluster "
         "with GPUs. To see a plan for those, add such words as gpus=8 gpu_memory_gb=80 to `raylrl check`."

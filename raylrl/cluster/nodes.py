@@ -29,7 +29,7 @@ class Node:
     labels: dict[str, str] = field(default_factory=dict)
     id: str | None = None
     """Ray's id of the node, or None for a node that is not up but could be started."""
-    card_gb: float | None = None
+    gpu_memory_gb: float | None = None
     """The memory of its smallest GPU, where that has been found out."""
     host_gb: float | None = None
     """The memory of its host, where that has been found out."""

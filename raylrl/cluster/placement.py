@@ -40,15 +40,15 @@ class _Shortfall:
 
     @property
     def summary(self) -> str:
-        return f"{self.role} has room for {self.placed_count} of its {self.role.count} processes"
+        return f"{self.role} has room for {self.placed_count} of its {self.role.process_count} processes"
 
 
 def check_fit(resources: Sequence[Resources], inventory: Inventory, settings: Settings) -> bool:
     """Returns whether the roles are known to fit. Raises if they cannot fit, and no more nodes will come."""
     lack = describe_shortfall(resources, inventory)
     if not lack:
-        # A role's `alternative` replaces it in a later stage, as a reward model's scorer replaces its learner.
-        lack = describe_shortfall([role.alternative or role for role in resources], inventory)
+        # The later stages must fit too, as when a reward model's scorer has replaced its learner.
+        lack = describe_shortfall([role.later_replacement or role for role in resources], inventory)
     if lack and inventory.lists_all_nodes and not settings.cluster.wait_for_nodes:
         raise UsageError(
             f"{lack}, or choose a smaller profile. If further nodes are yet to join, set cluster.wait_for_nodes=true."
@@ -70,8 +70,8 @@ async def wait_for_room(resources: Sequence[Resources], timeout_s: float) -> Non
     bundles = []
     label_selectors = []
     for role in resources:
-        bundles += [role.bundle] * role.count
-        label_selectors += [role.labels] * role.count
+        bundles += [role.bundle] * role.process_count
+        label_selectors += [role.labels] * role.process_count
     group = ray.util.placement_group(bundles, bundle_label_selector=label_selectors)
 
     started_at = time.monotonic()
@@ -103,7 +103,7 @@ def in_placement_order(resources: Sequence[Resources], inventory: Inventory) -> 
 
     def ease_of_placing(role: Resources) -> tuple[int, float, bool]:
         suitable_nodes = [node for node in inventory.nodes if node_suits_role(node, role)]
-        return len(suitable_nodes), -role.gpus, not role.learner
+        return len(suitable_nodes), -role.gpus_per_process, not role.learner_name
 
     return sorted(resources, key=ease_of_placing)
 
@@ -113,7 +113,7 @@ def describe_shortfall(resources: Sequence[Resources], inventory: Inventory) -> 
     lack = _find_shortfall(resources, inventory)
     if lack is None:
         return None
-    return f"{lack.summary}: {lack.cause}. See {lack.role.setting}"
+    return f"{lack.summary}: {lack.cause}. See {lack.role.settings_key}"
 
 
 def _find_shortfall(resources: Sequence[Resources], inventory: Inventory) -> _Shortfall | None:
@@ -122,7 +122,7 @@ def _find_shortfall(resources: Sequence[Resources], inventory: Inventory) -> _Sh
     nodes_left_to_start = inventory.max_to_start
     for role in in_placement_order(resources, inventory):
         suitable_rooms = [room for room in rooms if node_suits_role(room.node, role)]
-        for placed_count in range(role.count):
+        for placed_count in range(role.process_count):
             may_start_node = nodes_left_to_start > 0
             candidates = [room for room in suitable_rooms if (room.is_up or may_start_node) and room.has_room_for(role)]
             if not candidates:
@@ -158,13 +158,16 @@ class _NodeRoom:
 
     def has_room_for(self, role: Resources) -> bool:
         """Returns whether there is room for one more process of the role."""
-        return self.cpus + ROUNDING_TOLERANCE >= role.bundle["CPU"] and len(self._gpus_with_room(role)) >= role.gpus
+        return (
+            self.cpus + ROUNDING_TOLERANCE >= role.bundle["CPU"]
+            and len(self._gpus_with_room(role)) >= role.gpus_per_process
+        )
 
     def place(self, role: Resources) -> None:
         """Places one process of the role here, which starts the node if it is not up."""
         self.is_up = True
         self.cpus -= role.bundle["CPU"]
-        gpus_needed = max(int(role.gpus), 1)  # A fraction of a GPU is still taken from one GPU.
+        gpus_needed = max(int(role.gpus_per_process), 1)  # A fraction of a GPU is still taken from one GPU.
         for index in self._gpus_with_room(role)[:gpus_needed]:
             self.gpu_shares[index] -= _share_of_each_gpu(role)
 
@@ -177,7 +180,7 @@ class _NodeRoom:
 
 def _share_of_each_gpu(role: Resources) -> float:
     """Returns how much a process takes of each GPU that it is on: a fraction of one, or all of one or several."""
-    return min(role.gpus, 1)
+    return min(role.gpus_per_process, 1)
 
 
 def node_suits_role(node: Node, role: Resources) -> bool:
@@ -216,7 +219,7 @@ def _why_no_room(role: Resources, resources: Sequence[Resources], suitable: list
         if most_on_a_node < role.bundle.get(resource, 0):
             return f"the most {resource}s on {any_node} is {most_on_a_node:g}"
 
-    total_cpus = sum(any_role.bundle["CPU"] * any_role.count for any_role in resources)
+    total_cpus = sum(any_role.bundle["CPU"] * any_role.process_count for any_role in resources)
     cause = (
         f"all roles together need {total_gpus(resources):g} GPUs and {total_cpus:g} CPUs, "
         f"and the cluster has at most {inventory.max_total('GPU'):g} GPUs and {inventory.max_total('CPU'):g} CPUs"

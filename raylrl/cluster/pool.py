@@ -46,7 +46,7 @@ class PoolStats:
     """A pool's size, and running totals of the seconds that it has spent under each kind of load."""
 
     serving: int = 0
-    coming: int = 0
+    pending: int = 0
     """How many replicas are starting, or are waiting for weights."""
     start_s: float = 0.0
     """How long the latest replica took to start, including any wait for its node."""
@@ -56,7 +56,7 @@ class PoolStats:
     """The time with any work at all."""
     queued_s: float = 0.0
     """The time with more work than the replicas have slots or cache for."""
-    tight_s: float = 0.0
+    queued_with_one_fewer_s: float = 0.0
     """The time with more work than one replica fewer would have slots or cache for."""
     needed_replica_s: float = 0.0
     """The integral over time of the number of replicas that would leave nothing queued."""
@@ -70,15 +70,15 @@ class Pool:
         service: Service,
         size: int,
         settings: Settings,
-        seats: Sequence[Sequence[SharedGpu]] = (),
+        colocated_gpus_by_replica: Sequence[Sequence[SharedGpu]] = (),
         turns: Turns | None = None,
     ) -> None:
         """Starts `size` replicas of the service.
 
-        `seats` has a list of GPUs for each replica that takes turns.
+        `colocated_gpus_by_replica` has a list of GPUs for each replica that takes turns.
         `turns` decides who has those GPUs at each moment. Any further replicas get GPUs of their own from Ray.
         """
-        self.seats = seats
+        self.colocated_gpus_by_replica = colocated_gpus_by_replica
         self.min_size = size
         self.demand = 0
         """The sequences, programs or calls that callers have in flight or waiting."""
@@ -107,57 +107,58 @@ class Pool:
         return self._starting.done()
 
     @property
-    def gpus(self) -> float:
+    def reserved_gpu_count(self) -> float:
         """How many GPUs Ray has reserved for the replicas. A replica that takes turns has none reserved."""
         if self._service.resources is None:
             return 0
         replicas_with_own_gpus = [replica for replica in self._replicas if replica.node and not replica.turn_gpus]
-        return sum(self._service.resources.gpus for _ in replicas_with_own_gpus)
+        return sum(self._service.resources.gpus_per_process for _ in replicas_with_own_gpus)
 
     @property
-    def outage(self) -> str | None:
+    def outage_cause(self) -> str | None:
         """Why a pool that has started answers no request at present, or None if it does answer."""
-        serving = self.in_state("serving")
+        serving = self.replicas_in_state("serving")
         if serving:
             return serving[0].health.outage  # A remote model's one replica reports when its server is down.
         return "it is being replaced" if self.is_started else None
 
-    def in_state(self, *states: str) -> list[Replica]:
+    def replicas_in_state(self, *states: str) -> list[Replica]:
         """Returns the replicas that are in any of `states`, oldest first."""
         return [replica for replica in self._replicas if replica.state in states]
 
-    def serving(self) -> list[Replica]:
+    def serving_replicas(self) -> list[Replica]:
         """Returns the replicas that take requests. Raises if the pool has failed or stopped for good."""
         if self._error and not self._staying_replicas():
             raise self._error
-        return self.in_state("serving")
+        return self.replicas_in_state("serving")
 
     def _staying_replicas(self) -> list[Replica]:
         """Returns the replicas that serve or will serve, which are all but those that are leaving."""
-        return self.in_state("starting", "loaded", "serving")
+        return self.replicas_in_state("starting", "loaded", "serving")
 
-    async def placed(self) -> None:
+    async def wait_until_placed(self) -> None:
         """Returns once each replica has its node. The replicas go on loading."""
         try:
             await gather_or_cancel(replica.wait_for_node() for replica in self._replicas)
         finally:
-            self.serving()  # If one replica failed to load and so ended the others, this raises that first cause.
+            # If one replica failed to load and so ended the others, this raises that first cause.
+            self.serving_replicas()
 
-    async def started(self) -> list[Replica]:
+    async def wait_until_started(self) -> list[Replica]:
         """Waits until the first replicas have loaded, and returns the replicas that serve."""
         await asyncio.wait([self._starting])
-        return self.serving()
+        return self.serving_replicas()
 
     # Changing its replicas
 
     def stop(self, cause: Exception | None = None) -> None:
-        """Ends every replica. From then on, `serving` raises `cause`."""
+        """Ends every replica. From then on, `serving_replicas` raises `cause`."""
         self._error = cause or RunError(f"{self._service.role} has been stopped.")
         self._starting.cancel()
         for replica in list(self._replicas):
             self._end(replica)
 
-    def fail(self, actor: Any, cause: RunError) -> None:
+    def replace_failed_replica(self, actor: Any, cause: RunError) -> None:
         """Ends the replica with this actor, and starts another in its place if retries are left.
 
         Several callers may report the same failure. All reports after the first do nothing.
@@ -220,15 +221,15 @@ class Pool:
         elapsed_s = now - self._stats_updated_at
         self._stats_updated_at = now
         stats = self._stats
-        stats.serving = len(self.in_state("serving"))
-        stats.coming = len(self.in_state("starting", "loaded"))
+        stats.serving = len(self.replicas_in_state("serving"))
+        stats.pending = len(self.replicas_in_state("starting", "loaded"))
         needed = self._needed_replicas()
         if needed > 0:
             stats.busy_s += elapsed_s
         if needed > stats.serving:
             stats.queued_s += elapsed_s
         if needed > stats.serving - 1:
-            stats.tight_s += elapsed_s
+            stats.queued_with_one_fewer_s += elapsed_s
         stats.needed_replica_s += elapsed_s * needed
 
     def _needed_replicas(self) -> float:
@@ -238,7 +239,7 @@ class Pool:
         """
         if not self.demand:  # The load that the replicas last reported may be out of date, so it is ignored.
             return 0.0
-        reported_load = sum(replica.health.load_over_capacity for replica in self.in_state("serving"))
+        reported_load = sum(replica.health.load_over_capacity for replica in self.replicas_in_state("serving"))
         return max(self.demand / self._service.slots, reported_load)
 
     # Weight syncs, for a policy's engines
@@ -247,12 +248,12 @@ class Pool:
     def wants_sync(self) -> bool:
         """Whether an engine is waiting for a weight sync, in order to join or to leave."""
         is_any_leaving = any(replica.state == "leaving" for replica in self._connected_to_learner)
-        return is_any_leaving or bool(self.in_state("loaded"))
+        return is_any_leaving or bool(self.replicas_in_state("loaded"))
 
     async def begin_sync(self) -> list[Replica]:
         """Returns the engines that are to get the next weights. An engine that turns out to be dead is left out."""
-        await gather_or_cancel(self._ping(replica) for replica in self.in_state("loaded", "serving"))
-        self._being_synced = self.in_state("loaded", "serving")
+        await gather_or_cancel(self._ping(replica) for replica in self.replicas_in_state("loaded", "serving"))
+        self._being_synced = self.replicas_in_state("loaded", "serving")
         newcomers = [replica for replica in self._being_synced if replica not in self._connected_to_learner]
         self._connected_to_learner = self._connected_to_learner + newcomers
         return list(self._being_synced)
@@ -271,8 +272,8 @@ class Pool:
 
     def turn(self) -> AbstractAsyncContextManager[None]:
         """Returns a block within which all the pool's replicas are awake."""
-        if self._turns and self.seats:
-            return self._turns.of(self)
+        if self._turns and self.colocated_gpus_by_replica:
+            return self._turns.turn_of(self)
         return nullcontext()
 
     async def sleep(self) -> None:
@@ -285,7 +286,7 @@ class Pool:
         await gather_or_cancel(self._sleep_or_wake(replica, "wake", only_weights) for replica in self._turn_takers())
 
     def _turn_takers(self) -> list[Replica]:
-        return [replica for replica in self.in_state("loaded", "serving") if replica.turn_gpus]
+        return [replica for replica in self.replicas_in_state("loaded", "serving") if replica.turn_gpus]
 
     async def _sleep_or_wake(self, replica: Replica, method: str, *arguments: Any) -> None:
         """Calls the replica's "sleep" or "wake". If the replica dies or hangs in it, it is replaced."""
@@ -298,7 +299,7 @@ class Pool:
         except RoleException:  # The method raised an error, as for lack of memory. A replacement would raise it too.
             raise
         except RunError as error:
-            self.fail(replica.actor, error)
+            self.replace_failed_replica(replica.actor, error)
 
     # The life of one replica
 
@@ -319,7 +320,7 @@ class Pool:
     def _launch(self, retries: RetryBudget | None) -> Replica:
         """Asks Ray for a new replica's actor, on a free seat if there is one. Its service is not started yet."""
         taken_seats = [replica.turn_gpus for replica in self._replicas]
-        free_seats = [seat for seat in self.seats if seat not in taken_seats]
+        free_seats = [seat for seat in self.colocated_gpus_by_replica if seat not in taken_seats]
         seat = free_seats[0] if free_seats else ()
         replica = Replica(self._service, next(self._replica_numbers), self._settings.timeouts, seat)
         replica.retries = retries
@@ -349,7 +350,7 @@ class Pool:
             async with turn:
                 await replica.start(self._service)
         except RunError as error:
-            self.fail(replica.actor, error)
+            self.replace_failed_replica(replica.actor, error)
             return
         self._update_stats()
         self._stats.start_s = time.monotonic() - replica.launched_at
@@ -363,14 +364,14 @@ class Pool:
     async def _watch(self, replica: Replica) -> None:
         """Checks the replica's health again and again, and fails the replica once a check fails."""
         error = await until_unhealthy(replica.check_health)
-        self.fail(replica.actor, error)
+        self.replace_failed_replica(replica.actor, error)
 
     async def _ping(self, replica: Replica) -> None:
         """Fails the replica unless its actor answers."""
         try:
             await replica.wait_for_node(timeout_key="health_s")  # This call needs no loaded model.
         except RunError as error:
-            self.fail(replica.actor, error)
+            self.replace_failed_replica(replica.actor, error)
 
     async def _leave(self, replica: Replica) -> None:
         """Ends a replica that is no longer needed, once it has answered the requests that it had."""
@@ -381,7 +382,7 @@ class Pool:
         self._end(replica)
 
     def _give_up(self, replica: Replica, cause: RunError) -> None:
-        """Ends the replica with no replacement. If it was the last, `serving` raises from then on."""
+        """Ends the replica with no replacement. If it was the last, `serving_replicas` raises from then on."""
         self._stats.has_start_failed = True
         self._end(replica)
         if self._staying_replicas():
@@ -393,7 +394,8 @@ class Pool:
         """Kills the replica's actor, and forgets the replica."""
         self._update_stats()
         replica.stop()
-        if any(shared.gpu for shared in replica.turn_gpus):  # Roles may also take turns on CPUs, with no GPU to free.
+        # Roles may also take turns on CPUs, with no GPU to free.
+        if any(shared.device_id for shared in replica.turn_gpus):
             self._gpus_free_at = time.monotonic() + GPU_RELEASE_S
         # These are new lists, as a caller may be looping over the old ones.
         self._replicas = _without(self._replicas, replica)

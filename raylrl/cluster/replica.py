@@ -41,7 +41,7 @@ class SharedGpu:
     """Its place among the GPUs on which roles take turns, or None if it is not one of those."""
     node: str
     """Ray's id of its node."""
-    gpu: str | None
+    device_id: str | None
     """Its name in that node's CUDA_VISIBLE_DEVICES. It is None if the roles take turns on CPUs."""
 
 
@@ -51,7 +51,7 @@ def reserved_gpu() -> SharedGpu | None:
     gpu_ids = context.get_accelerator_ids()["GPU"]
     if not gpu_ids:
         return None
-    return SharedGpu(number=None, node=context.get_node_id(), gpu=gpu_ids[0])
+    return SharedGpu(number=None, node=context.get_node_id(), device_id=gpu_ids[0])
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ class Replica:
         """Waits for the actor's node, and then until the service has loaded there."""
         await self.wait_for_node()
         environment = dict(service.environment)
-        gpu_ids = [shared.gpu for shared in self.turn_gpus if shared.gpu]
+        gpu_ids = [shared.device_id for shared in self.turn_gpus if shared.device_id]
         if gpu_ids:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
         result_ref = self.actor.start.remote(service.import_path, environment, *service.arguments)
@@ -278,7 +278,7 @@ def _actor_options(resources: Resources | None) -> dict[str, Any]:
     # An engine's tensor-parallel workers are the actor's child processes and use its GPUs, so one bundle is enough.
     return {
         "num_cpus": resources.bundle["CPU"],
-        "num_gpus": resources.gpus,
+        "num_gpus": resources.gpus_per_process,
         "resources": {name: amount for name, amount in resources.bundle.items() if name not in ("CPU", "GPU")},
         "label_selector": resources.labels,
     }

@@ -30,26 +30,25 @@ GPU_DECIMALS = 6  # Sums of fractions of a GPU are rounded to this, so that thre
 
 @dataclass(frozen=True)
 class Resources:
-    """What one role needs: `count` processes, each of which needs all of `bundle` on one node that has `labels`."""
+    """What one role needs: `process_count` processes, each with all of `bundle` on one node that has `labels`."""
 
-    role: str
+    display_name: str
     """The role's name in messages, such as "policy learner"."""
-    setting: str
+    settings_key: str
     """The section of the settings that sizes the role, such as "models.policy.learner"."""
     bundle: dict[str, float]
     """The amount of each Ray resource, such as {"CPU": 1, "GPU": 1}."""
     labels: dict[str, str] = field(default_factory=dict)
-    count: int = 1
-    pool: str | None = None
+    process_count: int = 1
+    pool_name: str | None = None
     """The pool's name, if the role is a pool of engines, scorers or sandboxes."""
-    learner: str | None = None
+    learner_name: str | None = None
     """The model's name, if the role is a learner."""
-    alternative: "Resources | None" = None
+    later_replacement: "Resources | None" = None
     """A role that takes this one's place in a later stage. The two never run at the same time."""
 
     @property
-    def gpus(self) -> float:
-        """The GPUs of one process."""
+    def gpus_per_process(self) -> float:
         return self.bundle.get("GPU", 0)
 
     @property
@@ -61,8 +60,10 @@ class Resources:
     @property
     def must_be_placed_early(self) -> bool:
         """Whether the role must be placed before the roles that fit anywhere, which could otherwise take its room."""
-        is_learner_on_several_gpus = self.learner is not None and self.gpus > 0 and self.count > 1
-        return self.needs_certain_nodes or self.gpus > 1 or is_learner_on_several_gpus
+        is_learner_on_several_gpus = (
+            self.learner_name is not None and self.gpus_per_process > 0 and self.process_count > 1
+        )
+        return self.needs_certain_nodes or self.gpus_per_process > 1 or is_learner_on_several_gpus
 
     def __str__(self) -> str:
         """Returns a description such as "policy learner (2 x 1 CPU, 1 GPU, accelerator H100, label zone=a)"."""
@@ -75,26 +76,26 @@ class Resources:
                 accelerators.append(name.replace("accelerator_type:", "accelerator "))
         labels = [f"label {name}={value}" for name, value in self.labels.items()]
         needs = ", ".join([*amounts, *accelerators, *labels])
-        return f"{self.role} ({self.count} x {needs})"
+        return f"{self.display_name} ({self.process_count} x {needs})"
 
 
-def run_resources(job: Job) -> list[Resources]:
+def training_run_resources(job: Job) -> list[Resources]:
     """Returns what a training run of `job` needs, over all of its stages.
 
-    A reward model is trained first and served afterwards, so its learner is listed with its scorer as `alternative`.
+    A reward model is trained first and served afterwards, so its scorer is its learner's `later_replacement`.
     """
     models_trained_early = [role.name for role in job.roles.learner_roles if job.roles.main_stage not in role.stages]
     all_resources = []
-    for resources in job_resources(job, job.roles):
-        if resources.pool in models_trained_early:
-            learner = learner_resources(job.settings, resources.pool)
-            all_resources.append(replace(learner, alternative=resources))
+    for resources in resources_of_roles(job, job.roles):
+        if resources.pool_name in models_trained_early:
+            learner = learner_resources(job.settings, resources.pool_name)
+            all_resources.append(replace(learner, later_replacement=resources))
         else:
             all_resources.append(resources)
     return all_resources
 
 
-def job_resources(job: Job, roles: Roles, *, with_on_demand: bool = False) -> list[Resources]:
+def resources_of_roles(job: Job, roles: Roles, *, with_on_demand: bool = False) -> list[Resources]:
     """Returns what `roles` need at the same time. For a training run, that is what they need in its main stage.
 
     Roles that start only when a task first calls them are left out, unless `with_on_demand` is set.
@@ -107,12 +108,12 @@ def job_resources(job: Job, roles: Roles, *, with_on_demand: bool = False) -> li
         if with_on_demand or not role.is_on_demand:
             pool = pool_resources(job.settings, role.name)
             # The replicas that take turns are on the holders' GPUs, which are counted above.
-            replicas_with_own_gpus = pool.count - colocated_replicas(job, roles, role.name)
-            all_resources.append(replace(pool, count=replicas_with_own_gpus))
+            replicas_with_own_gpus = pool.process_count - colocated_replica_count(job, roles, role.name)
+            all_resources.append(replace(pool, process_count=replicas_with_own_gpus))
     for role in roles.learner_roles:
         if roles.main_stage in role.stages:
             all_resources.append(learner_resources(job.settings, role.name))
-    workers = worker_resources(job.settings)
+    workers = rollout_worker_resources(job.settings)
     if workers:
         all_resources.append(workers)
     return all_resources
@@ -124,22 +125,22 @@ def pool_resources(settings: Settings, name: str) -> Resources:
         sandbox = settings.sandbox
         bundle = _bundle(sandbox, gpus=0)
         return Resources(
-            role="sandboxes",
-            setting="sandbox",
+            display_name="sandboxes",
+            settings_key="sandbox",
             bundle=bundle,
             labels=sandbox.labels,
-            count=sandbox.min_replicas,
-            pool=name,
+            process_count=sandbox.min_replicas,
+            pool_name=name,
         )
     model = settings.models[name]
     bundle = _bundle(model, gpus=model.gpus * model.tensor_parallel)
     return Resources(
-        role=f"{name} engines",
-        setting=f"models.{name}",
+        display_name=f"{name} engines",
+        settings_key=f"models.{name}",
         bundle=bundle,
         labels=model.labels,
-        count=model.min_replicas,
-        pool=name,
+        process_count=model.min_replicas,
+        pool_name=name,
     )
 
 
@@ -153,16 +154,16 @@ def learner_resources(settings: Settings, name: str) -> Resources:
         bundle = _bundle(learner, gpus=learner.gpus)
         labels = learner.labels
     return Resources(
-        role=f"{name} learner",
-        setting=f"models.{name}.learner",
+        display_name=f"{name} learner",
+        settings_key=f"models.{name}.learner",
         bundle=bundle,
         labels=labels,
-        count=learner.workers,
-        learner=name,
+        process_count=learner.workers,
+        learner_name=name,
     )
 
 
-def worker_resources(settings: Settings) -> Resources | None:
+def rollout_worker_resources(settings: Settings) -> Resources | None:
     """Returns what the rollout workers need, or None if the user has not said where they should run.
 
     By default the workers run on the driver's node, so that they do not keep the autoscaler from removing other nodes.
@@ -171,11 +172,11 @@ def worker_resources(settings: Settings) -> Resources | None:
     if not (rollout.cpus or rollout.labels or rollout.accelerator):
         return None
     return Resources(
-        role="rollout workers",
-        setting="rollout",
+        display_name="rollout workers",
+        settings_key="rollout",
         bundle=_bundle(rollout, gpus=0),
         labels=rollout.labels,
-        count=rollout.workers,
+        process_count=rollout.workers,
     )
 
 
@@ -198,11 +199,11 @@ def holder_resources(job: Job, roles: Roles) -> Resources | None:
     # Roles can take turns on CPUs too. A holder then only fixes their node.
     bundle = _bundle(first_settings, gpus=gpus_per_holder if first_settings.gpus else 0)
     return Resources(
-        role="roles that take turns",
-        setting="colocate",
+        display_name="roles that take turns",
+        settings_key="colocate",
         bundle=bundle,
         labels=first_settings.labels,
-        count=holder_count,
+        process_count=holder_count,
     )
 
 
@@ -220,7 +221,7 @@ def shared_gpu_count(job: Job, roles: Roles) -> int:
     return math.ceil(most_gpus / gpus_per_holder) * gpus_per_holder
 
 
-def colocated_replicas(job: Job, roles: Roles, pool: str) -> int:
+def colocated_replica_count(job: Job, roles: Roles, pool: str) -> int:
     """Returns how many of a pool's replicas take turns. Any further ones have GPUs of their own, and never sleep."""
     if not job.settings.is_colocated(pool):
         return 0
@@ -229,14 +230,14 @@ def colocated_replicas(job: Job, roles: Roles, pool: str) -> int:
     return min(model.min_replicas, gpus // model.tensor_parallel)
 
 
-def pool_label(pool: str) -> str:
+def pool_name_in_metrics(pool: str) -> str:
     """Returns a pool's name in metrics. That is the model's name, or "sandbox" for the sandbox's reserved name."""
     return "sandbox" if pool == SANDBOX_ROLE_NAME else pool
 
 
 def total_gpus(all_resources: Iterable[Resources]) -> float:
     """Returns how many GPUs the roles reserve together. This may be a fraction."""
-    total = sum(resources.gpus * resources.count for resources in all_resources)
+    total = sum(resources.gpus_per_process * resources.process_count for resources in all_resources)
     return round(total, GPU_DECIMALS)
 
 

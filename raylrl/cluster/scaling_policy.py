@@ -6,7 +6,7 @@ Both rules look at a span of time in which the pool's size has not changed. The 
 step, since a step loads the pools in bursts. The two rules leave a gap between them, so that a pool does not swing
 between two sizes, and a replica that was slow to start is kept for longer.
 
-A pool's `PoolStats` counts its replicas that are `serving`, and those that are `coming`, which have not started to
+A pool's `PoolStats` counts its replicas that are `serving`, and those that are `pending`, which have not started to
 serve yet. It also has running totals: `busy_s` is the time with any work, `queued_s` is the time in which work
 queued, `tight_s` is the time in which work would have queued with one replica fewer, and `needed_replica_s` is the
 integral over time of the replicas that the work would fill.
@@ -99,7 +99,7 @@ class ScalingPolicy:
             if name not in self._bounds:
                 continue
             previous = previous_pools.get(name)
-            if previous is None or previous.serving != pool.serving or previous.coming != pool.coming:
+            if previous is None or previous.serving != pool.serving or previous.pending != pool.pending:
                 self._changed_at_s[name] = now.at_s
             resize = self._decide_for(name, pool, last_step_s, this_step_s, left_s)
             if resize:
@@ -141,7 +141,7 @@ class ScalingPolicy:
         """Returns the decision to grow the pool, if it is what the learners are waiting for."""
         pool = span.end.pools[name]
         _, most_replicas = self._bounds[name]
-        if pool.coming or pool.serving >= most_replicas or span.learners_idle_share < GROW_MIN_LEARNER_IDLE:
+        if pool.pending or pool.serving >= most_replicas or span.learners_idle_share < GROW_MIN_LEARNER_IDLE:
             return None
         queued_share = span.share(name, "queued_s")
         worst_queued_share = max(span.share(any_pool, "queued_s") for any_pool in span.end.pools)
@@ -161,7 +161,7 @@ class ScalingPolicy:
         """
         pool = span.end.pools[name]
         fewest_replicas, _ = self._bounds[name]
-        if pool.coming:  # New replicas have been waiting for a node all through the span.
+        if pool.pending:  # New replicas have been waiting for a node all through the span.
             if span.share(name, "queued_s") < SHRINK_MAX_QUEUED:
                 return Resize(name, pool.serving, "work no longer queues")
             return None
@@ -169,7 +169,7 @@ class ScalingPolicy:
             return None
 
         one_fewer = pool.serving - 1
-        if span.share(name, "tight_s") < SHRINK_MAX_QUEUED:
+        if span.share(name, "queued_with_one_fewer_s") < SHRINK_MAX_QUEUED:
             return Resize(name, one_fewer, "fewer would leave no queue")
         busy_share_with_fewer = span.share(name, "busy_s") * pool.serving / one_fewer
         if span.learners_idle_share < SHRINK_MAX_LEARNER_IDLE and busy_share_with_fewer < SHRINK_MAX_BUSY:

@@ -11,9 +11,9 @@ import asyncio
 
 from raylrl.cluster.placement import wait_for_room
 from raylrl.cluster.replica import Replica, Service, SharedGpu
-from raylrl.cluster.resources import colocated_replicas, holder_resources, shared_gpu_count
+from raylrl.cluster.resources import colocated_replica_count, holder_resources, shared_gpu_count
 from raylrl.cluster.turns import Turns
-from raylrl.cluster.waiting import gather_or_cancel, race, until_unhealthy
+from raylrl.cluster.waiting import first_to_finish, gather_or_cancel, until_unhealthy
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import Roles
 
@@ -36,16 +36,16 @@ class TurnGpus:
         self._watching: asyncio.Task[Exception] | None = None  # It ends, with the error, when a holder is lost.
 
     @property
-    def gpus(self) -> float:
+    def reserved_gpu_count(self) -> float:
         """How many GPUs Ray has reserved for the holders so far."""
         if self._holder_resources is None:
             return 0
         placed_holders = [holder for holder in self._holders if holder.node]
-        return len(placed_holders) * self._holder_resources.gpus
+        return len(placed_holders) * self._holder_resources.gpus_per_process
 
-    def replicas_of(self, pool: str) -> int:
+    def _colocated_replica_count(self, pool: str) -> int:
         """Returns how many replicas of the named pool (a model's engines or scorers) take turns."""
-        return colocated_replicas(self._job, self._roles, pool)
+        return colocated_replica_count(self._job, self._roles, pool)
 
     def are_ready_for(self, pool: str) -> bool:
         """Returns whether the pool can start, because it takes no turns or because the shared GPUs are reserved.
@@ -53,8 +53,8 @@ class TurnGpus:
         If the pool needs the GPUs and nobody has asked for them yet, this begins to reserve them. Raises if reserving
         has failed, or if a holder has been lost.
         """
-        self.check()
-        if not self.replicas_of(pool):
+        self.raise_if_failed()
+        if not self._colocated_replica_count(pool):
             return True
         return self._reserve().done() and bool(self._held_gpus)
 
@@ -69,13 +69,13 @@ class TurnGpus:
         Every pool begins at the first shared GPU. The pools overlap on purpose, as only one is awake at a time.
         """
         seats = []
-        for replica_number in range(self.replicas_of(pool)):
+        for replica_number in range(self._colocated_replica_count(pool)):
             gpus_per_replica = self._job.settings.models[pool].tensor_parallel
             first_gpu = replica_number * gpus_per_replica
             seats.append(self._held_gpus[first_gpu : first_gpu + gpus_per_replica])
         return seats
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raises if the GPUs could not be reserved, or if a holder has died since, as when its node is lost."""
         if self._reserving and self._reserving.done():
             self._reserving.result()  # This raises if the task failed.
@@ -107,11 +107,11 @@ class TurnGpus:
         await wait_for_room([resources], timeouts.start_s)
         # A holder is an actor in which no service is ever started.
         service = Service("The holder of the shared GPUs", import_path="", arguments=(), resources=resources)
-        self._holders = [Replica(service, number, timeouts) for number in range(resources.count)]
+        self._holders = [Replica(service, number, timeouts) for number in range(resources.process_count)]
         await gather_or_cancel(holder.wait_for_node() for holder in self._holders)
         self._held_gpus = await self._list_held_gpus()
         health_watches = (until_unhealthy(holder.check_health) for holder in self._holders)
-        self._watching = asyncio.create_task(race(health_watches))  # The race ends with the first holder that fails.
+        self._watching = asyncio.create_task(first_to_finish(health_watches))
 
     async def _list_held_gpus(self) -> list[SharedGpu]:
         """Asks each holder which GPUs Ray gave it, and numbers them all node by node."""
@@ -126,5 +126,5 @@ class TurnGpus:
             if not gpu_ids:  # The roles take turns on CPUs.
                 gpu_ids = [None] * places_per_holder
             for gpu_id in gpu_ids:
-                held_gpus.append(SharedGpu(number=len(held_gpus), node=node, gpu=gpu_id))
+                held_gpus.append(SharedGpu(number=len(held_gpus), node=node, device_id=gpu_id))
         return held_gpus

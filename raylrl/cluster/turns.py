@@ -40,7 +40,7 @@ class Turns:
         self._reservations = 0  # How many blocks that suspend offers are open.
 
     @asynccontextmanager
-    async def of(self, role: TurnTaker) -> AsyncIterator[None]:
+    async def turn_of(self, role: TurnTaker) -> AsyncIterator[None]:
         """Gives `role` its turn: within the block it is awake. It stays awake until another role needs the GPUs."""
         async with self._lock:
             # A switch is shielded, so it may still be going on after its caller was cancelled. If it has failed, nobody
@@ -61,7 +61,7 @@ class Turns:
         self._roles_on_gpus.append(role)
 
     @contextmanager
-    def without_offers(self) -> Iterator[None]:
+    def suspending_pool_wakeups(self) -> Iterator[None]:
         """Makes `offer` do nothing within the block, which should hold several turns in a row.
 
         Otherwise a pool could get the GPUs between two of those turns, and each switch takes seconds.
@@ -106,7 +106,7 @@ class Turns:
         return [task for task in (self._last_offer, self._last_switch) if task is not None]
 
     async def _give_turn_to(self, role: TurnTaker) -> None:
-        async with self.of(role):
+        async with self.turn_of(role):
             pass  # The role stays awake after its turn.
 
     async def _switch_to(self, role: TurnTaker) -> None:

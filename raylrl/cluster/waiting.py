@@ -50,7 +50,7 @@ class PendingRequest:
             details.append(f"on {', '.join(names)}")
         return f" ({', '.join(details)})" if details else ""
 
-    def failure(self, kind: type[RoleFailure], what: str, advice: str) -> RoleFailure:
+    def make_error(self, kind: type[RoleFailure], what: str, advice: str) -> RoleFailure:
         """Returns an error of the class `kind`, with a message that names the role, the request and the nodes.
 
         `what` says what the role did, such as "died". `advice` ends the message, and brings its own punctuation.
@@ -60,9 +60,9 @@ class PendingRequest:
         error.nodes = self.nodes
         return error
 
-    def death(self, detail: object) -> RoleFailure:
+    def death_error(self, detail: object) -> RoleFailure:
         """Returns the error for a role whose process has died. `detail` is Ray's own error."""
-        return self.failure(RoleFailure, "died", f". Check its node for lack of memory, and Ray's logs.\n{detail}")
+        return self.make_error(RoleFailure, "died", f". Check its node for lack of memory, and Ray's logs.\n{detail}")
 
 
 _open_waits: dict[
@@ -98,16 +98,16 @@ async def with_deadline(
         if isinstance(error.cause, RunError | ModelFailure | SandboxFailure):
             raise error.cause from None
         remote_traceback = COLOUR_CODE.sub("", str(error))
-        raise wait.failure(RoleException, "failed", f":\n{remote_traceback}") from None
+        raise wait.make_error(RoleException, "failed", f":\n{remote_traceback}") from None
     except RayError as error:
-        raise wait.death(error) from None
+        raise wait.death_error(error) from None
     except TimeoutError:
         if _has_result(work):
             # The role did answer, but this process's event loop was held up. Waiting again gets the result at once.
             return await with_deadline(timeout_s, work, role=role, setting=setting, request=request, nodes=nodes)
         what = f"made no progress for {timeout_s:g} s" if progress else f"did not finish within {timeout_s:g} s"
         advice = f". If it is only slow, raise {setting}. If it never started, `ray status` shows what is lacking."
-        raise wait.failure(RoleTimeout, what, advice) from None
+        raise wait.make_error(RoleTimeout, what, advice) from None
     finally:
         del _open_waits[wait]
         if renewal:
@@ -164,7 +164,7 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
             future.cancel()
 
 
-async def race(work: Iterable[Awaitable[T]]) -> T:
+async def first_to_finish(work: Iterable[Awaitable[T]]) -> T:
     """Returns the result, or raises the error, of whichever ends first. The others are cancelled and waited for."""
     futures = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:

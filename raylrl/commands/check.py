@@ -16,7 +16,7 @@ from contextlib import AsyncExitStack, contextmanager
 from raylrl.cluster.connection import connect_if_cluster_runs, run_on_cluster
 from raylrl.cluster.nodes import cluster_inventory, unclaimed_inventory
 from raylrl.cluster.placement import check_fit, describe_shortfall
-from raylrl.cluster.resources import Resources, pool_resources, run_resources, total_gpus
+from raylrl.cluster.resources import Resources, pool_resources, total_gpus, training_run_resources
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import CheckOptions
 from raylrl.commands.check_plan import show_and_apply_plan, show_memory
@@ -147,7 +147,7 @@ class Checks:
         with self.findings.about("models"):
             check_custom_functions(self.job)
             check_models_can_train(self.job)
-            self.resources = run_resources(self.job)
+            self.resources = training_run_resources(self.job)
             self.findings.passed("each one's config and tokenizer load")
 
     def check_warmup(self) -> None:
@@ -165,10 +165,10 @@ class Checks:
         with self.findings.about("plan"):
             row_count = len(self.train_items)
             self.job = show_and_apply_plan(self.job, self.options, row_count, show=self.findings.passed)
-            self.resources = run_resources(self.job)
+            self.resources = training_run_resources(self.job)
         if "plan" in self.findings.faults:
             # The roles on GPUs have no sizes, so only the others can be placed.
-            self.resources = [role for role in self.resources if not role.gpus]
+            self.resources = [role for role in self.resources if not role.gpus_per_process]
             return
         with self.findings.about("memory"):
             show_memory(self.job, show=self.findings.passed)
@@ -223,18 +223,18 @@ class Checks:
                 gpus = total_gpus(self.resources)
                 self.findings.untried(f"the plan claims {gpus:g} GPUs, on a cluster other than this")
             elif check_fit(self.resources, nodes, self.job.settings):
-                placed_roles = [str(role) for role in self.resources if role.count]
+                placed_roles = [str(role) for role in self.resources if role.process_count]
                 self.findings.passed(f"there is room for {'; '.join(placed_roles)}")
             else:
                 self.findings.untried("the nodes that are known have no room, so a run will wait for others")
 
     async def _start_all_roles(self, rollouts: Rollouts, policies: list[Policy]) -> None:
         with self.findings.about("start"):
-            # To place a role is to reserve its room on a node. `rollouts.place` does so for the hardest roles first.
+            # To place a role is to reserve its room on a node. The roles that are hardest to place go first.
             place_learner_by_policy = {policy.name: policy.learner.place for policy in policies}
-            await rollouts.place(self.resources, place_learner_by_policy)
+            await rollouts.place_roles(self.resources, place_learner_by_policy)
             policy_starts = [policy.start() for policy in policies]
-            await gather_or_cancel([rollouts.start_all(), *policy_starts])
+            await gather_or_cancel([rollouts.start_all_pools(), *policy_starts])
             self.findings.passed("every role has loaded")
 
     async def _check_storage_from_every_node(self) -> None:
@@ -269,7 +269,7 @@ class Checks:
             return
         with self.findings.about("sandbox"):
             if all_roles_are_up or self._starts_at_no_cost(SANDBOX_ROLE_NAME):
-                await rollouts.start(SANDBOX_ROLE_NAME)  # A sandbox runs a trial program as it starts.
+                await rollouts.start_pool(SANDBOX_ROLE_NAME)  # A sandbox runs a trial program as it starts.
                 manner = " unconfined" if self.job.settings.sandbox.unconfined else ""
                 self.findings.passed(f"it ran a trial program{manner}")
             else:
@@ -278,7 +278,7 @@ class Checks:
     def _starts_at_no_cost(self, pool_name: str) -> bool:
         """Returns whether the pool serves no policy, needs no GPU, and fits on the nodes that are already up."""
         required = pool_resources(self.job.settings, pool_name)
-        if pool_name in self.job.task.policies or required.gpus:
+        if pool_name in self.job.task.policies or required.gpus_per_process:
             return False
         why_it_does_not_fit = describe_shortfall([required], unclaimed_inventory())
         return not why_it_does_not_fit

@@ -10,7 +10,7 @@ that trained the model.
 from contextlib import ExitStack
 
 from raylrl.cluster.connection import run_on_cluster
-from raylrl.cluster.resources import Resources, job_resources
+from raylrl.cluster.resources import Resources, resources_of_roles
 from raylrl.config.data import DATA_EVAL_KEY, DATA_TRAIN_KEY
 from raylrl.config.models import START_SUFFIX
 from raylrl.console import print_results, say
@@ -55,7 +55,7 @@ def main(job: Job) -> None:
     roles = job.serving_roles()
     check_models_can_load(job, roles)
     job = fit_to_gpus(job, roles)
-    resources = job_resources(job, roles)
+    resources = resources_of_roles(job, roles)
     warn_if_reward_model_is_untrained(job)  # This concerns the task's reward model, which only a run trains.
 
     with ExitStack() as stack:
@@ -101,10 +101,10 @@ async def _evaluate(job: Job, sources: list[Source], resources: list[Resources])
                 prepared_sources.append(await prepare_source(job, rollouts, source, progress))
             items = rows_for(job, prepared_sources)
 
-            await rollouts.place(resources)  # This waits until the cluster has room for the models.
-            progress.phase("Loading models")
-            await rollouts.start_all()
-            with rollouts.scaling:  # Replicas are added and removed with the load.
+            await rollouts.place_roles(resources)  # This waits until the cluster has room for the models.
+            progress.show_phase("Loading models")
+            await rollouts.start_all_pools()
+            with rollouts.autoscaler:  # Replicas are added and removed with the load.
                 return await evaluate(job, rollouts, items, progress)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from raylrl.cluster.connection import run_on_cluster
-from raylrl.cluster.resources import job_resources
+from raylrl.cluster.resources import resources_of_roles
 from raylrl.config.data import DATA_TRAIN_KEY
 from raylrl.console import print_results, say
 from raylrl.data.checks import to_json
@@ -45,7 +45,7 @@ def main(job: Job) -> None:
     job = fit_to_gpus(job, roles)
 
     journal = open_journal(job, source)
-    resources = job_resources(job, roles)
+    resources = resources_of_roles(job, roles)
     # `counts` has what the task counted as it went, such as the rows that it failed to make.
     rows, counts = run_on_cluster(lambda: _prepare(job, roles, source, journal), job.settings, resources)
     check_enough_prepared(source, rows, counts)  # This raises if there are no rows, or too many have failed.

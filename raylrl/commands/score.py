@@ -178,7 +178,7 @@ async def _score_in_this_process(
 async def _score_in_ray_workers(job: Job, make_calls: Callable[[ScoreFunction], Iterable[Awaitable[T]]]) -> list[T]:
     with Progress() as progress:
         async with Rollouts(job) as rollouts:
-            return await progress.gather("Scoring", make_calls(rollouts.score))
+            return await progress.gather_with_count("Scoring", make_calls(rollouts.score))
 
 
 def _parse_line(job: Job, line: Row) -> Row:

@@ -53,8 +53,8 @@ async def run_smoke_trials(job: Job, policy: Policy, rollouts: Rollouts, items: 
     yield f"{name}: sampled log-probs are within {gap:.2g} of the learner's, on average"
 
     restart_began = time.monotonic()
-    await rollouts.stop(name)
-    await rollouts.start(name)
+    await rollouts.stop_pool(name)
+    await rollouts.start_pool(name)
     await policy.sync_weights(TRIAL_VERSION)
     gap = await check_logprob_gap(policy)
     restart_s = time.monotonic() - restart_began
@@ -130,7 +130,7 @@ async def check_logprob_gap(policy: Policy) -> float:
     prompt_ids = job.chat(policy.name).encode_reply(PROBE_TEXT, add_stop_token=False)[:PARITY_TOKENS]
     request = Request(prompt_ids, n=PARITY_REPLIES, sampling=Sampling(max_tokens=PARITY_TOKENS), seed=0)
     gaps = []
-    for index, engine in enumerate(policy.engines.serving()):
+    for index, engine in enumerate(policy.engines.serving_replicas()):
         async with policy.engines.turn():  # Engines that share GPUs with the learner are awake only in this block.
             engine_with_deadline = engine.stub(timeout_key="sync_s")  # Its calls time out after timeouts.sync_s.
             completions = await engine_with_deadline.generate(request)

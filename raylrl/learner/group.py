@@ -21,7 +21,7 @@ from ray.exceptions import RayError
 from raylrl.cluster.replica import SharedGpu, reserved_gpu
 from raylrl.cluster.resources import learner_resources
 from raylrl.cluster.turn_gpus import TurnGpus
-from raylrl.cluster.waiting import PendingRequest, gather_or_cancel, race, until_unhealthy, with_deadline
+from raylrl.cluster.waiting import PendingRequest, first_to_finish, gather_or_cancel, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
 from raylrl.errors import DamagedCheckpoint, RoleException, RoleFailure, RoleTimeout, RunError
 from raylrl.learner.mailbox import RECOVERABLE_ERRORS, Mailbox
@@ -85,7 +85,7 @@ class LearnerGroup:
     @property
     def gpus(self) -> float:
         """How many GPUs Ray has reserved for the workers."""
-        return len(self._workers) * learner_resources(self._settings, self._name).gpus
+        return len(self._workers) * learner_resources(self._settings, self._name).gpus_per_process
 
     @property
     def failure(self) -> RunError | None:
@@ -181,7 +181,7 @@ class LearnerGroup:
     def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Returns a context that waits for the learner's turn. Within it, the learner is awake and takes commands."""
         if self._turn_gpus:
-            return self._turn_gpus.turns.of(self)
+            return self._turn_gpus.turns.turn_of(self)
         return contextlib.nullcontext()
 
     async def sleep(self, *, keeps_weights: bool = False) -> None:
@@ -291,7 +291,7 @@ class LearnerGroup:
             failed_request = PendingRequest(
                 self.role, request, self.nodes
             )  # It words the error, with the request and the nodes.
-            failure = failed_request.failure(RoleException, "failed", f":\n{answer}")
+            failure = failed_request.make_error(RoleException, "failed", f":\n{answer}")
             failure.happened_in_learner = True
             raise failure
 
@@ -316,7 +316,7 @@ class LearnerGroup:
         try:
             return await with_deadline(
                 timeout_s,
-                race([call, raise_on_failure()]),
+                first_to_finish([call, raise_on_failure()]),
                 role=self.role,
                 setting=f"timeouts.{timeout_key}",
                 request=request,
@@ -336,7 +336,7 @@ class LearnerGroup:
 
     async def _first_failure(self) -> RunError:
         """Waits until a worker dies, hangs or gets stuck writing a checkpoint, and returns that failure."""
-        failure: RunError = await race(
+        failure: RunError = await first_to_finish(
             [self._wait_for_death(), until_unhealthy(self._check_health), self._save_timeout]
         )
         if isinstance(failure, RoleFailure):
@@ -346,7 +346,7 @@ class LearnerGroup:
     async def _wait_for_death(self) -> RunError:
         """Waits until Ray Train's `fit()` ends, as it does when a worker dies, and returns the error for that."""
         await self._fit_ended()
-        return PendingRequest(self.role, nodes=self.nodes).death(self._fit_error)
+        return PendingRequest(self.role, nodes=self.nodes).death_error(self._fit_error)
 
     async def _check_health(self) -> None:
         """Pings every worker's process, and raises if one does not answer within `timeouts.health_s`."""

@@ -118,8 +118,8 @@ class LearnerJob:
         elif required.labels:  # The settings restrict the learner to nodes with these labels.
             label_selector = required.labels
         return ScalingConfig(
-            num_workers=required.count,
-            use_gpu=required.gpus > 0,
+            num_workers=required.process_count,
+            use_gpu=required.gpus_per_process > 0,
             resources_per_worker=required.bundle,
             label_selector=label_selector,
         )

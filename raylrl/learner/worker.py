@@ -285,14 +285,14 @@ def _gpu_of_this_worker(shared_gpus: list[SharedGpu]) -> SharedGpu | None:
 
 def _device_of(assigned_gpu: SharedGpu | None) -> torch.device:
     """Returns the torch device of the GPU that the worker was assigned, or else the device that Ray Train chose."""
-    if assigned_gpu is None or not assigned_gpu.gpu:
+    if assigned_gpu is None or not assigned_gpu.device_id:
         return ray.train.torch.get_device()
-    # The worker sees all of its node's GPUs, because NCCL needs that to link them. `assigned_gpu.gpu` is an id as in
+    # The worker sees all of its node's GPUs, because NCCL needs that to link them. `device_id` is an id as in
     # CUDA_VISIBLE_DEVICES, and torch numbers the GPUs by their position in that list.
     visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible_gpus:
-        return torch.device("cuda", visible_gpus.split(",").index(assigned_gpu.gpu))
-    return torch.device("cuda", int(assigned_gpu.gpu))
+        return torch.device("cuda", visible_gpus.split(",").index(assigned_gpu.device_id))
+    return torch.device("cuda", int(assigned_gpu.device_id))
 
 
 def _finish_in_background(mailbox: Any, work: Callable[[], Any]) -> None:

@@ -36,7 +36,7 @@ class Progress:
         self._line = self._display.add_task("Starting", total=None, status="")  # With no total, the bar pulses.
         self._recent_step_seconds: deque[float] = deque(maxlen=STEPS_AVERAGED)
         self._started_at = time.monotonic()
-        self.doing = "Starting"
+        self.current_phase = "Starting"
         """The text of the current phase, which `raylrl status` also shows."""
 
     def __enter__(self) -> Self:
@@ -48,14 +48,14 @@ class Progress:
         if self._is_live:
             self._display.stop()
 
-    def phase(self, text: str, *, is_routine: bool = False) -> None:
+    def show_phase(self, text: str, *, is_routine: bool = False) -> None:
         """Shows what the command is doing. A routine phase recurs in every step, and is left out of a log."""
-        self.doing = text
+        self.current_phase = text
         self._display.update(self._line, description=text)
         if not self._is_live and not is_routine:
             self._log(text)
 
-    def step(self, step: int, steps: int, value: float | None, step_s: float, name: str = "reward") -> None:
+    def show_step(self, step: int, steps: int, value: float | None, step_s: float, name: str = "reward") -> None:
         """Shows that `step` of `steps` is done after `step_s` seconds, with the `value` of the metric `name`."""
         self._recent_step_seconds.append(step_s)
         seconds_left = (steps - step) * sum(self._recent_step_seconds) / len(self._recent_step_seconds)
@@ -65,19 +65,19 @@ class Progress:
         if not self._is_live:
             self._log(status)
 
-    async def gather(self, phase: str, work: Iterable[Awaitable[T]]) -> list[T]:
+    async def gather_with_count(self, phase: str, work: Iterable[Awaitable[T]]) -> list[T]:
         """Awaits all of `work` at once, and returns the results in order. Meanwhile, shows how many are done."""
         from raylrl.cluster.waiting import gather_or_cancel  # That module imports Ray, which is slow to import.
 
         awaitables = list(work)
         done_count = 0
-        self.phase(phase)
+        self.show_phase(phase)
 
         async def await_and_count(awaitable: Awaitable[T]) -> T:
             nonlocal done_count
             result = await awaitable
             done_count += 1
-            self.phase(f"{phase} {done_count}/{len(awaitables)}", is_routine=True)
+            self.show_phase(f"{phase} {done_count}/{len(awaitables)}", is_routine=True)
             return result
 
         return await gather_or_cancel(await_and_count(awaitable) for awaitable in awaitables)

@@ -25,7 +25,7 @@ class PrometheusPoolMetrics:
         self._call_seconds = Counter("raylrl_pool_call_seconds", "Their time, queueing included.", tag_keys)
         self._ray_job_id = ray.get_runtime_context().get_job_id()
 
-    def show(self, pool: str, **values: int) -> None:
+    def set_gauges(self, pool: str, **values: int) -> None:
         """Sets the pool's gauges. Each keyword is a key of `POOL_GAUGES`."""
         for name, value in values.items():
             self._gauges[name].set(value, self._tags(pool))
@@ -46,7 +46,7 @@ class PrometheusRunMetrics:
         self._gauge = Gauge("raylrl_figure", "The latest value of a figure in metrics.jsonl.", ("ray_job", "figure"))
         self._ray_job_id = ray.get_runtime_context().get_job_id()
 
-    def show(self, metrics: Mapping[str, float | None]) -> None:
+    def set_gauges(self, metrics: Mapping[str, float | None]) -> None:
         """Publishes each metric that has a value."""
         for name, value in metrics.items():
             if value is not None:

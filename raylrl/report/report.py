@@ -73,9 +73,9 @@ class Report:
         self._has_warned_of_unscored = False
         self._policies_warned_of_truncation: set[str] = set()
         self._prometheus = PrometheusRunMetrics()
-        self.start_clock()
+        self.start_step_clock()
 
-    def begin(self, steps: int, row_counts: Mapping[str, int]) -> None:
+    def record_run_start(self, steps: int, row_counts: Mapping[str, int]) -> None:
         """Writes the run's settings to its folder, once its steps and rows are known, and says where that is."""
         self._total_steps = steps
         say(f"Writing to {self._run.output.destination}")
@@ -88,16 +88,16 @@ class Report:
         if self._run.settings.checkpoint.every:
             self._run.say_how_to_resume()
 
-    def start_clock(self) -> None:
+    def start_step_clock(self) -> None:
         """Starts to time the first RL step."""
         self._step_started_at = time.monotonic()
         self._idle_measured_at = time.time()  # Busy spans come from other processes, so they use the wall clock.
 
     @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
+    def timed_phase(self, phase: str) -> Iterator[None]:
         """Shows that the run is in a phase of `PHASE_TITLES`. Its duration becomes the step's metric time/PHASE_s."""
         title = PHASE_TITLES[phase]
-        self.progress.phase(title, is_routine=True)
+        self.progress.show_phase(title, is_routine=True)
         started_at = time.monotonic()
         started_since_epoch = time.time()
         yield
@@ -121,8 +121,10 @@ class Report:
         if stage == MAIN_STAGE:  # The steps of SFT and DPO are timed and shown as RL's are.
             step_s = self._end_step(step)
             metrics = {"time/step_s": step_s, **metrics}
-            self._prometheus.show(metrics)
-            self.progress.step(step, self._total_steps, self._mean_over_policies(metrics, "loss"), step_s, name="loss")
+            self._prometheus.set_gauges(metrics)
+            self.progress.show_step(
+                step, self._total_steps, self._mean_over_policies(metrics, "loss"), step_s, name="loss"
+            )
         self._folder.add_metrics({STEP_KEYS[stage]: step, **metrics})
 
     def log_outage(self, step: int, episodes: Sequence[Episode], cause: str) -> None:
@@ -149,8 +151,8 @@ class Report:
         metrics = with_episode_counters({**metrics, **phase_metrics, **measured}, episodes)
 
         self._folder.add_metrics(metrics)
-        self._prometheus.show(metrics)
-        self.progress.step(step, self._total_steps, self._mean_over_policies(metrics, "reward"), step_s)
+        self._prometheus.set_gauges(metrics)
+        self.progress.show_step(step, self._total_steps, self._mean_over_policies(metrics, "reward"), step_s)
         self._add_usage(episodes)
         self._warn_of_unscored(episodes)
         self._warn_of_truncation(metrics)
@@ -161,7 +163,7 @@ class Report:
         if episodes:
             self._folder.add_samples(step, episodes, kind="eval")
         self._folder.add_metrics({"step": step, **metrics})
-        self._prometheus.show(metrics)
+        self._prometheus.set_gauges(metrics)
         say(f"Evaluation at step {step}: {_headlines(metrics)}")
         self._add_usage(episodes)
         self._warn_of_unscored(episodes)

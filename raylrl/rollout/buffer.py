@@ -60,7 +60,7 @@ class Buffer:
         self._steps_in_flight: deque[asyncio.Task[list[Episode]]] = deque()  # The earliest step is first.
         self.rows_taken = state.rows_trained
         """How many rows the training loop has been given, not counting refills."""
-        self.judge_outage: str | None = None
+        self.judge_outage_cause: str | None = None
         """Why the episodes from the latest `sample_episodes` must not be trained on, or None if they may be."""
 
     def __enter__(self) -> Self:
@@ -75,9 +75,9 @@ class Buffer:
                 task.exception()  # Reading a task's error keeps asyncio from logging it. The run is ending anyway.
 
     @property
-    def state(self) -> dict[str, Any]:
+    def resume_state(self) -> dict[str, Any]:
         """The fields of `RunState` that a resume needs, to go on with the same rows."""
-        return {"rows_trained": self.rows_taken, "retired": sorted(self._refill.retirement.retired)}
+        return {"rows_trained": self.rows_taken, "retired": sorted(self._refill.retired_rows.retired)}
 
     async def sample_episodes(self) -> list[Episode]:
         """Returns the next step's episodes. Calling this says that all earlier steps are done."""
@@ -86,9 +86,9 @@ class Buffer:
             await gather_or_cancel(self._steps_in_flight)
         episodes = await self._steps_in_flight.popleft()
         await self._outages.until_judges_are_up()
-        self.judge_outage = self._outages.record_step(episodes)
-        if not self.judge_outage:
-            self._refill.retirement.note_solved(episodes)
+        self.judge_outage_cause = self._outages.record_step(episodes)
+        if not self.judge_outage_cause:
+            self._refill.retired_rows.note_solved(episodes)
         self.rows_taken = min(self.rows_taken + self._settings.batch.prompts, self._rows_in_all)
         return episodes
 

@@ -45,7 +45,7 @@ class EpisodeState:
 
         self.policy_replies: list[Reply] = []
         """The replies of the trained models so far. A trajectory is listed once, as its latest turn."""
-        self.answers = 0
+        self.frozen_reply_count = 0
         """How many replies the task has sampled from frozen models directly, and not as verdicts."""
         self.counts: Counter[str] = Counter()
         """The counters that are reported with the step, such as those of `ctx.count`."""
@@ -57,7 +57,7 @@ class EpisodeState:
         """By pool of engines, the prompt tokens that an engine had cached."""
         self.prefill_tokens: Counter[str] = Counter()
         """By pool of engines, the prompt tokens that an engine had to compute."""
-        self.verdicts = VerdictCache({})
+        self.verdict_cache = VerdictCache({})
         """The verdicts of hosted judges in this episode. A remote judge's client has a cache for the whole run."""
 
         self._group_numbers = itertools.count()
@@ -68,7 +68,7 @@ class EpisodeState:
         # task's code made them.
         self._call_lock = asyncio.Lock() if job.settings.deterministic else nullcontext()
 
-    def service(self, pool: str, *, load: int = 1, slots: int = 1, is_sticky: bool = False) -> Any:
+    def pool_stub(self, pool: str, *, load: int = 1, slots: int = 1, is_sticky: bool = False) -> Any:
         """Returns a stub whose async methods each send a request to one replica of the pool.
 
         `load` is a request's size, and each request goes to the replica with the least load. `slots` is how many
@@ -116,7 +116,7 @@ class EpisodeState:
         if model in self.job.task.policies:
             self.policy_replies += replies
         elif not is_start_of_policy:
-            self.answers += len(replies)
+            self.frozen_reply_count += len(replies)
         return replies
 
     def add_turn(self, previous_turn: Reply, turn: Reply) -> Reply:

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica
-from raylrl.cluster.resources import pool_label
+from raylrl.cluster.resources import pool_name_in_metrics
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
 from raylrl.records import BusySpans
@@ -52,12 +52,12 @@ class Heartbeats:
         for exchange in self._exchanges:
             exchange.cancel()
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raises the error that has ended the heartbeats, if one has."""
         if self._background_task.done():
             self._background_task.result()
 
-    def stalls(self) -> list[str]:
+    def describe_stalls(self) -> list[str]:
         """Returns a line for the user on each wait in a worker that has lasted too long, without repeats."""
         lines = []
         for report in self._latest_report_by_worker.values():
@@ -77,8 +77,8 @@ class Heartbeats:
         self._busy_spans = _no_busy_spans()
         spans_by_pool: BusySpans = {}
         for name, pool in self._pools.running.items():
-            replica_numbers = [replica.number for replica in pool.in_state("serving", "leaving")]
-            name_in_metrics = pool_label(name)
+            replica_numbers = [replica.number for replica in pool.replicas_in_state("serving", "leaving")]
+            name_in_metrics = pool_name_in_metrics(name)
             spans_by_pool[name_in_metrics] = {number: reported_spans[name][number] for number in replica_numbers}
         return spans_by_pool
 
@@ -87,7 +87,7 @@ class Heartbeats:
 
         An exchange that is slow goes on in the background. That worker's previous report stands until it ends.
         """
-        workers = self._workers.in_state("serving")
+        workers = self._workers.replicas_in_state("serving")
         self._forget_all_but(workers)
         exchanges = []
         for worker in workers:
@@ -103,7 +103,7 @@ class Heartbeats:
 
         demand: Counter[str] = Counter()
         for report in self._latest_report_by_worker.values():
-            demand += report.demand
+            demand += report.slots_by_pool
         self._pools.set_demand(demand)
 
     async def _beat_for_ever(self) -> None:
@@ -111,12 +111,12 @@ class Heartbeats:
             await self.beat()
             waiting_pools_and_steps: set[tuple[str, int]] = set()
             for report in self._latest_report_by_worker.values():
-                waiting_pools_and_steps |= report.waiting
+                waiting_pools_and_steps |= report.waiting_pools_and_steps
             # Where pools share GPUs and only one is awake at a time, this wakes the pool that is needed first.
             self._pools.offer_turn(waiting_pools_and_steps)
             for name, pool in self._pools.running.items():
-                stats = pool.stats()  # Its `coming` counts the replicas that do not serve yet.
-                self._prometheus.show(name, serving=stats.serving, coming=stats.coming, demand=pool.demand)
+                stats = pool.stats()
+                self._prometheus.set_gauges(name, serving=stats.serving, coming=stats.pending, demand=pool.demand)
             await asyncio.sleep(HEARTBEAT_EVERY_S)
 
     def _forget_all_but(self, workers: list[Replica]) -> None:
@@ -131,7 +131,7 @@ class Heartbeats:
         clients = []
         for name, pool in self._pools.running.items():
             if name in models and models[name].url:
-                clients += pool.in_state("serving")
+                clients += pool.replicas_in_state("serving")
         return clients
 
     async def _exchange_with(self, worker: Replica, with_busy_spans: bool) -> None:
@@ -152,10 +152,10 @@ class Heartbeats:
         self._judge_tokens += report.judge_tokens
         for failure in report.failures:
             if failure.pool in self._pools.running:
-                self._pools.running[failure.pool].fail(failure.actor, failure.cause)
+                self._pools.running[failure.pool].replace_failed_replica(failure.actor, failure.cause)
         for name, calls in report.calls.items():
             self._prometheus.add_calls(name, calls, report.call_seconds[name])
-        for name, spans_by_replica in report.busy.items():
+        for name, spans_by_replica in report.busy_spans.items():
             for number, spans in spans_by_replica.items():
                 self._busy_spans[name][number] += spans
 

@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from raylrl.cluster.connection import run_on_cluster
-from raylrl.cluster.resources import job_resources
+from raylrl.cluster.resources import resources_of_roles
 from raylrl.imports import gc_paused_for_imports
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.pool_client import PoolClient
@@ -45,7 +45,7 @@ class LocalPools(PoolClient):
 
     async def _start_service(self, pool: str) -> Any:
         """Builds and starts the object that one of the pool's Ray actors would hold."""
-        recipe = ModelPools(self._job).service(pool)  # This names the object's class, and has its arguments.
+        recipe = ModelPools(self._job).replica_recipe(pool)
         module_name, _, class_name = recipe.import_path.partition(":")
         with gc_paused_for_imports():
             service_class = getattr(import_module(module_name), class_name)
@@ -70,7 +70,7 @@ def run_with_pools(job: Job, roles: Roles, work: Callable[[PoolClient], Awaitabl
     role_models = [job.settings.models[role.name] for role in roles if role.kind != "sandbox"]
     needs_ray = any(model.gpus or model.engine_name == "vllm" for model in role_models)
     if needs_ray:
-        return run_on_cluster(work_with_actors, job.settings, job_resources(job, roles))
+        return run_on_cluster(work_with_actors, job.settings, resources_of_roles(job, roles))
     return asyncio.run(work_with_local_pools())
 
 
@@ -82,14 +82,15 @@ async def _client_of_actors(job: Job, roles: Roles) -> AsyncIterator[PoolClient]
 
     async def exchange_heartbeats() -> None:
         """Tells the client which replicas serve, and the pools what the client needs. Both are in this process."""
-        for version in itertools.count():
+        for roster_version in itertools.count():
             serving_replicas_by_pool = pools.roster()
-            report = client.heartbeat(version, serving_replicas_by_pool, with_busy_spans=False)
+            report = client.heartbeat(roster_version, serving_replicas_by_pool, with_busy_spans=False)
             for failure in report.failures:
                 if failure.pool in pools.running:
-                    pools.running[failure.pool].fail(failure.actor, failure.cause)
-            pools.set_demand(report.demand)  # This also starts any pool that the client is waiting for.
-            pools.offer_turn(report.waiting)  # Where pools share GPUs, this wakes the pool that is needed first.
+                    pools.running[failure.pool].replace_failed_replica(failure.actor, failure.cause)
+            pools.set_demand(report.slots_by_pool)  # This also starts any pool that the client is waiting for.
+            # Where pools share GPUs, this wakes the pool that is needed first.
+            pools.offer_turn(report.waiting_pools_and_steps)
             await asyncio.sleep(HEARTBEAT_EVERY_S)
 
     heartbeat_task = asyncio.create_task(exchange_heartbeats())

@@ -86,7 +86,7 @@ class JudgingContext(EpisodeState, ABC):
         fault = None
         for attempt_prompt in _prompts_for_attempts(prompt, self.settings.models[model].attempts):
             try:
-                result = await judge.verdicts(attempt_prompt, verdict_format=rubric, key=key)
+                result = await judge.sample_verdicts(attempt_prompt, verdict_format=rubric, key=key)
             except ModelFailure as error:  # The model's client has retried the request already.
                 _blame_if_caused_by(reply, error.kind)
                 fault = str(error)
@@ -162,7 +162,7 @@ class JudgingContext(EpisodeState, ABC):
         fault = None
         for attempt_prompt in _prompts_for_attempts(prompt, self._attempts_if_set(model)):
             try:
-                result = await judge.verdicts(attempt_prompt, pattern=pattern, key=key)
+                result = await judge.sample_verdicts(attempt_prompt, pattern=pattern, key=key)
             except ModelFailure as error:
                 _blame_if_caused_by(reply, error.kind)
                 fault = str(error)
@@ -226,7 +226,7 @@ class JudgingContext(EpisodeState, ABC):
         for attempt_prompt in _prompts_for_attempts(prompt, self._attempts_if_set(model)):
             try:
                 judge = self.model(model)
-                result = await judge.verdicts(
+                result = await judge.sample_verdicts(
                     attempt_prompt, comparison.votes_per_order, verdict_format=VOTE_FORMAT, key=key
                 )
             except ModelFailure as error:

@@ -54,10 +54,10 @@ class ModelPools:
         self.running: dict[str, Pool] = {}
         self.turn_gpus = TurnGpus(job, self.roles)
         """The GPUs on which roles take turns, under colocation."""
-        self.are_kept = False
+        self.survived_restart = False
         """Whether the pools stayed up when a learner failed. A new learner then fits where the failed one was."""
 
-    def get(self, name: str) -> Pool | None:
+    def get_or_start(self, name: str) -> Pool | None:
         """Returns the pool `name`, and starts it if it is not running.
 
         Returns None for a reward model that is not trained yet, and for a pool whose shared GPUs have not come yet.
@@ -72,8 +72,8 @@ class ModelPools:
             return None
         if not self.turn_gpus.are_ready_for(name):
             return None
-        service = self.service(name)
-        replica_count = service.resources.count if service.resources else 1
+        service = self.replica_recipe(name)
+        replica_count = service.resources.process_count if service.resources else 1
         shared_gpus_of_replicas = self.turn_gpus.gpus_by_replica(name)
         self.running[name] = Pool(service, replica_count, self._settings, shared_gpus_of_replicas, self.turn_gpus.turns)
         return self.running[name]
@@ -87,7 +87,7 @@ class ModelPools:
             if name in self._start_errors:
                 continue
             try:
-                pool = self.get(name)
+                pool = self.get_or_start(name)
                 if pool:
                     pool.set_demand(demand[name])
             except RunError as error:
@@ -104,7 +104,7 @@ class ModelPools:
         oldest_step_by_pool: dict[TurnTaker, int] = {}
         for name, step in sorted(waiting, key=_newest_step_first):
             pool = self.running.get(name)
-            if pool and pool.seats:  # `seats` has the replicas' shared GPUs, and is empty unless they take turns.
+            if pool and pool.colocated_gpus_by_replica:
                 oldest_step_by_pool[pool] = step
         try:
             self.turn_gpus.turns.offer(oldest_step_by_pool)
@@ -113,7 +113,7 @@ class ModelPools:
                 raise
             # In any other command, the calls that wait for the colocated pools fail with this error.
             for pool in self.running.values():
-                if pool.seats:
+                if pool.colocated_gpus_by_replica:
                     pool.stop(error)
 
     def stop(self, name: str) -> None:
@@ -129,22 +129,22 @@ class ModelPools:
             self.stop(name)
         self.turn_gpus.release()
 
-    async def ready_for_restart(self) -> bool:
+    async def prepare_for_restart(self) -> bool:
         """Readies the pools for new learners and rollout workers. Returns False if the pools must start anew too."""
         for name in list(self.running):
             # The client of a model behind a URL is stopped, or it would go on paying for the calls of dead workers.
             # A new client starts in a moment.
             if name != SANDBOX_ROLE_NAME and self._settings.models[name].url:
                 self.stop(name)
-        self.are_kept = await self.turn_gpus.turns.have_switches_succeeded()
-        return self.are_kept
+        self.survived_restart = await self.turn_gpus.turns.have_switches_succeeded()
+        return self.survived_restart
 
     def set_model(self, name: str, model: ModelSettings) -> None:
         """Stops the pool `name`, so that its next replicas start from the settings `model`.
 
         A pool that stayed up after a learner's failure is left running if it already has those settings.
         """
-        if self.are_kept and model == self._settings.models[name]:
+        if self.survived_restart and model == self._settings.models[name]:
             return
         models = self._settings.models | {name: model}
         self._settings = self._settings.model_copy(update={"models": models})
@@ -158,12 +158,12 @@ class ModelPools:
         roster.update(self._start_errors)
         for name, pool in self.running.items():
             try:
-                roster[name] = pool.serving()
+                roster[name] = pool.serving_replicas()
             except Exception as error:  # The workers that wait for this pool will raise it.
                 roster[name] = error
         return roster
 
-    def service(self, name: str) -> Service:
+    def replica_recipe(self, name: str) -> Service:
         """Returns the recipe for one replica of the pool `name`: its class, its arguments and what it needs.
 
         The recipe's `role` is the name in messages, and its `slots` is how much a replica works on at once.

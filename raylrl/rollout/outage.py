@@ -31,7 +31,7 @@ class OutageWatch:
         self._down_since_by_judge: dict[str, float] = {}
         self._judges_are_up = asyncio.Event()
         self._judges_are_up.set()
-        self.last_seen_at = -math.inf
+        self.last_outage_at = -math.inf
         """When any pool was last seen to be down, by `time.monotonic`."""
 
         # These fields are for steps without a usable verdict.
@@ -52,7 +52,7 @@ class OutageWatch:
         limit_s = self._settings.judge_outage_s
         now = time.monotonic()
         if outages:
-            self.last_seen_at = now
+            self.last_outage_at = now
         down_judges = {name: cause for name, cause in outages.items() if name in models and name not in policies}
 
         for name in self._down_since_by_judge.keys() - down_judges.keys():

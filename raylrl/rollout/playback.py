@@ -71,7 +71,7 @@ class TrialContext(PlaybackContext):
             return super().model(name)
         return _UncalledModel(name, self)
 
-    def service(self, pool: str, **routing: Any) -> NoReturn:
+    def pool_stub(self, pool: str, **routing: Any) -> NoReturn:
         """Refuses to give the stub through which a pool would be called."""
         raise CannotPlayBack(f"a trial does not call {pool}")
 
@@ -82,7 +82,7 @@ class _UncalledModel(ModelClient):
     async def sample(self, *arguments: Any, **options: Any) -> NoReturn:
         raise CannotPlayBack(f"a trial does not call {self.name}")
 
-    async def verdicts(self, *arguments: Any, **options: Any) -> NoReturn:
+    async def sample_verdicts(self, *arguments: Any, **options: Any) -> NoReturn:
         # This is raised as a judge's failure, since the task then goes on, and the rest of its reward is still tested.
         raise ModelFailure("a trial asks no judge")
 
@@ -152,7 +152,7 @@ class PlayedModel(ModelClient):
     def endpoint(self) -> NoReturn:
         raise CannotPlayBack("given replies cannot be played back to an agent; use `raylrl eval`")
 
-    async def verdicts(self, prompt: list[Message], n: int = 1, **options: Any) -> ChatResult:
+    async def sample_verdicts(self, prompt: list[Message], n: int = 1, **options: Any) -> ChatResult:
         """Returns the texts of `n` given replies as a judge's answers."""
         return ChatResult(
             [Completion(reply.finish_reason, text=reply.text) for reply in self._take_unplayed(n, prompt)]

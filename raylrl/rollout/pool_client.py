@@ -39,9 +39,9 @@ class WorkerReport:
     The first three fields describe this moment. The other fields cover the time since the last heartbeat.
     """
 
-    demand: Counter[str] = field(default_factory=Counter)
+    slots_by_pool: Counter[str] = field(default_factory=Counter)
     """By pool, the slots that the worker's requests fill or wait for. A slot is one sequence, program or call."""
-    waiting: set[tuple[str, int]] = field(default_factory=set)
+    waiting_pools_and_steps: set[tuple[str, int]] = field(default_factory=set)
     """The pool and the RL step of each of those requests."""
     stalls: list[str] = field(default_factory=list)
     """A line for the user on each wait that has lasted longer than `timeouts.stall_s`."""
@@ -52,7 +52,7 @@ class WorkerReport:
     """By pool, how long those calls took together."""
     judge_tokens: int = 0
     """The tokens that hosted frozen models have read and written."""
-    busy: BusySpans = field(default_factory=dict)
+    busy_spans: BusySpans = field(default_factory=dict)
     """When each replica had a request from this worker in flight. It is empty unless the driver asked for it."""
 
 
@@ -79,23 +79,23 @@ class PoolClient:
             return time.monotonic()
         return self._calls_ended
 
-    def heartbeat(self, version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
+    def heartbeat(self, roster_version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
         """Takes the driver's roster, or None if that has not changed, and returns the worker's report.
 
-        Heartbeats may arrive out of order, so a roster is ignored if one with a higher `version` has come.
+        Heartbeats may arrive out of order, so a roster is ignored if one with a higher `roster_version` has come.
         """
-        if roster is not None and version > self._roster_version:
+        if roster is not None and roster_version > self._roster_version:
             self._roster = roster
-            self._roster_version = version
+            self._roster_version = roster_version
         report = self._next_report
         self._next_report = WorkerReport()
         # A counter's unary plus makes a copy without the entries that have fallen to zero.
-        report.demand = +self._slots_by_pool
+        report.slots_by_pool = +self._slots_by_pool
         self._requests_by_pool_and_step = +self._requests_by_pool_and_step
-        report.waiting = set(self._requests_by_pool_and_step)
+        report.waiting_pools_and_steps = set(self._requests_by_pool_and_step)
         report.stalls = describe_stalls(self._settings.timeouts.stall_s)
         if with_busy_spans:
-            report.busy = {pool: balancer.busy_spans() for pool, balancer in self._balancer_by_pool.items()}
+            report.busy_spans = {pool: balancer.take_busy_spans() for pool, balancer in self._balancer_by_pool.items()}
         return report
 
     def count_judge_tokens(self, tokens: int) -> None:

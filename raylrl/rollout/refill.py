@@ -39,11 +39,11 @@ class SlotFiller:
         self._items = items
         self._rollout = rollout
         self._empty_steps_in_a_row = 0
-        self.retirement = RetiredRows(job, retired)
+        self.retired_rows = RetiredRows(job, retired)
 
     def replace_if_retired(self, item: Item, slot: str) -> Item:
         """Returns the row, or a spare if it is retired. With the chance `retire.comeback`, a retired row stays."""
-        if not self.retirement.is_retired(item):
+        if not self.retired_rows.is_retired(item):
             return item
         generator = random.Random(derive_seed(self._settings.seed, "comeback", slot))
         if generator.random() < self._settings.retire.comeback:
@@ -97,7 +97,7 @@ class SlotFiller:
         )
 
     async def _run_episode(self, item: Item, episode_id: str, step: int) -> Episode:
-        self.retirement.note_sampled(item, episode_id)
+        self.retired_rows.note_sampled(item, episode_id)
         return await self._rollout(item, episode_id, step)
 
     def _draw_spare(self, replaced: Item, episode_id: str) -> Item:
@@ -108,7 +108,7 @@ class SlotFiller:
             draw_name = episode_id + "'" * draw  # Each further draw adds an apostrophe, and so gets a new seed.
             seed = derive_seed(self._settings.seed, "refill", draw_name)
             spare = candidates[seed % len(candidates)]
-            if not self.retirement.is_retired(spare):
+            if not self.retired_rows.is_retired(spare):
                 break
         return spare
 

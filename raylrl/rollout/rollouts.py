@@ -22,7 +22,7 @@ from raylrl.cluster.nodes import Inventory, live_nodes
 from raylrl.cluster.placement import in_placement_order, wait_for_room
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica, Service, Stub
-from raylrl.cluster.resources import Resources, worker_resources
+from raylrl.cluster.resources import Resources, rollout_worker_resources
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import ModelSettings
 from raylrl.console import say
@@ -53,9 +53,9 @@ class Rollouts:
         self.job = job
         self._is_training_run = pools_of_run is not None
         self.pools = pools_of_run or ModelPools(job, roles)
-        self.scaling = Autoscaler(job.settings, self.pools.running)
+        self.autoscaler = Autoscaler(job.settings, self.pools.running)
         self.outages = OutageWatch(job.settings)
-        self.steps: int | None = None
+        self.total_steps: int | None = None
         """The run's RL steps in all, for `ctx.steps`. The run sets this once its rows are known."""
         self._retries = RowRetries(job.settings.recovery, self.outages)
         self._rows_at_once = asyncio.Semaphore(job.settings.rollout.concurrency)
@@ -70,17 +70,20 @@ class Rollouts:
             role="A rollout worker",
             import_path="raylrl.rollout.worker:RolloutWorker",
             arguments=(self.job.spec,),  # Each worker builds its own instance of the task from this.
-            resources=worker_resources(settings),
+            resources=rollout_worker_resources(settings),
             environment=model_credentials(settings),
         )
         self._workers = Pool(worker_service, size=settings.rollout.workers, settings=settings)
         # The balancer tries each call only once, since `RowRetries` decides whether a row runs again.
         self._balancer = Balancer(
-            serving=self._workers.serving, report_failure=self._workers.fail, settings=settings, tries=1
+            serving=self._workers.serving_replicas,
+            report_failure=self._workers.replace_failed_replica,
+            settings=settings,
+            tries=1,
         )
         self._heartbeats.start(self._workers)
         try:
-            await self._workers.started()
+            await self._workers.wait_until_started()
         except BaseException:
             await self.__aexit__()
             raise
@@ -97,12 +100,12 @@ class Rollouts:
 
     async def rollout(self, item: Item, episode_id: str, step: int = NO_RL_STEP) -> Episode:
         """Returns the row's episode, which the RL step `step` will train on."""
-        work = self._retrying_worker(item).rollout(item, episode_id, self.steps, step)
+        work = self._retrying_worker(item).rollout(item, episode_id, self.total_steps, step)
         return await self._await_episode(work, item, episode_id)
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
         """Returns the episode of a held-out row."""
-        work = self._retrying_worker(item).evaluate(item, episode_id, self.steps)
+        work = self._retrying_worker(item).evaluate(item, episode_id, self.total_steps)
         return await self._await_episode(work, item, episode_id)
 
     async def score(
@@ -173,20 +176,20 @@ class Rollouts:
 
     # These methods start and stop models.
 
-    async def place(
+    async def place_roles(
         self, resources: Sequence[Resources], learners: Mapping[str, Callable[[], Awaitable[None]]] | None = None
     ) -> None:
         """Waits until the cluster has room for all roles, and then places the roles that are hard to place.
 
         If all roles started at once, a role that could go anywhere might take the only node that suits another role.
-        `resources` has what each role needs. Each entry names its `pool` or its `learner`, if it is either.
+        `resources` has what each role needs. A role that is no pool or learner has neither of those names.
         `learners` has, by model, the function that places the model's learner.
         """
         await self._make_room(resources)
         await self.pools.turn_gpus.wait_until_reserved()
         unplaced_roles = []
         for role in resources:
-            if role.learner or (role.pool and role.pool not in self.pools.running):
+            if role.learner_name or (role.pool_name and role.pool_name not in self.pools.running):
                 unplaced_roles.append(role)
         await self._wait_for_room(unplaced_roles)
 
@@ -196,38 +199,38 @@ class Rollouts:
             return
         early_roles = [role for role in unplaced_roles if role.must_be_placed_early]
         for role in in_placement_order(early_roles, Inventory(live_nodes())):
-            pool = self.pools.get(role.pool) if role.pool else None  # This starts the pool.
+            pool = self.pools.get_or_start(role.pool_name) if role.pool_name else None
             if pool:
-                await pool.placed()  # This waits until its replicas have their nodes, but not until they have loaded.
-            elif learners and role.learner and role.learner in learners:
-                await learners[role.learner]()
+                await pool.wait_until_placed()  # The replicas go on loading.
+            elif learners and role.learner_name and role.learner_name in learners:
+                await learners[role.learner_name]()
 
     async def _make_room(self, resources: Sequence[Resources]) -> None:
         """Shrinks or stops the pools that are running already, where they might hold what another role needs.
 
         Pools may be running because they prepared the rows, or because they were kept after a learner failed.
         """
-        are_kept = self.pools.are_kept
+        were_pools_kept = self.pools.survived_restart
         for pool in self.pools.running.values():
             # A kept pool keeps only the replicas that serve. A replica that is still starting may have taken the room
             # that the failed learner left.
-            kept_replicas = len(pool.in_state("serving")) if are_kept else 0
+            kept_replicas = len(pool.replicas_in_state("serving")) if were_pools_kept else 0
             pool.resize(max(pool.min_size, kept_replicas))
-        if are_kept:
+        if were_pools_kept:
             return
         # If a role that needs certain nodes has yet to start, the pools that can run anywhere are stopped, as they
         # may be on those nodes. They start again on their next use.
-        if any(role.needs_certain_nodes and role.pool not in self.pools.running for role in resources):
+        if any(role.needs_certain_nodes and role.pool_name not in self.pools.running for role in resources):
             for role in resources:
-                if role.pool and not role.needs_certain_nodes:
-                    await self.stop(role.pool)
+                if role.pool_name and not role.needs_certain_nodes:
+                    await self.stop_pool(role.pool_name)
 
     async def _wait_for_room(self, resources: Sequence[Resources]) -> None:
         """Waits until the roles fit on the cluster.
 
         If the pools were kept, the wait is short. It then ends in a `RoleFailure`, after which the pools restart too.
         """
-        if not self.pools.are_kept:
+        if not self.pools.survived_restart:
             await wait_for_room(resources, self.job.settings.timeouts.start_s)
             return
         try:
@@ -235,16 +238,16 @@ class Rollouts:
         except RunError:
             raise RoleFailure("The learners no longer fit beside the roles that stayed up.") from None
 
-    async def start(self, name: str) -> list[Replica]:
+    async def start_pool(self, name: str) -> list[Replica]:
         """Starts a pool without waiting for its first use. Returns its replicas once they have loaded."""
         if self.job.settings.is_colocated(name):
             await self.pools.turn_gpus.wait_until_reserved()
-        pool = self.pools.get(name)  # A reward model that is not trained yet has no pool.
-        replicas = await pool.started() if pool else []
+        pool = self.pools.get_or_start(name)  # A reward model that is not trained yet has no pool.
+        replicas = await pool.wait_until_started() if pool else []
         await self._heartbeats.beat()  # This tells the workers of the new replicas at once.
         return replicas
 
-    async def start_all(self) -> None:
+    async def start_all_pools(self) -> None:
         """Starts all pools that the task says it needs, side by side. Meanwhile, sends the workers their tokenizers."""
         job = self.job
         settings = job.settings
@@ -264,12 +267,14 @@ class Rollouts:
             pool_names.append(SANDBOX_ROLE_NAME)
 
         pickled_chats = pickle.dumps(chats_by_model)
-        workers: list[RolloutWorker] = [replica.stub(timeout_key="start_s") for replica in self._workers.serving()]
+        workers: list[RolloutWorker] = [
+            replica.stub(timeout_key="start_s") for replica in self._workers.serving_replicas()
+        ]
         work: list[Awaitable[object]] = [worker.adopt_chats(pickled_chats) for worker in workers]
-        work += [self.start(name) for name in pool_names]
+        work += [self.start_pool(name) for name in pool_names]
         await gather_or_cancel(work)
 
-    async def stop(self, name: str) -> None:
+    async def stop_pool(self, name: str) -> None:
         """Stops a pool, which starts again on its next use. No request to it may be in flight."""
         self.pools.stop(name)
         await self._heartbeats.beat()
@@ -281,29 +286,31 @@ class Rollouts:
 
     # These methods say how the rollout side is doing.
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raises if a pool has no replica left, or if a judge has been down for too long. Call it regularly."""
         for pool in self.pools.running.values():
-            pool.serving()  # This raises if the pool has failed for good.
-        self.pools.turn_gpus.check()
-        self._heartbeats.check()
-        outages = {name: pool.outage for name, pool in self.pools.running.items() if pool.outage}
+            pool.serving_replicas()  # This raises if the pool has failed for good.
+        self.pools.turn_gpus.raise_if_failed()
+        self._heartbeats.raise_if_failed()
+        outages = {name: pool.outage_cause for name, pool in self.pools.running.items() if pool.outage_cause}
         self.outages.observe(outages, self.job.task.policies)
 
     @property
-    def gpus(self) -> float:
+    def reserved_gpu_count(self) -> float:
         """How many GPUs the pools have at present, including the GPUs on which roles take turns."""
-        return self.pools.turn_gpus.gpus + sum(pool.gpus for pool in self.pools.running.values())
+        return self.pools.turn_gpus.reserved_gpu_count + sum(
+            pool.reserved_gpu_count for pool in self.pools.running.values()
+        )
 
-    def stalls(self) -> list[str]:
+    def describe_stalls(self) -> list[str]:
         """Returns a line for the user on each wait in a worker that has lasted too long."""
-        return self._heartbeats.stalls()
+        return self._heartbeats.describe_stalls()
 
     def take_judge_tokens(self) -> int:
         """Returns the tokens that frozen models have read and written since the last call of this method."""
         return self._heartbeats.take_judge_tokens()
 
-    async def busy_spans(self) -> BusySpans:
+    async def take_busy_spans(self) -> BusySpans:
         """Returns when each replica had a request in flight from any worker, since the last call of this method."""
-        self._balancer.busy_spans()  # The rollout workers' own spans are not reported. Taking them clears them.
+        self._balancer.take_busy_spans()  # The rollout workers' own spans are not reported. Taking them clears them.
         return await self._heartbeats.take_busy_spans()

@@ -61,7 +61,7 @@ class RowRetries:
                 if deaths > self._settings.retries:
                     raise
             except CallFailed as error:
-                was_any_pool_down = self._outages.last_seen_at >= started_at
+                was_any_pool_down = self._outages.last_outage_at >= started_at
                 if was_any_pool_down and not isinstance(error, TaskError):
                     continue  # An attempt that had to wait for a pool that was down is not held against its row.
                 if has_failed_before or self._settings.retries == 0:

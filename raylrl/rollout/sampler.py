@@ -128,7 +128,7 @@ class Sampler:
                 scored_ids = turn_ids
                 # An engine needs room for one new token, even when it only computes the log-probs of a prompt.
                 self.chat.check_fits(len(scored_ids), max_tokens=1, alias=self.name)
-                engine: Engine = self.episode.service(self._target, load=len(scored_ids), is_sticky=True)
+                engine: Engine = self.episode.pool_stub(self._target, load=len(scored_ids), is_sticky=True)
                 scored_logprobs = await engine.prompt_logprobs(scored_ids)
             turn_logprobs = scored_logprobs[len(prompt_ids) - 1 : len(turn_ids) - 1]
             reply_logprobs = turn_logprobs + reply_logprobs
@@ -163,7 +163,7 @@ class Sampler:
         reply.sampling_settings = sampling
         return reply
 
-    async def verdicts(
+    async def sample_verdicts(
         self,
         prompt: list[Message],
         n: int = 1,
@@ -186,7 +186,7 @@ class Sampler:
         # The episode's cache asks the engine only for a key that it has not seen.
         ask_engine = partial(self._generate, prompt_ids=prompt_ids)
         make_verdicts = partial(ask_for_finished_verdicts, ask=ask_engine)
-        return await self._with_usage(self.episode.verdicts.answer(self.name, query, make_verdicts), n)
+        return await self._with_usage(self.episode.verdict_cache.answer(self.name, query, make_verdicts), n)
 
     def sampling_with(self, changes: dict[str, Any]) -> Sampling:
         """Returns the model's sampling settings, with `changes` applied.
@@ -292,7 +292,7 @@ class Sampler:
         started = time.time()
         # With `is_sticky`, all of an episode's calls go to one engine, which has the start of their prompts cached.
         # `load` is the request's size for load balancing, and `slots` is its number of sequences.
-        engine: Engine = episode.service(
+        engine: Engine = episode.pool_stub(
             self._target, load=len(prompt_ids) + query.n * max_tokens, slots=query.n, is_sticky=True
         )
         seed = episode.next_seed(self.name + dialogue_id, prompt_ids)
@@ -312,7 +312,7 @@ class Sampler:
         return ChatResult(completions, len(prompt_ids), completion_tokens, latency_s=time.time() - started)
 
     async def _ask_remote(self, query: ChatQuery) -> ChatResult:
-        model: RemoteModel = self.episode.service(self._target)
+        model: RemoteModel = self.episode.pool_stub(self._target)
         return await model.answer(query)
 
     async def _with_usage(self, answering: Awaitable[ChatResult], n: int) -> ChatResult:

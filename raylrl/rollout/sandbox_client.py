@@ -31,7 +31,7 @@ class SandboxClient:
         program cannot be run through no fault of its own.
         """
         file_contents = await _read_files(files or {})
-        sandbox: SandboxService = self.episode.service(SANDBOX_ROLE_NAME)
+        sandbox: SandboxService = self.episode.pool_stub(SANDBOX_ROLE_NAME)
         return await sandbox.run(code, file_contents)
 
     async def run_linked(self, first: SandboxProgram, second: SandboxProgram) -> list[Execution]:
@@ -42,7 +42,7 @@ class SandboxClient:
         programs = []
         for code, files in (first, second):
             programs.append((code, await _read_files(files)))
-        sandbox: SandboxService = self.episode.service(SANDBOX_ROLE_NAME)
+        sandbox: SandboxService = self.episode.pool_stub(SANDBOX_ROLE_NAME)
         return await sandbox.run_together(programs)
 
     # This method is a tool for `act`. The model reads its name, its parameter and its docstring in the prompt.

@@ -46,4 +46,4 @@ class ScorerClient:
 
     def _service_for(self, texts: Sequence[object]) -> "ScorerService":
         """Returns a stub whose methods run on the least loaded replica. A request's load is its number of texts."""
-        return self.episode.service(self.name, load=len(texts))
+        return self.episode.pool_stub(self.name, load=len(texts))

@@ -17,7 +17,8 @@ from raylrl.errors import (
 )
 from raylrl.tasks.user_code import format_user_traceback
 
-ROW_LEVEL_ERRORS = (ModelFailure, SandboxFailure)  # If the task lets one of these errors escape, the run goes on.
+# If the task lets one of these errors escape, the run goes on.
+MODEL_OR_SANDBOX_ERRORS = (ModelFailure, SandboxFailure)
 MAX_ROW_CHARS = 500
 
 
@@ -34,7 +35,7 @@ def error_to_report(error: BaseException, hook: str, item: Item) -> Exception:
         return _as_task_error(error, hook, item)
     # A usage error gets the row's id in its message. `PromptTooLong` is a model's failure as well as a usage error,
     # and stays as it is, so that the worker can catch it by its type.
-    if isinstance(raylrl_error, UsageError) and not isinstance(raylrl_error, ROW_LEVEL_ERRORS):
+    if isinstance(raylrl_error, UsageError) and not isinstance(raylrl_error, MODEL_OR_SANDBOX_ERRORS):
         error_type = CannotPlayBack if isinstance(raylrl_error, CannotPlayBack) else UsageError
         return error_type(f"Row {item.id}: {str(raylrl_error).rstrip('.')}.")
     return raylrl_error

@@ -26,7 +26,7 @@ from raylrl.rollout.failures import rank_failed_replies_last
 from raylrl.rollout.playback import PlaybackContext, TrialContext
 from raylrl.rollout.pool_client import PoolClient, Roster, WorkerReport
 from raylrl.rollout.returned_replies import check_and_clean_replies
-from raylrl.rollout.task_errors import ROW_LEVEL_ERRORS, error_to_report
+from raylrl.rollout.task_errors import MODEL_OR_SANDBOX_ERRORS, error_to_report
 from raylrl.rollout.teacher import add_teacher_logprobs
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import TaskSpec
@@ -68,9 +68,9 @@ class RolloutWorker:
         """Returns a value that changes as long as the worker is not stuck."""
         return self.pools.progress()
 
-    async def heartbeat(self, version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
+    async def heartbeat(self, roster_version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
         """Takes the driver's list of the replicas that serve, and returns what this worker needs and has seen."""
-        return self.pools.heartbeat(version, roster, with_busy_spans)
+        return self.pools.heartbeat(roster_version, roster, with_busy_spans)
 
     async def adopt_chats(self, pickled_chats: bytes) -> None:
         """Takes each model's tokenizer and chat template from the driver, so that this worker need not load them."""
@@ -127,7 +127,7 @@ class RolloutWorker:
         ctx = self._context(item, f"prepare/{item.id}")
         try:
             rows = list(await self._call_hook("prepare", item, ctx))
-        except ROW_LEVEL_ERRORS:
+        except MODEL_OR_SANDBOX_ERRORS:
             return [], Counter(failed=1)
         return rows, ctx.counts
 
@@ -135,7 +135,7 @@ class RolloutWorker:
         """Returns the row's (chosen, rejected) texts for the reward model, or none if a model or the sandbox failed."""
         try:
             pairs = list(await self._call_hook("preferences", item, self._context(item, episode_id)))
-        except ROW_LEVEL_ERRORS:
+        except MODEL_OR_SANDBOX_ERRORS:
             return []
         if not all(_is_pair_of_texts(pair) for pair in pairs):
             raise RunError(f"On row {item.id}, preferences returned {pairs!r:.80}; expected (chosen, rejected) texts.")
@@ -219,7 +219,7 @@ class RolloutWorker:
                 raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
             replies = []
             ctx.count("rows/skipped")
-        except ROW_LEVEL_ERRORS as error:
+        except MODEL_OR_SANDBOX_ERRORS as error:
             replies = _unscored_replies(ctx, error)
             failure = str(error)
 
@@ -230,7 +230,7 @@ class RolloutWorker:
             row=item.row,
             replies=replies,
             counts=ctx.counts,
-            frozen_reply_count=ctx.answers,
+            frozen_reply_count=ctx.frozen_reply_count,
             abort_reason=failure,
             usage=dict(ctx.usage),
             source=item.source,

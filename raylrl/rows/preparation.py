@@ -143,9 +143,9 @@ async def prepare_rows(rollouts: Rollouts, source: Source, journal: Journal, pro
             journal.add(index, item.id, (new_rows, new_counts))
         return new_rows, new_counts
 
-    with rollouts.scaling:  # Within this context, the number of each model's replicas follows the demand.
+    with rollouts.autoscaler:  # Within this context, the number of each model's replicas follows the demand.
         preparations = (prepare_one(index, item) for index, item in enumerate(source.items))
-        results = await progress.gather(f"Preparing {source.path}", preparations)
+        results = await progress.gather_with_count(f"Preparing {source.path}", preparations)
     rows = []
     counts: Counter[str] = Counter()
     for rows_of_item, counts_of_item in results:

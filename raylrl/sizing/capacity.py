@@ -58,14 +58,14 @@ def capacities_of(roles: Sequence[SizedRole], hardware: Hardware) -> dict[str, C
     capacities = {}
     for role in roles:
         nodes = hardware.nodes_for(role.ray_resources)
-        gpu_gb = smallest_if_all_known([node.card_gb for node in nodes])
+        gpu_gb = smallest_if_all_known([node.gpu_memory_gb for node in nodes])
         if not gpu_gb:
             raise UsageError(
                 f"Cannot learn how much memory the GPUs for the {role} have, from nvidia-smi or from Ray's "
                 "accelerator type. Give it in GB, such as gpu_memory_gb=80."
             )
         role_settings = role.model_settings.learner if role.kind == "learner" else role.model_settings
-        nodes_with_smallest_gpus = [node for node in nodes if node.card_gb == gpu_gb]
+        nodes_with_smallest_gpus = [node for node in nodes if node.gpu_memory_gb == gpu_gb]
 
         host_gb_for_all_roles = min(node.host_gb or math.inf for node in nodes) * HOST_FILL
         # Ray may put all the policies' learners on one node, so they divide its host memory by their sizes.

@@ -179,7 +179,7 @@ def _are_gpu_sizes_known(role: SizedRole, hardware: Hardware) -> bool:
     """Returns whether `hardware` has GPUs, and the memory is known of every GPU that `role` may get."""
     if not hardware.gpus:
         return False
-    return all(node.card_gb for node in hardware.nodes_for(role.ray_resources))
+    return all(node.gpu_memory_gb for node in hardware.nodes_for(role.ray_resources))
 
 
 def _table_row(role: SizedRole, capacity: Capacity) -> tuple[str, ...]:

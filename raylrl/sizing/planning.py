@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Literal
 
 from raylrl.cluster.hardware import hardware_choices
-from raylrl.cluster.resources import GPU_DECIMALS, job_resources, total_gpus
+from raylrl.cluster.resources import GPU_DECIMALS, resources_of_roles, total_gpus
 from raylrl.errors import UsageError
 from raylrl.sizing.colocation import size_roles_for_turns
 from raylrl.sizing.plan import Plan
@@ -42,8 +42,8 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
     # An on-demand model starts only when the task first calls it, but needs room in the plan all the same.
     called_models = [*job_roles.required_models, *job_roles.on_demand_models]
     gpu_roles = [role for role in to_sized_roles(job, job_roles, with_on_demand=True) if role.gpus_per_rank]
-    all_resources = job_resources(job, job_roles, with_on_demand=True)
-    cpu_role_resources = [resources for resources in all_resources if not resources.gpus]
+    all_resources = resources_of_roles(job, job_roles, with_on_demand=True)
+    cpu_role_resources = [resources for resources in all_resources if not resources.gpus_per_process]
     workload = Workload(job.settings, job.task.policies, called_models)
 
     # A command that leaves out the policies runs only judges. Judges all work at the same time, so cannot take turns.
@@ -105,7 +105,7 @@ def _plan_in_turns(planner: Planner, job: Job, job_roles: Roles) -> Plan | str:
     hardware = planner.hardware
     try:
         plan = _timed_plan(planner, size_roles_for_turns(planner), hardware.gpus, colocate=True)
-        resources = job_resources(job.with_settings(plan.planned_settings), job_roles, with_on_demand=True)
+        resources = resources_of_roles(job.with_settings(plan.planned_settings), job_roles, with_on_demand=True)
     except UsageError as error:
         return str(error)
 
@@ -115,7 +115,7 @@ def _plan_in_turns(planner: Planner, job: Job, job_roles: Roles) -> Plan | str:
             f"To take turns, the roles need {gpus_used} GPUs, and there are {hardware.gpus}. A policy's engines can "
             "share only its learner's GPUs. Lower or unset the policy's replicas, or raise its learner.workers."
         )
-    node_shortfall = hardware.shortfall(resources)
+    node_shortfall = hardware.describe_shortfall(resources)
     if node_shortfall:
         return f"{node_shortfall}."
     return replace(plan, gpus_used=gpus_used)

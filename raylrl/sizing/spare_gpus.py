@@ -176,8 +176,8 @@ def describe_node_shortfall(
     largest_by_place = largest_in_each_place(roles, lambda role: role.gpus_per_rank * role.workers_or_replicas)
     gpu_resources = []
     for role in largest_by_place.values():
-        gpu_resources.append(replace(role.ray_resources, count=counts.get(str(role), role.workers_or_replicas)))
-    return hardware.shortfall([*gpu_resources, *cpu_role_resources])
+        gpu_resources.append(replace(role.ray_resources, process_count=counts.get(str(role), role.workers_or_replicas)))
+    return hardware.describe_shortfall([*gpu_resources, *cpu_role_resources])
 
 
 def _unevenness(offer: Offer) -> int:

@@ -114,7 +114,7 @@ class SyncLink:
             cause = RunError(str(errors[0]))
             unfinished = [engine for engine, call in engine_calls.items() if not call.done() or call.exception()]
             for engine in unfinished:
-                self.pool().fail(engine.actor, cause)  # This ends the engine, and starts another in its place.
+                self.pool().replace_failed_replica(engine.actor, cause)
             with suppress(ChannelBroken):  # This error leaves the learner healthy. Any other is raised.
                 await learner_call
             if unfinished:
@@ -149,7 +149,7 @@ class SyncLink:
         errors = []
         for engine, answer in zip(calls, answers, strict=True):
             if isinstance(answer, RunError):
-                self.pool().fail(engine.actor, answer)
+                self.pool().replace_failed_replica(engine.actor, answer)
                 errors.append(answer)
         if errors:
             raise EngineFailure(str(errors[0]))

@@ -38,7 +38,7 @@ async def evaluate(
     a run's evaluations come from the weights alone.
     """
     calls = (rollouts.evaluate(item, f"eval-{number}") for number, item in enumerate(items))
-    episodes = await progress.gather("Evaluating", calls)
+    episodes = await progress.gather_with_count("Evaluating", calls)
     judge_outage = OutageWatch(job.settings).record_step(episodes)  # If the judge gave no usable verdict, this is why.
     if judge_outage:
         say(f"This evaluation has no reward, because {judge_outage}.")

@@ -64,7 +64,7 @@ async def train_sft_or_dpo(run: Run, data: Dataset, policies: Policies, report: 
         await policies.checkpointer.save_if_best(step, checkpoint_ranking_value(settings, metrics, episodes=[]))
 
     await evaluate_if_due(run.state.step)
-    report.start_clock()
+    report.start_step_clock()
     await run_supervised_steps(data.steps, take_step, run, policies.checkpointer, report, after_step=evaluate_if_due)
 
 

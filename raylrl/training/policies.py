@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
 
-from raylrl.cluster.resources import run_resources
+from raylrl.cluster.resources import training_run_resources
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.console import say
 from raylrl.conversation.types import Message
@@ -81,10 +81,10 @@ class Policies:
         await self._place_roles()
         await run.output.check_seen_by_all_nodes()  # Placing the roles may have brought new nodes.
 
-        self._report.progress.phase("Loading models")
+        self._report.progress.show_phase("Loading models")
         async with self.checkpointer.lock:
             policy_starts = [self._start_policy(policy) for policy in self]
-            await gather_or_cancel([self._rollouts.start_all(), *policy_starts])
+            await gather_or_cancel([self._rollouts.start_all_pools(), *policy_starts])
             await retry_until_stored(lambda: asyncio.to_thread(run.roll_back), run.settings.timeouts.storage_s)
             # The learners' weights are now those that `run.state` describes, if they came from a checkpoint.
             self.checkpointer.weights_match_state = run.last_checkpoint is not None
@@ -93,8 +93,8 @@ class Policies:
         system_prompts = _shared_system_prompts(run.job, data.train)
         # `layout` and `split` record which rows are trained on and which are held out.
         run.state = run.state.replace(layout=data.layout_digest, split=data.split, system_prompts=system_prompts)
-        self._report.begin(data.steps, data.counts())
-        self._rollouts.steps = data.steps  # A task reads this total as `ctx.steps`.
+        self._report.record_run_start(data.steps, data.counts())
+        self._rollouts.total_steps = data.steps  # A task reads this total as `ctx.steps`.
 
     async def _adopt_results_of_earlier_stages(self) -> None:
         """On a resume, points the roles at what the warm-up and the reward model's stage have exported."""
@@ -111,12 +111,12 @@ class Policies:
 
     async def _place_roles(self) -> None:
         """Gets each role its nodes. The learners begin to load as soon as they have theirs."""
-        all_resources = run_resources(self._run.job)
+        all_resources = training_run_resources(self._run.job)
         if self._is_in_main_stage():
-            # Any reward model is trained by now. So it needs room for its scorer, which is its learner's `alternative`.
-            all_resources = [resources.alternative or resources for resources in all_resources]
+            # Any reward model is trained by now. So it needs room for its scorer, and not for its learner.
+            all_resources = [resources.later_replacement or resources for resources in all_resources]
         place_learner = {policy.name: policy.learner.place for policy in self}
-        await self._rollouts.place(all_resources, place_learner)
+        await self._rollouts.place_roles(all_resources, place_learner)
 
     async def _start_policy(self, policy: Policy) -> None:
         """Loads a policy and restores its weights. The engines get them too, unless the warm-up will change them."""
@@ -142,7 +142,10 @@ class Policies:
         The autoscaler counts this time as learning. Under colocation, the GPUs go to no other role until it ends.
         """
         async with self.checkpointer.blocking_checkpoints():
-            with self._rollouts.scaling.learning(), self._rollouts.pools.turn_gpus.turns.without_offers():
+            with (
+                self._rollouts.autoscaler.counting_as_learning(),
+                self._rollouts.pools.turn_gpus.turns.suspending_pool_wakeups(),
+            ):
                 yield
 
     async def train(self, batches: Mapping[str, Batch], version: int | None = None) -> dict[str, float]:
@@ -177,7 +180,7 @@ class Policies:
         state = self._run.state
         final_folder = self._run.folder.final_export_folder
         self._report.say_totals()
-        self._report.progress.phase("Saving")
+        self._report.progress.show_phase("Saving")
         # The check may raise. It is skipped in a run without checkpoints, where that would lose the trained weights.
         if self._run.settings.checkpoint.every:
             await asyncio.to_thread(self._check_models_are_unchanged)

@@ -78,7 +78,7 @@ class Policy:
         if not self.has_engines:
             await self._start_learner()
             return
-        await gather_or_cancel([self._start_learner(), self._rollouts.start(self.name)])
+        await gather_or_cancel([self._start_learner(), self._rollouts.start_pool(self.name)])
         # After each sync, the learner and the engines must give the same log-probs for these tokens.
         chat = self.job.chat(self.name)  # This is the model's tokenizer and chat template.
         max_prompt_tokens = chat.max_length - 1  # An engine takes them as a prompt, which must leave room for a token.
@@ -128,7 +128,7 @@ class Policy:
                 return {}
             try:
                 with (
-                    self._turn_gpus.turns.without_offers()
+                    self._turn_gpus.turns.suspending_pool_wakeups()
                 ):  # Under colocation, no other model takes the GPUs meanwhile.
                     await self.sync.connect(engines)
                     logprob_gap = await self.sync.send(version)

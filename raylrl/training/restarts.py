@@ -44,7 +44,7 @@ async def run_with_restarts(run: Run, train: TrainFunction) -> None:
     pools: ModelPools | None = None
     keeps_pools = False
     with Progress() as progress:
-        run.current_phase = lambda: progress.doing  # This is what `raylrl status` shows.
+        run.current_phase = lambda: progress.current_phase  # This is what `raylrl status` shows.
         try:
             while True:
                 budget_overrun = run.budget.exceeded_limit_message()
@@ -107,7 +107,7 @@ async def _prepare_restart(run: Run, failure: RoleFailure, retries: _Retries, po
     is_first_learner_failure = isinstance(failure, LearnerFailure) and retries.failures_since_checkpoint == 1
     keeps_pools = False
     if is_first_learner_failure and not has_lost_node and _resumes_in_main_stage(run):
-        keeps_pools = await pools.ready_for_restart()
+        keeps_pools = await pools.prepare_for_restart()
     restarted_roles = "The learners" if keeps_pools else "All roles"
     say(f"{first_sentence(failure)} {restarted_roles} start again from {run.resume_point()}.")
     return keeps_pools

@@ -82,7 +82,7 @@ async def _build_pairs(run: Run, rows: Sequence[Item], name: str, rollouts: Roll
         return stored_pairs
     calls = (rollouts.preferences(item, episode_id=f"pairs-{number}") for number, item in enumerate(rows))
     pairs = []
-    for pairs_of_row in await report.progress.gather("Building pairs", calls):
+    for pairs_of_row in await report.progress.gather_with_count("Building pairs", calls):
         for chosen, rejected in pairs_of_row:
             if chosen != rejected:
                 pairs.append((chosen, rejected))
@@ -114,4 +114,4 @@ async def _start_scorer(run: Run, name: str, rollouts: Rollouts, policies: Polic
     await policies.point_scorer_at_trained_weights(name)
     if not run.settings.is_colocated(name):  # A colocated scorer goes on GPUs that the run holds already.
         await wait_for_room([pool_resources(run.settings, name)], run.settings.timeouts.start_s)
-    await rollouts.start(name)
+    await rollouts.start_pool(name)

@@ -39,7 +39,7 @@ class RlStage:
         self._is_update_done = False  # Whether the present step's update has ended, or was skipped for an outage.
 
     def __enter__(self) -> Self:
-        self._exit_stack.enter_context(self._rollouts.scaling)
+        self._exit_stack.enter_context(self._rollouts.autoscaler)
         self._exit_stack.enter_context(self._buffer)
         return self
 
@@ -48,16 +48,16 @@ class RlStage:
 
     def remaining_steps(self) -> range:
         """Returns the numbers of the steps that are left, and starts the clock for the first. Steps count from 1."""
-        self._report.start_clock()
+        self._report.start_step_clock()
         return range(self._run.state.step + 1, self._data.steps + 1)
 
     async def sample_episodes(self, step: int) -> list[Episode]:
         """Begins `step`, and returns its scored episodes. Their sampling may have begun up to `staleness` steps ago."""
         steps_left = self._data.steps - step + 1
-        actor_count_metrics = self._rollouts.scaling.begin_step(steps_left=steps_left)
+        actor_count_metrics = self._rollouts.autoscaler.begin_step(steps_left=steps_left)
         self._step_metrics = dict(actor_count_metrics)
         self._is_update_done = False
-        with self._report.timed("wait"):
+        with self._report.timed_phase("wait"):
             return await self._buffer.sample_episodes()
 
     @asynccontextmanager
@@ -69,7 +69,7 @@ class RlStage:
         async with self._policies.holding_learners_for_update():
             try:
                 yield
-                busy_spans = await self._rollouts.busy_spans()  # When each actor was working.
+                busy_spans = await self._rollouts.take_busy_spans()  # When each actor was working.
                 self._step_metrics |= self._report.idle_metrics(busy_spans)
             finally:
                 if self._is_update_done:
@@ -77,10 +77,10 @@ class RlStage:
 
     async def update_policies(self, step: int, episodes: Sequence[Episode]) -> None:
         """Computes the advantages of `episodes`, and trains each policy on its replies. An outage trains nothing."""
-        if self._buffer.judge_outage:
-            self._report.log_outage(step, episodes, self._buffer.judge_outage)
+        if self._buffer.judge_outage_cause:
+            self._report.log_outage(step, episodes, self._buffer.judge_outage_cause)
         else:
-            with self._report.timed("learn"):
+            with self._report.timed_phase("learn"):
                 batches = await batches_with_advantages(episodes, self._policies, step, self._data.steps)
                 self._step_metrics |= await self._policies.train(batches, version=step)
         self._is_update_done = True
@@ -88,7 +88,7 @@ class RlStage:
     async def sync_weights_if_due(self, step: int) -> None:
         """Sends the learners' weights to the engines every `sync.every` steps, and for a checkpoint or evaluation."""
         if self._run.is_sync_due(step) or self._data.is_eval_due(step):
-            with self._report.timed("sync"):
+            with self._report.timed_phase("sync"):
                 self._step_metrics |= await self._policies.sync_weights(version=step)
 
     def check_guards(self, episodes: Sequence[Episode]) -> None:
@@ -113,13 +113,13 @@ class RlStage:
         This matters if the last steps fell in an outage that was too short to stop the run.
         """
         if self._run.state.step < self._data.steps:
-            self._run.advance_state(step=self._data.steps, is_evaluated=True, **self._buffer.state)
+            self._run.advance_state(step=self._data.steps, is_evaluated=True, **self._buffer.resume_state)
 
     def _record(self, step: int, episodes: Sequence[Episode]) -> None:
         """Logs the step, and advances the state from which the run would resume."""
         logged_metrics = self._report.log_step(step, self._step_metrics, episodes)
         self._guards.record_step(logged_metrics, episodes)
-        if not self._buffer.judge_outage:
+        if not self._buffer.judge_outage_cause:
             self._run.advance_state(
-                step=step, kl_coefs=self._policies.kl_coefs, **self._buffer.state, **self._guards.state_to_save
+                step=step, kl_coefs=self._policies.kl_coefs, **self._buffer.resume_state, **self._guards.state_to_save
             )

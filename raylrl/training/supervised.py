@@ -32,7 +32,7 @@ async def run_supervised_steps(
     # so that it is not printed as well.
     prints_each_step = run.stage is run.job.roles.main_stage
     for step in range(run.state.step + 1, steps + 1):
-        report.progress.phase(f"{title} {step}/{steps}", is_routine=prints_each_step)
+        report.progress.show_phase(f"{title} {step}/{steps}", is_routine=prints_each_step)
         # No checkpoint may be taken between the update and `advance_state`.
         async with checkpointer.blocking_checkpoints():
             metrics = await take_step(step)

@@ -83,11 +83,11 @@ class Supervisor:
         while True:
             await asyncio.sleep(WATCH_EVERY_S)
             learners = list(self._policies.learners().values())
-            gpus_held = self._rollouts.gpus + sum(learner.gpus for learner in learners)
+            gpus_held = self._rollouts.reserved_gpu_count + sum(learner.gpus for learner in learners)
             self._run.budget.add(gpus=gpus_held, judge_tokens=self._rollouts.take_judge_tokens())
             self._report_stalls()
 
-            self._rollouts.check()  # This raises if a role has no actor left, or a judge has been down for too long.
+            self._rollouts.raise_if_failed()  # A role may have no actor left, or a judge may have been down too long.
             learner_nodes = set()
             for learner in learners:
                 if learner.failure:
@@ -119,7 +119,7 @@ class Supervisor:
         """Tells the user which roles have not answered for `timeouts.stall_s`, at most once in that time."""
         stall_s = self._run.settings.timeouts.stall_s
         stall_sentences = (
-            describe_stalls(stall_s) + self._rollouts.stalls()
+            describe_stalls(stall_s) + self._rollouts.describe_stalls()
         )  # The driver's waits, and the rollout workers'.
         self._run.stalls = stall_sentences
         if stall_sentences and time.monotonic() - self._reported_stalls_at > stall_s:

@@ -82,7 +82,7 @@ async def _end_warmup(run: Run, batches: list[WarmupBatch], policies: Policies, 
     checkpointer = policies.checkpointer
     async with checkpointer.blocking_checkpoints():
         if policies_to_export:
-            report.progress.phase("Saving the warm-up's result")
+            report.progress.show_phase("Saving the warm-up's result")
             await checkpointer.wait_for_write()  # A learner may be replaced, and must first have written its shards.
             await gather_or_cancel(_export_as_start(policy, run) for policy in policies_to_export)
             say(f"The weights after the warm-up are in {run.folder.warmup_export_folder}")

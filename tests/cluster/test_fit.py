@@ -5,7 +5,7 @@ import pytest
 from raylrl.cluster import nodes
 from raylrl.cluster.nodes import Inventory, Node, with_node_types
 from raylrl.cluster.placement import check_fit, describe_shortfall
-from raylrl.cluster.resources import job_resources, learner_resources, pool_resources, run_resources
+from raylrl.cluster.resources import learner_resources, pool_resources, resources_of_roles, training_run_resources
 from raylrl.errors import UsageError
 from tests.support.local import job_of
 from tests.support.messages import lines_naming
@@ -26,7 +26,7 @@ def up(gpus, cpus=32, accelerator=None, **labels):
 
 def lack(nodes, *words, profile="paper"):
     job = job_of(f"profile={profile}", *SIZES[profile], *words)
-    resources = job_resources(job, job.roles)
+    resources = resources_of_roles(job, job.roles)
     return describe_shortfall(resources, nodes if isinstance(nodes, Inventory) else Inventory([HEAD, *nodes]))
 
 
@@ -89,7 +89,7 @@ def test_a_reward_model_must_fit_both_as_it_learns_and_as_it_serves(llama, role)
     words = [f"models.{name}.path={llama}" for name in ("coder", "describer", "reward", "encoder")]
     job = job_of(*words, f"models.{role}.labels.kind=a", task="text2chart")
     with pytest.raises(UsageError, match=f"See models.{role},"):
-        check_fit(run_resources(job), Inventory([up(0)]), job.settings)
+        check_fit(training_run_resources(job), Inventory([up(0)]), job.settings)
 
 
 def test_a_share_of_a_gpu_lies_within_one_gpu():

@@ -10,7 +10,7 @@ import pytest
 from raylrl.cluster import gpu_memory as cards
 from raylrl.cluster import hardware
 from raylrl.cluster.nodes import Inventory, Node, with_node_types
-from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.cluster.resources import total_gpus, training_run_resources
 from raylrl.errors import UsageError
 from raylrl.sizing.fitting import fit_to_gpus
 from tests.sizing.shapes import one_policy, write_folders
@@ -55,7 +55,7 @@ def ray_cluster(monkeypatch):
 
 
 def gpus_of(job):
-    return total_gpus(run_resources(fit_to_gpus(job)))
+    return total_gpus(training_run_resources(fit_to_gpus(job)))
 
 
 @pytest.mark.usefixtures("nvidia_smi")
@@ -113,7 +113,7 @@ def test_all_gpus_that_are_up_are_used_but_not_those_of_another_job(folders, ray
 
 
 def test_a_role_is_sized_for_the_nodes_that_suit_it_and_stays_within_them(folders, ray_cluster):
-    ray_cluster(Node(H100 | {"GPU": 2}, {"kind": "large"}), Node({"GPU": 8, "CPU": 7}, card_gb=22.5))
+    ray_cluster(Node(H100 | {"GPU": 2}, {"kind": "large"}), Node({"GPU": 8, "CPU": 7}, gpu_memory_gb=22.5))
     policy = fit_to_gpus(one_policy(folders["1.5B"], "learner.labels.kind=large")).settings.models["policy"]
     # Seven CPUs leave room for seven engines.
     assert (policy.learner.workers, policy.learner.zero, policy.replicas) == (2, 0, 7)
@@ -128,7 +128,7 @@ def test_a_type_of_two_sizes_takes_that_of_a_node_that_is_up_or_must_be_declared
     with pytest.raises(UsageError, match=naming("nvidia-smi", "gpu_memory_gb=80")):
         fit_to_gpus(job)
     assert gpus_of(job.with_settings({"cluster": {"gpu_memory_gb": 80}})) == 8
-    ray_cluster(Node(a100, card_gb=80), a=a100)
+    ray_cluster(Node(a100, gpu_memory_gb=80), a=a100)
     assert gpus_of(job) == 8
 
 
@@ -151,9 +151,9 @@ def test_offload_on_declared_gpus_is_refused_if_the_real_hosts_are_too_small(fol
 @pytest.mark.slow
 @pytest.mark.usefixtures("nvidia_smi")
 def test_a_node_that_is_up_is_asked_for_its_cards_and_its_host_memory():
-    script = "import ray; from raylrl.cluster.hardware import found_hardware; "
+    script = "import ray; from raylrl.cluster.hardware import find_hardware; "
     script += "ray.init(address='local', num_cpus=1, num_gpus=1, include_dashboard=False); "
-    script += "print([[node.gpus, node.card_gb, node.host_gb] for node in found_hardware().gpu_nodes]); "
+    script += "print([[node.gpus, node.gpu_memory_gb, node.host_gb] for node in find_hardware().gpu_nodes]); "
     script += "ray.shutdown()"
     output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"CUDA_VISIBLE_DEVICES": "1"})
     assert json.loads(output.splitlines()[-1]) == [[1, 23034 / 1024, cards.local_host_memory_gb()]]

@@ -26,9 +26,9 @@ async def sleepers(count, *arguments, service=(), **settings):
     """Gives the pool, and a function that calls one of its replicas."""
     settings = Settings(**settings)
     pool = Pool(Service("The sleeper", "tests.support.sleeper:Sleeper", arguments, **dict(service)), count, settings)
-    balancer = Balancer(pool.serving, pool.fail, settings)
+    balancer = Balancer(pool.serving_replicas, pool.replace_failed_replica, settings)
     try:
-        await pool.started()
+        await pool.wait_until_started()
         yield pool, lambda method, *given, **how: balancer.call(method, given, **how)
     finally:
         pool.stop()
@@ -113,7 +113,7 @@ async def test_a_dead_or_frozen_replica_is_replaced_and_its_call_is_made_again(c
             fault(process)
             assert await waiting != process.pid
             assert sign in capsys.readouterr().err
-            assert len(pool.serving()) == 1
+            assert len(pool.serving_replicas()) == 1
         await asyncio.to_thread(process.wait, 20)
         with pytest.raises(ReplicaFailure, match="The sleeper died"):
             await call("crash")
@@ -123,7 +123,7 @@ async def test_a_dead_or_frozen_replica_is_replaced_and_its_call_is_made_again(c
 async def test_replacements_that_never_start_end_with_their_cause(tmp_path):
     async with sleepers(1, tmp_path / "broken", recovery={"retries": 1}) as (pool, call):
         (tmp_path / "broken").touch()
-        actor = pool.serving()[0].actor
+        actor = pool.serving_replicas()[0].actor
         ray.kill(actor)
         with pytest.raises(ray.exceptions.RayActorError):  # The kill takes a moment, in which it could still answer.
             while True:
@@ -131,7 +131,7 @@ async def test_replacements_that_never_start_end_with_their_cause(tmp_path):
         with pytest.raises(RunError, match=r"(?s)recovery\.retries.*spent.*fallen off the bus"):
             await call("sleep", 0)
         with pytest.raises(RunError, match="fallen off the bus"):  # As the driver learns of it, with no call.
-            pool.serving()
+            pool.serving_replicas()
 
 
 async def test_work_that_queues_within_a_replica_counts_though_slots_are_free():
@@ -173,12 +173,12 @@ async def test_an_engine_joins_and_leaves_only_through_a_sync(capsys):
         await until(lambda: pool.wants_sync)
         assert len(await pool.begin_sync()) == 2 and len(set(await twice(call, 0.1))) == 1
         pool.end_sync()
-        both, listed = set(await twice(call, 0.1)), pool.serving()
+        both, listed = set(await twice(call, 0.1)), pool.serving_replicas()
         assert len(both) == 2 and not pool.wants_sync
         pool.resize(1)
         await asyncio.sleep(0.5)
         # A worker that has not heard of it must not sample from an engine that gets no more weights.
-        behind = Balancer(lambda: listed, pool.fail, Settings())
+        behind = Balancer(lambda: listed, pool.replace_failed_replica, Settings())
         assert len(set(await asyncio.gather(*(behind.call("sleep", (0.1,)) for _ in range(4))))) == 1
         assert all(map(psutil.pid_exists, both))
         assert pool.wants_sync
@@ -187,7 +187,7 @@ async def test_an_engine_joins_and_leaves_only_through_a_sync(capsys):
         await until(lambda: sum(map(psutil.pid_exists, both)) == 1)
         pool.resize(2)
         await until(lambda: pool.wants_sync)
-        ray.kill(pool.in_state("loaded")[0].actor)
+        ray.kill(pool.replicas_in_state("loaded")[0].actor)
         await asyncio.sleep(0.5)
         assert len(await pool.begin_sync()) == 1
         assert lines_naming(capsys.readouterr().err, "The sleeper", "without", "replica")
@@ -198,4 +198,4 @@ async def test_a_newcomer_that_finds_no_room_costs_the_run_nothing():
         pool._settings = Settings(timeouts=Timeouts(start_s=1))
         pool.resize(2)
         await until(lambda: pool.stats().has_start_failed)
-        assert (pool.stats().serving, pool.stats().coming) == (1, 0) and await twice(call, 0)
+        assert (pool.stats().serving, pool.stats().pending) == (1, 0) and await twice(call, 0)

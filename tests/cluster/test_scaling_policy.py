@@ -19,18 +19,18 @@ def play(load, seconds, *, start_s=10, size=1, step_s=10, left_s=1e9, has_nodes=
         learning_s += is_learning
         for name, pool in pools.items():
             if has_nodes and arrivals.get(name) == second:
-                pool.serving = pool.serving + pool.coming
-                pool.coming = 0
+                pool.serving = pool.serving + pool.pending
+                pool.pending = 0
             need = needs.get(name, 0)
             pool.busy_s += need > 0
             pool.needed_replica_s += need
             pool.queued_s += need > pool.serving
-            pool.tight_s += need > pool.serving - 1
+            pool.queued_with_one_fewer_s += need > pool.serving - 1
         now = LoadSnapshot(second, learning_s, {name: replace(pool) for name, pool in pools.items()})
         for change in scaler.decide(now, last_step_s=step_s, this_step_s=second % step_s, left_s=left_s):
             pool = pools[change.pool]
             arrivals[change.pool] = second + start_s
-            pool.coming = max(change.replicas - pool.serving, 0)
+            pool.pending = max(change.replicas - pool.serving, 0)
             pool.serving = min(pool.serving, change.replicas)
             changes.append((second, change.pool, change.replicas))
     return changes

@@ -28,7 +28,7 @@ def roles(*names):
 
 
 async def take(turns, role):
-    async with turns.of(role):
+    async with turns.turn_of(role):
         role.log.append(f"{role.name} works")
 
 
@@ -53,14 +53,14 @@ async def test_the_oldest_step_decides_and_the_holder_wins_a_tie():
 
     assert await awake_after({policy: 1}) == "policy wakes"
     assert await awake_after({judge: 1, policy: 1}) == "policy wakes"
-    with turns.without_offers():
+    with turns.suspending_pool_wakeups():
         assert await awake_after({policy: 2, judge: 1}) == "policy wakes"
     assert await awake_after({policy: 2, judge: 1}) == "judge wakes"
 
 
 async def test_after_a_handover_that_broke_off_either_role_gets_the_cards_to_itself():
     turns, log, learner, engines = roles("learner", "engines")
-    async with turns.of(learner):
+    async with turns.turn_of(learner):
         turns.begin_handover(engines)
     await take(turns, learner)
     assert log == ["learner wakes", "engines sleeps", "learner wakes", "learner works"]

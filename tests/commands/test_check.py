@@ -6,7 +6,7 @@ import socket
 import pytest
 import yaml
 
-from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.cluster.resources import total_gpus, training_run_resources
 from raylrl.commands.arguments import load_job
 from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.sizing.shapes import HARDWARE, QWEN3_POLICIES, TASKS, own_models, write_folders
@@ -116,7 +116,7 @@ def test_a_plan_is_a_runnable_file_and_replaces_no_other(raylrl, large, tmp_path
     result = raylrl("check", *large, "gpus=64", "gpu_memory_gb=80", "seed=7", f"plan={file}")
     assert result.status == 0 and str(file) in result.out
     job = load_job([f"config={file}"], lambda: 0)
-    assert (job.settings.profile, job.settings.seed, total_gpus(run_resources(job))) == ("paper", 7, 64)
+    assert (job.settings.profile, job.settings.seed, total_gpus(training_run_resources(job))) == ("paper", 7, 64)
     assert not faults(raylrl("check", f"config={file}", "gpu_memory_gb=80")).keys() - {"placement"}
     replanned = raylrl("check", *large, "gpus=16", "gpu_memory_gb=80", f"plan={file}")
     assert "other settings" in faults(replanned)["plan"]

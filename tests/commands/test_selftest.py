@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, nullcontext
 
 import pytest
 
-from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.cluster.resources import total_gpus, training_run_resources
 from raylrl.commands.arguments import load_job
 from raylrl.commands.selftest import testbed, whole_run
 from raylrl.commands.selftest.results import Results
@@ -93,5 +93,5 @@ def test_its_learn2ask_run_fits_one_small_gpu(tmp_path, gpus, engine):
     bed = testbed.Testbed(tmp_path, gpus)
     bed.write_model()
     job = fit_to_gpus(load_job([*whole_run.words_for(bed, engine), f"gpus={gpus}", "gpu_memory_gb=15"], lambda: gpus))
-    assert total_gpus(run_resources(job)) == pytest.approx(0.9)
+    assert total_gpus(training_run_resources(job)) == pytest.approx(0.9)
     assert job.settings.models["judge"].engine == engine

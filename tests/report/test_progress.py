@@ -10,9 +10,9 @@ from tests.support.messages import lines_naming
 
 def show_two_steps():
     with Progress() as progress:
-        progress.step(1, 10, 0.5, step_s=10)
-        progress.step(2, 10, 1.25, step_s=20)
-        progress.phase("Learning [b]", is_routine=True)
+        progress.show_step(1, 10, 0.5, step_s=10)
+        progress.show_step(2, 10, 1.25, step_s=20)
+        progress.show_phase("Learning [b]", is_routine=True)
         progress._display.refresh()
 
 

@@ -100,7 +100,7 @@ async def test_without_refills_a_flat_group_stays_and_a_failing_judge_is_not_ask
     (episode,) = await scripted([(1, 1)], "batch.refills=0").sample_episodes()
     assert not episode.replies[0].dropped
     buffer = scripted([(None, None)], judge_failure="down")
-    assert len(await buffer.sample_episodes()) == 1 and "down" in buffer.judge_outage
+    assert len(await buffer.sample_episodes()) == 1 and "down" in buffer.judge_outage_cause
 
 
 async def test_constant_rewards_end_with_a_diagnosis():
@@ -125,7 +125,7 @@ async def rows_taken(state, steps, *words):
         rows_by_step = []
         for _ in range(steps):
             rows_by_step.append([int(episode.row_id) for episode in await buffer.sample_episodes()])
-        return rows_by_step, buffer.state
+        return rows_by_step, buffer.resume_state
 
 
 async def test_solved_rows_give_way_come_back_now_and_then_and_a_resume_knows_them():

@@ -5,7 +5,7 @@ from tests.support.local import job_of
 
 
 def slots(*words):
-    return ModelPools(job_of(*words)).service("policy").slots
+    return ModelPools(job_of(*words)).replica_recipe("policy").slots
 
 
 def test_an_engine_has_as_many_slots_as_its_settings_give_it():

@@ -32,7 +32,7 @@ async def sampled(job, is_solved, steps, retired=()):
         taken = []
         for _ in range(steps):
             taken.append([items[episode.id] for episode in await buffer.sample_episodes()])
-        return taken, buffer.state["retired"]
+        return taken, buffer.resume_state["retired"]
 
 
 @pytest.fixture

@@ -33,15 +33,15 @@ class Turns(Task):
 async def test_a_trajectory_stays_on_one_engine_and_a_cancelled_one_stops_generating(llama, tmp_path):
     (tmp_path / "turns.py").write_text(TURNS)
     async with Rollouts(job_of(*tiny(llama), "models.policy.replicas=2", task=tmp_path / "turns.py")) as rollouts:
-        await rollouts.start_all()
+        await rollouts.start_all_pools()
 
         async def of_engines(read):
-            engines = rollouts.pools.running["policy"].serving()
+            engines = rollouts.pools.running["policy"].serving_replicas()
             return sorted(await asyncio.gather(*(engine.actor.__ray_call__.remote(read) for engine in engines)))
 
         await rollouts.rollout(Item("short", {"tokens": 2}), "1-0")
         assert await of_engines(lambda actor: actor._requests_begun) == [0, 1 + 3]  # One RPC for each call.
-        assert sorted(map(bool, (await rollouts.busy_spans())["policy"].values())) == [False, True]
+        assert sorted(map(bool, (await rollouts.take_busy_spans())["policy"].values())) == [False, True]
         long = asyncio.ensure_future(rollouts.rollout(Item("long", {"tokens": 4000}), "1-1"))
         while await of_engines(lambda actor: len(actor._service._decoder.running)) != [0, 3]:
             assert not long.done()
@@ -80,12 +80,12 @@ async def test_a_pool_that_grew_for_preparation_gives_its_room_back_to_the_learn
     job = job_of(f"models.judge.path={llama}", "models.judge.replicas=[1,2]", "models.judge.cpus=0.9")
     job = job.with_settings({"models": {"policy": {"learner": {"cpus": 1}}}, "timeouts": {"start_s": 120}})
     async with Rollouts(job) as rollouts:
-        await rollouts.start("judge")
+        await rollouts.start_pool("judge")
         rollouts.pools.running["judge"].resize(2)
         while not describe_shortfall([learner_resources(job.settings, "policy")], unclaimed_inventory()):
             await asyncio.sleep(0.1)
-        await rollouts.place([pool_resources(job.settings, "judge"), learner_resources(job.settings, "policy")])
-        assert len(await rollouts.start("judge")) == 1
+        await rollouts.place_roles([pool_resources(job.settings, "judge"), learner_resources(job.settings, "policy")])
+        assert len(await rollouts.start_pool("judge")) == 1
 
 
 async def test_a_model_that_cannot_start_on_first_use_fails_its_caller(llama):

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.cluster.resources import total_gpus, training_run_resources
 from raylrl.commands.arguments import load_job
 from raylrl.errors import UsageError
 from raylrl.sizing.capacity import kv_cache_gb
@@ -38,7 +38,9 @@ def test_the_usual_jobs_get_a_plan_with_no_size_set(folders, model, profile, tok
     for colocate in ("auto", True):
         plan = plan_on(job, gpus, gb, colocate)
         print("\n".join(plan.table_lines()))
-        assert total_gpus(run_resources(job.with_settings(plan.planned_settings))) == pytest.approx(gpus, abs=0.01)
+        assert total_gpus(training_run_resources(job.with_settings(plan.planned_settings))) == pytest.approx(
+            gpus, abs=0.01
+        )
         assert bool(plan.roles[0].model_settings.lora.rank) == (profile == "gpu")
         kept = replace(
             job.with_settings(plan.planned_settings), pinned_settings_by_model=plan.planned_settings["models"]
@@ -106,10 +108,15 @@ def test_the_estimate_matches_a_step_worked_out_by_hand_and_reaches_the_run(fold
 
 def test_further_engines_get_gpus_of_their_own_and_a_reward_model_takes_turns_too(folders):
     job = one_policy(folders["1.5B"], "learner.workers=2", "replicas=3")
-    holders, engines, _ = run_resources(job.with_settings(plan_on(job, 4, colocate=True).planned_settings))
-    assert (holders.count, holders.gpus, engines.count, engines.gpus) == (2, 1, 1, 1)
+    holders, engines, _ = training_run_resources(job.with_settings(plan_on(job, 4, colocate=True).planned_settings))
+    assert (holders.process_count, holders.gpus_per_process, engines.process_count, engines.gpus_per_process) == (
+        2,
+        1,
+        1,
+        1,
+    )
     job = with_reward_model(folders, "1.5B")
-    assert total_gpus(run_resources(job.with_settings(plan_on(job, 2, colocate=True).planned_settings))) == 2
+    assert total_gpus(training_run_resources(job.with_settings(plan_on(job, 2, colocate=True).planned_settings))) == 2
 
 
 @pytest.mark.parametrize(

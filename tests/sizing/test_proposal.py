@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 import yaml
 
-from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.cluster.resources import total_gpus, training_run_resources
 from raylrl.commands.arguments import load_job
 from raylrl.config.overrides import deep_merge
 from raylrl.errors import UsageError
@@ -57,7 +57,7 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
     assert deep_merge(changes["models"], job.pinned_settings_by_model) == deep_merge(
         job.pinned_settings_by_model, changes["models"]
     )
-    assert total_gpus(run_resources(planned_job)) <= gpus
+    assert total_gpus(training_run_resources(planned_job)) <= gpus
     assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(planned_job, gpu_memory_gb))
     for role in vllm_roles(planned_job):
         layer = role.shape.widest_attention_layer
@@ -142,7 +142,9 @@ def test_every_model_gets_a_plan_that_uses_its_gpus_or_a_refusal_that_names_a_se
             assert_states_shortfall(message, allowed=0.95 * gb)
             continue
         planned_job = planned(job, gpus, gb)
-        assert total_gpus(run_resources(planned_job)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
+        assert total_gpus(training_run_resources(planned_job)) == pytest.approx(
+            occupied.get((case, gpus), gpus), abs=0.01
+        )
         engines = vllm_roles(planned_job)
         if gpus == 1:
             assert loads(planned_job, gb)[0] >= 0.84 * gb
@@ -212,7 +214,7 @@ def test_a_judge_behind_a_url_leaves_all_gpus_to_the_policy(folders):
 
 @pytest.mark.parametrize("gpus", [1, 2, 3, 5, 8])
 def test_scorers_and_a_reward_model_are_given_room_and_no_gpu_is_left_idle(folders, gpus):
-    assert total_gpus(run_resources(planned(with_reward_model(folders, "1.5B"), gpus))) > gpus - 0.01
+    assert total_gpus(training_run_resources(planned(with_reward_model(folders, "1.5B"), gpus))) > gpus - 0.01
 
 
 @pytest.mark.parametrize(
@@ -312,13 +314,15 @@ def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word
     for role in vllm_roles(planned_job):
         sizes = role.model_settings.engine_kwargs
         assert sizes["max_num_seqs"] <= sizes["max_num_batched_tokens"]
-    assert total_gpus(run_resources(planned_job)) > gpus - 1 or word == "replicas=[2,8]"
+    assert total_gpus(training_run_resources(planned_job)) > gpus - 1 or word == "replicas=[2,8]"
 
 
 @pytest.mark.parametrize("role", ["reward", "reward.learner"])
 def test_a_reward_models_pinned_fraction_is_kept_free_while_it_learns_and_while_it_serves(folders, role):
-    resources = run_resources(planned(with_reward_model(folders, "1.5B", f"models.{role}.gpus=0.5", profile="gpu"), 1))
-    assert 0.99 < total_gpus(resources) == total_gpus(need.alternative or need for need in resources) <= 1
+    resources = training_run_resources(
+        planned(with_reward_model(folders, "1.5B", f"models.{role}.gpus=0.5", profile="gpu"), 1)
+    )
+    assert 0.99 < total_gpus(resources) == total_gpus(need.later_replacement or need for need in resources) <= 1
 
 
 def test_pinned_fractions_that_exceed_the_gpus_are_named(folders):
@@ -345,7 +349,7 @@ def test_a_users_task_pins_sizes_and_its_policies_and_later_models_all_get_room(
 def test_fractions_and_caches_that_are_all_pinned_stay_and_must_fit_together(folders):
     engine = "gpus=0.3", "gpu_memory_utilization=0.2", "engine_kwargs={kv_cache_memory_bytes: 1073741824}"
     job = one_policy(folders["7B"], *engine, "learner.gpus=0.3", profile="gpu")
-    assert total_gpus(run_resources(planned(job, 8))) == 0.6
+    assert total_gpus(training_run_resources(planned(job, 8))) == 0.6
     message = refusal(job, 8, 32)
     assert_names(message, "share", "policy learner", "policy engines")
     assert_states_shortfall(message, allowed=30.4)

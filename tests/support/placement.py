@@ -31,8 +31,8 @@ def where():
 
 
 class EmptyPools(ModelPools):
-    def service(self, name):
-        return replace(super().service(name), import_path="tests.support.placement:Whereabouts", arguments=())
+    def replica_recipe(self, name):
+        return replace(super().replica_recipe(name), import_path="tests.support.placement:Whereabouts", arguments=())
 
 
 class EmptyJob(LearnerJob):

@@ -37,7 +37,7 @@ async def started(folder, *words, run_words=()):
     async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()
         await policy.reset_optimizer_and_reference()
-        yield policy, [replica.actor for replica in policy.engines.serving()]
+        yield policy, [replica.actor for replica in policy.engines.serving_replicas()]
 
 
 async def gaps_to_learner(policy, engine, version):

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 import raylrl
-from raylrl.cluster.resources import job_resources
+from raylrl.cluster.resources import resources_of_roles
 from raylrl.config.settings import Algo
 from raylrl.tasks.loading import BUILT_IN_TASKS
 from tests.support.local import job_of
@@ -46,8 +46,10 @@ def test_every_profile_puts_its_roles_on_its_kind_of_device_under_every_algorith
     for algo in get_args(Algo):
         job = job_of(f"profile={profile}", f"algo={algo}", *needed_by_task.get(task, []), task=task)
         settings = job.settings
-        resources = job_resources(job, job.roles)
-        assert {role.gpus > 0 for role in resources if role.setting.startswith("models.")} == {profile != "cpu"}
+        resources = resources_of_roles(job, job.roles)
+        assert {role.gpus_per_process > 0 for role in resources if role.settings_key.startswith("models.")} == {
+            profile != "cpu"
+        }
         assert algo == "ppo" or settings.batch.group_size > 1
 
 

@@ -17,7 +17,7 @@ async def attempts_until_the_end(monkeypatch, script, stage=MAIN_STAGE, retries=
         seen.pools.append(pools)
         for event in events:
             if event != "commit":
-                failure = PendingRequest("The learner of policy", nodes=[event]).death("its last words")
+                failure = PendingRequest("The learner of policy", nodes=[event]).death_error("its last words")
                 raise failure if event == "other" else LearnerFailure(failure)
             seen.commits += 1
 

@@ -19,7 +19,7 @@ from importlib import import_module
 from typing import Any
 
 from raylrl.cluster.nodes import Node
-from raylrl.cluster.resources import learner_resources, run_resources
+from raylrl.cluster.resources import learner_resources, training_run_resources
 from raylrl.commands.selftest.results import Check, Outcome, Results
 from raylrl.commands.selftest.testbed import SHARED_GPU_FRACTION, Testbed, why_no_vllm
 from raylrl.commands.selftest.tiny import EOS, random_groups
@@ -170,7 +170,7 @@ class _PolicyChecks:
 
         A long reply is begun before a training step, and must be completed once the engine wakes.
         """
-        engine = self.policy.engines.serving()[0]  # `serving` lists the engines that are up.
+        engine = self.policy.engines.serving_replicas()[0]
         sampling = Sampling(max_tokens=LONG_REPLY_TOKENS, min_tokens=LONG_REPLY_TOKENS)
         request = Request(prompt_ids=[5, 6, 7], n=1, sampling=sampling, seed=0)
         engine_with_deadline = engine.stub("episode_s")  # Its calls time out after timeouts.episode_s.
@@ -187,7 +187,7 @@ class _PolicyChecks:
     async def killed_engine(self) -> str:
         """Checks that the learner survives an engine's death in a broadcast, and that a new engine gets the weights."""
         self.policy.sync.candidate_transports = TRANSPORTS
-        (engine,) = self.policy.engines.serving()
+        (engine,) = self.policy.engines.serving_replicas()
         await self.policy.learner.call("run_function", _function_in_learner("kill_in_next_broadcast"), engine.actor)
         if await self._train_and_sync():
             raise RunError("the sync passed, though its engine was killed")
@@ -210,7 +210,7 @@ async def _started_policy(testbed: Testbed, job: Job) -> AsyncIterator[_PolicyCh
     """Starts the job's learner and engines, and stops them when the block ends."""
     # A role's `pool` is the name of the model whose engines it is. The learner and the rollout workers have None.
     # The task's other models, such as its judge, are never called here, so they need no room.
-    needed_roles = [role for role in run_resources(job) if role.pool in (None, "policy")]
+    needed_roles = [role for role in training_run_resources(job) if role.pool_name in (None, "policy")]
     await testbed.wait_for_room_and_copy_model(needed_roles)
     async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()

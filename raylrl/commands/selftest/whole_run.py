@@ -15,7 +15,7 @@ from contextlib import nullcontext
 import ray
 
 from raylrl.cluster.nodes import live_nodes
-from raylrl.cluster.resources import run_resources
+from raylrl.cluster.resources import training_run_resources
 from raylrl.commands.arguments import load_job
 from raylrl.commands.selftest.results import Check, Results
 from raylrl.commands.selftest.testbed import SHARED_GPU_FRACTION, Testbed
@@ -56,7 +56,7 @@ async def check_whole_run(testbed: Testbed, results: Results) -> None:
 
     async def train_and_inspect(_shared_processes: None) -> str:
         job = load_job(words, count_gpus=lambda: testbed.gpus)
-        await testbed.wait_for_room_and_copy_model(run_resources(job))
+        await testbed.wait_for_room_and_copy_model(training_run_resources(job))
         output = join_path(shared_storage or str(testbed.folder), testbed.folder.name)
         run_folder = await _train([*words, f"output={output}"])
         return _inspect_run(run_folder, testbed)
