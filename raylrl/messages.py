@@ -79,6 +79,8 @@ def unfolded(prompt: list[Message]) -> list[Message]:
         turns.append({"role": role, "content": text.strip()})
     while turns[-1]["role"] == "assistant":
         turns.pop()
+    if "chat_template_kwargs" in last_message:
+        turns[0] = {"chat_template_kwargs": last_message["chat_template_kwargs"]} | turns[0]
     return turns
 
 
