@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 # The values of `ModelFailure.kind` that mean that the model's server is down or overloaded.
 CAUSED_BY_OUTAGE = {"connection", "timeout", "server", "rate_limit"}
-# The values of `ModelFailure.kind` that the text which was sent to the model can cause.
+# The values of `ModelFailure.kind` that blame the text that was sent to the model.
 CAUSED_BY_INPUT = {"refused", "too_long"}
 
 

@@ -1,8 +1,7 @@
 """Tells a process that is slow from one that hangs, so that a timeout can count only the time without progress.
 
 Whoever waits for a process asks it for `process_activity` from time to time. If the answer has changed, the process has
-made progress. Some work changes neither the process's memory nor its I/O, and so has to call
-`record_progress`.
+made progress. Some work changes neither the process's memory nor its I/O, and so has to call `record_progress`.
 """
 
 from collections import Counter

@@ -67,7 +67,8 @@ def prompt_as_messages(messages: Sequence[Message] | str) -> list[Message]:
 def unfolded(prompt: list[Message]) -> list[Message]:
     """Splits a message that holds a whole "Human: ... Assistant: ..." dialogue into turns, and drops its last answer.
 
-    Only system messages may precede that message, and they are kept. Any other prompt is returned unchanged.
+    Only system messages may precede that message. They are kept, and so are its options for the chat template. Any
+    other prompt is returned unchanged.
     """
     *turns, last_message = prompt
     if any(turn["role"] != "system" for turn in turns) or not DIALOGUE_IN_ONE_TEXT.match(last_message["content"]):
@@ -108,7 +109,11 @@ def with_default_system_message(messages: list[Message], text: str | None) -> li
 
 
 def with_system_merged_into_user(messages: list[Message]) -> list[Message]:
-    """Moves a leading system message's text into the first user message, for a model that has no system role."""
+    """Moves a leading system message's text into the first user message, for a model that has no system role.
+
+    The messages must be those that go to the template or the server: with no "tools" message, and with any
+    `TEMPLATE_FIELDS` already read, as those are not kept.
+    """
     first_message, *later_messages = messages
     if first_message["role"] != "system":
         return messages

@@ -160,10 +160,7 @@ def _move_reasoning_into_turn(turn: Turn, fields: dict[str, Any], message_number
             reasoning_turn = Turn(turn.role, weight=turn.weight)
             _add_parts(reasoning_turn, reasoning, message_number)
             reasoning = reasoning_turn.reasoning + reasoning_turn.text
-            if reasoning_turn.weight not in (
-                turn.weight,
-                1,
-            ):  # The reasoning is masked, and the rest of the turn is not.
+            if reasoning_turn.weight not in (turn.weight, 1):  # Only the reasoning is masked.
                 raise _partly_taught_error(message_number)
         if not isinstance(reasoning, str):
             raise ValueError(f"message {message_number} has {key} {describe(reasoning)}; expected text")

@@ -54,7 +54,7 @@ class Architecture:
     experts_in_layer: int
     experts_per_token: int
     vision_and_audio_modules: tuple[str, ...]
-    """The vision and audio modules of a multimodal model, which text never reaches."""
+    """The *towers* of a multimodal model, which encode pictures or sound. Text never reaches them."""
     modules_folded_by_vllm: tuple[str, ...]
     """The projections that vLLM merges into other weights on loading, and so cannot apply a LoRA adapter to."""
     logit_scale: float

@@ -25,7 +25,7 @@ def schemas_for_casting(response_template: dict[str, Any], tools: list[dict[str,
     leave its value a string.
 
     `response_template` is the parser's description of how the model writes a reply. If the model writes calls as JSON,
-    the list is empty, because JSON already tells "007" from 7.
+    no schemas are returned, because JSON already tells "007" from 7.
     """
     calls_field = response_template.get("fields", {}).get("tool_calls", {})
     if calls_field.get("content") == "json":

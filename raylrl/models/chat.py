@@ -49,8 +49,8 @@ from raylrl.records import digest
 # A text has no more tokens than bytes, except that some tokenizers put a space before the text, which may be one more
 # token. They also add a space after each special token, but the bytes of that token's spelling cover it.
 LEADING_SPACE_TOKENS = 1
-# This Jinja code goes before a template. It gives a conversation that has no system message the one that replaces
-# the word FIRST.
+# This Jinja code goes before a template, and adds a default system message to a conversation that has none.
+# The word FIRST is a placeholder for that message.
 ADD_DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [FIRST] + messages %}{%- endif %}"
 
 
@@ -78,7 +78,7 @@ class Chat:
         config |= config.get("text_config") or {}
         generation_config = _read_json(folder / "generation_config.json") or config
         self.stop_ids: list[int] = find_stop_ids(self.template, self.tokenizer, generation_config.get("eos_token_id"))
-        self.max_length = usable_context(config, model)
+        self.max_length = usable_context(config, model)  # This counts the tokens of a prompt and its reply together.
         self._encoder = TextEncoder(name, self.tokenizer, self.max_length)
 
         self._response_template = model.response_template or getattr(self.tokenizer, "response_template", None)
@@ -94,7 +94,8 @@ class Chat:
         self._special_or_tag_token_pattern = pattern_to_hide([*self._special_tokens, *self._tag_tokens])
         self._special_but_not_think_pattern = pattern_to_hide(set(self._special_tokens) - set(THINK_TAGS))
 
-        # Think tags that are not special tokens need no care, as decoding keeps them.
+        # These ids show that a reply has reasoning, whose marks `decode` must keep. They are each family's own marks,
+        # and <think> and </think> where those are special tokens. Decoding keeps any other think tags anyway.
         ordinary_think_tags = set(THINK_TAGS) - set(self._special_tokens)
         reasoning_tokens = set(ALL_FAMILIES_REASONING_TOKENS) - ordinary_think_tags
         self._reasoning_ids = {added_token_ids[token] for token in reasoning_tokens if token in added_token_ids}
@@ -123,7 +124,8 @@ class Chat:
     def check_fits(self, prompt_tokens: int, max_tokens: int, alias: str | None = None) -> None:
         """Raises PromptTooLong unless the prompt and a reply of `max_tokens` fit in the context.
 
-        If the model was called under an `alias`, the error names the alias's `max_tokens` setting.
+        An alias is another entry under `models` that shares this model, but has its own sampling settings. If the
+        reply is for one, give its name as `alias`, so that the error names its `max_tokens` setting.
         """
         if prompt_tokens + max_tokens > self.max_length:
             raise PromptTooLong(
@@ -200,7 +202,7 @@ class Chat:
     # Answers that were written in advance
 
     def encode_reply(self, text: str, *, add_stop_token: bool = True) -> list[int]:
-        """Returns the ids of a reply's text alone, and a stop token if the reply is `add_stop_token`.
+        """Returns the ids of a reply's text alone, followed by a stop token if `add_stop_token` is set.
 
         These ids are for counting or probing. `encode_demonstration` gives the ids to train on.
         """
@@ -222,6 +224,7 @@ class Chat:
         else:
             hidden = HiddenSpellings()
             safe_conversation = self._hide_in_demonstration(conversation, hidden)
+            # `answer_text` is all that the model would write in its turn, with any reasoning and tool calls.
             prompt, answer_text, stop_token = render_and_split_last_turn(
                 self.template, safe_conversation, self._stop_tokens
             )
@@ -306,6 +309,7 @@ class Chat:
             return usual_stop_ids
         next_role = "tool" if "tool_calls" in answer else "user"
         try:
+            # `PROBE_PROMPT` is a short sample prompt that offers one tool.
             next_turn_ids = self._ids_after_reply(PROBE_PROMPT, [{"role": next_role, "content": "a"}])
         except ValueError:  # The template cannot render this sample conversation.
             return usual_stop_ids
@@ -342,8 +346,8 @@ class Chat:
     def _ids_after_reply(self, history: list[Message], messages: list[Message]) -> list[int]:
         """Returns the ids of all that the template writes after a reply to `history`, if `messages` follow the reply.
 
-        A dummy turn that holds `MARKER_CHARACTER` is rendered in the reply's place, and only the text after that
-        character is taken. So a template that rewrites earlier turns changes no token that has been sampled.
+        A dummy turn is rendered in the reply's place. It holds `MARKER_CHARACTER`, which no template writes, and only
+        the text after the marker is taken. So a template that rewrites earlier turns changes no sampled token.
         """
         hidden = HiddenSpellings()
         earlier_turns, _ = split_prefill(self._hide_special_tokens(history, hidden))

@@ -72,7 +72,7 @@ def fetch_model_folder(path: str, revisions: Mapping[str, str], *, download_weig
 
     # `path` must be a hub id. The lock lets only one of the node's processes download it.
     revision = revisions.get(path)
-    hash_of_path = derive_seed(path)
+    hash_of_path = derive_seed(path)  # Unlike Python's `hash`, this is the same in every process.
     with file_lock(cache_folder("locks") / f"{hash_of_path}.lock"):
         cached_folder = _find_in_hub_cache(path, revision, download_weights)
         if cached_folder:

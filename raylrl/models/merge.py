@@ -46,7 +46,7 @@ BITS_DROPPED_BY_BF16 = 16  # A bf16 value is the upper half of an fp32 value's b
 def merged_model_folder(model: ModelSettings) -> Path:
     """Returns a folder with the model's full weights, dequantised and merged if they need to be."""
     base, adapter = fetch_base_and_adapter(model)
-    check_adapter_has_its_base(model)
+    check_adapter_has_its_base(model)  # This raises if the adapter was trained over another base.
     # Quantised files are used as they are, unless the `quantization` setting asks for "none" or "int4".
     stored_method = stored_quantization(model) if model.quantization else None
     if stored_method:

@@ -79,6 +79,7 @@ class Offload:
             if address in addresses_to_keep or size_bytes < MIN_BYTES or not storage.resizable():
                 continue
             if self._is_cuda:
+                # With `non_blocking`, torch puts each copy in pinned memory.
                 host_pieces = [piece.to("cpu", non_blocking=True) for piece in _pieces_of(storage)]
             else:
                 host_pieces = []

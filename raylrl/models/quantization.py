@@ -63,10 +63,10 @@ def quantizable_weight_names(model: Any) -> list[str]:
     """
     architecture = Architecture.of(model)
     head_modules = set(model.get_output_embeddings().modules())
-    routers_and_towers = architecture.router_modules + architecture.vision_and_audio_modules
+    unquantized_modules = architecture.router_modules + architecture.vision_and_audio_modules
     names = []
     for module_name, module in model.named_modules():
-        if module in head_modules or ".lora_" in module_name or is_within_modules(module_name, routers_and_towers):
+        if module in head_modules or ".lora_" in module_name or is_within_modules(module_name, unquantized_modules):
             continue
         for parameter_name, parameter in module.named_parameters(recurse=False):
             is_linear_weight = parameter.ndim == 2 and isinstance(module, nn.Linear)

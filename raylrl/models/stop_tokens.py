@@ -28,7 +28,7 @@ def _end_of_turn_id(template: ChatTemplate, tokenizer: Any) -> int | None:
 
     A base model that was fine-tuned with a chat template stops at this token, but its configs list only the EOS.
     """
-    # The marker is a character that no template writes. It stands for the reply, so the text after it closes a reply.
+    # No template writes the marker itself. It stands for the reply, so the text after it closes a reply.
     exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARKER_CHARACTER}]
     try:
         text = template.render(exchange, add_generation_prompt=False)

@@ -40,7 +40,7 @@ class WeightFiles:
 
         self._first_name_by_tied_name = tied_tensor_aliases(self._model)
         """For a model with a tied head, this is {"lm_head.weight": "model.embed_tokens.weight"}."""
-        self._towers = Architecture.of(self._model).vision_and_audio_modules
+        self._vision_and_audio_modules = Architecture.of(self._model).vision_and_audio_modules
         model_tensors = self._model.state_dict()
         self._model_names = set(model_tensors)
 
@@ -92,7 +92,7 @@ class WeightFiles:
             model_name = self.model_name_by_stored_name.get(stored_name)
             if model_name in replaced_names:
                 continue
-            if for_engine and (model_name is None or is_within_modules(model_name, self._towers)):
+            if for_engine and (model_name is None or is_within_modules(model_name, self._vision_and_audio_modules)):
                 continue
             remaining_names.append(stored_name)
         yield from self._read(remaining_names)

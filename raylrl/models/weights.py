@@ -149,9 +149,9 @@ def _zero_noise_attributes(module_or_config: Any) -> None:
 
 
 def without_vision_and_audio(model: Any) -> Any:
-    """Removes a multimodal model's vision and audio modules, its *towers*, and returns the model.
+    """Removes a multimodal model's vision and audio modules, and returns the model.
 
-    Text never reaches the towers. When the trained model is saved, they are copied from the original files.
+    Text never reaches those modules. When the trained model is saved, they are copied from the original files.
     """
     for name in Architecture.of(model).vision_and_audio_modules:
         model.set_submodule(name, torch.nn.Identity())

@@ -5,7 +5,8 @@ not enough, as many chat templates write a finished turn differently from one th
 reasoning, or rewrite the turns before it. This file finds such differences and repairs them, or raises ValueError.
 
 Throughout, `history` is the messages before the turn, `prompt` is their text with the generation prompt, and
-`full_text` is the text of both the history and the turn.
+`full_text` is the text of both the history and the turn. A *probe* renders a short sample conversation, to see what a
+template does: `PROBE_PROMPT` offers one tool and asks for a call, and `PROBE_CALL_TURN` makes that call.
 """
 
 import re

@@ -20,7 +20,7 @@ The endpoint is the OpenAI-style server through which a user's own agent samples
 """
 
 SET_ASIDE_COUNTER = "rows/set_aside"
-"""The key of `Episode.counts` that marks a row whose rollouts kept failing."""
+"""The key of `Episode.counts` that marks a row which is left out of its step, as its rollouts kept failing."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Usage:
     """How one frozen (untrained) model, such as a judge, served an episode. `+=` adds another `Usage` to this one."""
 
     calls: int = 0
-    """How many answers the model was asked for, not counting those that were `reused_answers`."""
+    """How many answers the model was asked for, not counting the `reused_answers`."""
     reused_answers: int = 0
     """How many answers were copied from an identical query, so that the model was not asked again."""
     prompt_tokens: int = 0

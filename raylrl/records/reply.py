@@ -60,7 +60,10 @@ class _TokenField(Generic[Number]):
 
 @dataclass(eq=False)
 class Reply:
-    """One completion or, with `earlier`, a trajectory's last turn. A task reads `text` and sets `reward`."""
+    """One completion or, with `earlier`, a trajectory's last turn. A task reads `text` and sets `reward`.
+
+    Replies compare and hash by identity, so two replies with the same text are still different.
+    """
 
     model: str
     text: str
@@ -88,6 +91,7 @@ class Reply:
     """In distillation, the teacher's log-prob of each token of this turn."""
 
     sampling_settings: Sampling | None = None
+    """The temperature, `max_tokens` and so on that the reply was sampled with, if those are known."""
     starts_in_reasoning: bool = field(default=False, kw_only=True)
     """Whether the chat template opened the reasoning for the model, so that `text` has no opening tag."""
     earlier: list[Reply] = field(default_factory=list, kw_only=True, repr=False)
