@@ -29,6 +29,7 @@ class ResourceMonitor:
         self._folder = folder
         self._inherited_bytes = psutil.Process().memory_info().rss
         self._input_folder_count = self._count_folders()
+        self._input_sizes = self._entry_sizes()
 
     def has_room_for_a_process(self) -> bool:
         """Returns whether the program may start another process. A thread counts as a process."""
@@ -49,19 +50,15 @@ class ResourceMonitor:
 
     def files_overrun(self) -> ExecutionStatus | None:
         """Returns "file_size" if the program has added too many entries or bytes to its folder, and else None."""
-        sizes = []
         try:
-            for path in self._folder.rglob("*"):
-                with contextlib.suppress(FileNotFoundError):
-                    sizes.append(path.lstat().st_size)
+            sizes = self._entry_sizes()
         except (FileNotFoundError, NotADirectoryError):  # A folder went away meanwhile. The next check will tell.
             return None
         except OSError:  # The folders are nested beyond the longest path that the system allows.
             return "file_size"
 
-        input_files = self._program.input_files
-        added_entries = len(sizes) - len(input_files)
-        added_bytes = sum(sizes) - sum(len(content) for content in input_files.values())
+        added_entries = len(sizes) - len(self._input_sizes)
+        added_bytes = sum(sizes) - sum(self._input_sizes)
         if added_entries > MAX_FILES or added_bytes > self._program.max_written_mb * BYTES_PER_MB:
             return "file_size"
         return None
@@ -95,6 +92,14 @@ class ResourceMonitor:
         if written_bytes > max_written_bytes:
             return "file_size"
         return None
+
+    def _entry_sizes(self) -> list[int]:
+        """Returns the size in bytes of each file and subfolder in the program's folder, at any depth."""
+        sizes = []
+        for path in self._folder.rglob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                sizes.append(path.lstat().st_size)
+        return sizes
 
     def _count_folders(self) -> int:
         return sum(path.is_dir() for path in self._folder.rglob("*"))

@@ -145,6 +145,13 @@ def test_the_limits_are_on_what_exists_at_once(run):
     assert run("import os\nfor _ in range(99): os.makedirs('out', exist_ok=True)").status == "ok"
 
 
+def test_the_folders_of_input_files_do_not_count_against_the_limits(run):
+    files = {f"case-{number}/input.txt": b"1" for number in range(300)}
+    assert run("pass", files).status == "ok"
+    assert run("open('out', 'wb').write(bytes(2**20 - 2**16))", files).status == "ok"
+    assert run("for n in range(257): open(f'f{n}', 'w').close()", files).status == "file_size"
+
+
 def test_a_program_ends_as_under_plain_python(run):
     result = run("import threading; f = open('o', 'w'); threading.Timer(0.1, f.write, ['late']).start()")
     assert result.files == {"o": b"late"}
