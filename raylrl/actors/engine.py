@@ -63,6 +63,7 @@ class Engine(SleepableService):
         """`name` is the model's name in `settings.models`. The model is loaded later, by `start`."""
         super().__init__()
         self.settings = settings.models[name]
+        """The settings of this one model."""
         self.is_trained = is_trained
         self.is_deterministic = settings.deterministic
         self.takes_turns = settings.is_colocated(name)
@@ -75,7 +76,6 @@ class Engine(SleepableService):
         """The model's tokenizer, stop tokens and context length."""
         process_count = self.settings.min_replicas * self.settings.tensor_parallel
         self.cpu_threads = cpu_threads_per_process(settings, name, process_count)
-        """How many CPU threads the engine computes with."""
         self.version = 0
         """The version of the present weights, which is the number of RL steps that they have been trained for."""
         self.lora_config: Any = None

@@ -67,7 +67,7 @@ class SandboxService:
         require_extra("sandbox", SANDBOX_MODULES, needed_by="The sandbox")
         self._launch_parent()
         answer = await self._send_program(TRIAL_PROGRAM, files={}, timeout_s=EXTRA_TIME_S)
-        if isinstance(answer, Execution) and answer.figures:
+        if isinstance(answer, Execution) and answer.figures:  # These are PNGs of the charts that it drew.
             return
 
         self.close()

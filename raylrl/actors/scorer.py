@@ -128,9 +128,8 @@ class ScorerService(SleepableService):
         """Returns the model's padded inputs for each forward pass over `sequences`."""
         batches = []
         for start in range(0, len(sequences), MAX_TEXTS_PER_FORWARD_PASS):
-            batches.append(
-                self._tokenization.padded(sequences[start : start + MAX_TEXTS_PER_FORWARD_PASS], self._device)
-            )
+            batch_sequences = sequences[start : start + MAX_TEXTS_PER_FORWARD_PASS]
+            batches.append(self._tokenization.padded(batch_sequences, self._device))
         return batches
 
     def _compute_scores(self, texts: list[str | list[Message]]) -> list[float]:

@@ -1,6 +1,7 @@
 """How vLLM is configured for one engine: its environment variables, and the arguments of its `AsyncEngineArgs`.
 
-The user's own variables take precedence over these, and `models.NAME.engine_kwargs` is merged over these arguments.
+The user's own variables take precedence over these, except for OMP_NUM_THREADS on a CPU. The setting
+`models.NAME.engine_kwargs` is merged over these arguments.
 
 An engine that `takes_turns` is colocated with training, and uses vLLM's sleep mode while training has the GPUs. An
 engine that `is_deterministic` must give the same samples whatever else is in its batch or its cache.
@@ -38,9 +39,8 @@ def set_vllm_environment(engine: Engine) -> None:
         if engine.takes_turns:  # The weights sleep in pinned host memory, whose sizes torch would otherwise round up.
             os.environ.setdefault("PYTORCH_ALLOC_CONF", EXACT_PINNED_SIZES_OPTION)
     else:
-        os.environ["OMP_NUM_THREADS"] = str(
-            engine.cpu_threads
-        )  # raylrl divides the cores, so this overrides the user's.
+        # raylrl divides the cores among its processes, so this overrides the user's value.
+        os.environ["OMP_NUM_THREADS"] = str(engine.cpu_threads)
         # With the thread count set, vLLM need not bind its threads to cores, nor start a further process to do that.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")

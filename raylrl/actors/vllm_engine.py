@@ -73,9 +73,8 @@ class VllmEngine(Engine):
     def _check_adapter(self) -> None:
         """Raises if the LoRA adapter targets a layer on which vLLM would silently ignore it."""
         targets = self.lora_config.target_modules
-        unsupported_targets = list(
-            self.lora_config.target_parameters or ()
-        )  # vLLM adapts modules, and no bare parameters.
+        # vLLM adapts modules, and no bare parameters.
+        unsupported_targets = list(self.lora_config.target_parameters or ())
         for path in self.architecture.modules_folded_by_vllm:
             module_name = path.rpartition(".")[2]
             if path in targets or module_name in targets:
@@ -256,12 +255,8 @@ class VllmEngine(Engine):
 
         await self._llm.pause_generation(mode="keep", clear_cache=False)  # Requests in flight keep their caches.
         if isinstance(weights, Delivery):  # It only describes the weights. Each worker receives them by itself.
-            delivery_parts = (
-                weights.transport_name,
-                weights.layout.dtype,
-                weights.layout.shapes_by_bucket,
-                weights.weights_handle,
-            )
+            layout = weights.layout
+            delivery_parts = (weights.transport_name, layout.dtype, layout.shapes_by_bucket, weights.weights_handle)
             await self._llm.collective_rpc("raylrl_receive_weights", args=delivery_parts)
         else:  # The tensors are in this process, and reach vLLM's processes through a file.
             with tempfile.TemporaryDirectory(prefix="raylrl-weights-") as folder:
@@ -322,10 +317,9 @@ class VllmEngine(Engine):
             if value != previous_learner_checksums.get(name):
                 changed_in_learner.add(_name_suffix(name))
         # The learner sends a tied tensor under one of its names, and vLLM may hold it under the other.
-        aliases = [
-            alias for alias, name in self.sync_name_by_tied_name.items() if _name_suffix(name) in changed_in_learner
-        ]
-        changed_in_learner.update(_name_suffix(alias) for alias in aliases)
+        tied_pairs = self.sync_name_by_tied_name.items()
+        tied_names = [tied_name for tied_name, sync_name in tied_pairs if _name_suffix(sync_name) in changed_in_learner]
+        changed_in_learner.update(_name_suffix(name) for name in tied_names)
 
         stale_names = []
         for name, value in self._vllm_checksums.items():

@@ -17,6 +17,7 @@ import struct
 from raylrl.records import ExecutionStatus
 from raylrl.sandbox.monitor import ResourceMonitor
 
+# The filter refuses the other calls that start a process or send a signal, such as clone3 and tkill, by itself.
 PROCESS_CALLS = ("clone", "fork", "vfork")  # A new thread comes from clone too.
 SIGNAL_CALLS = ("kill", "tgkill")
 FOLDER_CALLS = ("mkdir", "mkdirat")

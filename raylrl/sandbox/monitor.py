@@ -37,9 +37,8 @@ class ResourceMonitor:
         for process in program_processes():
             with contextlib.suppress(psutil.Error):
                 thread_count += process.num_threads()
-        return (
-            thread_count <= self._program.max_extra_processes
-        )  # This limit does not count the program's first thread.
+        # The limit leaves out the program's first thread, so there is room even when the count equals it.
+        return thread_count <= self._program.max_extra_processes
 
     def has_room_for_a_folder(self) -> bool:
         """Returns whether the program may make another folder."""
@@ -85,11 +84,10 @@ class ResourceMonitor:
         if memory_bytes > self._inherited_bytes + program.max_memory_mb * BYTES_PER_MB:
             return "memory"
         # A deleted file that is still open takes room, and is in no folder. So all bytes written are limited too.
-        # The count includes what goes into the pipes for printed output and for figures.
-        max_written_bytes = (
-            program.max_written_mb * BYTES_PER_MB + program.max_output_bytes + figures.MAX_PIXEL_STREAM_BYTES
-        )
-        if written_bytes > max_written_bytes:
+        # The kernel's count cannot tell files from pipes. So there is an allowance for the pipes that carry printed
+        # output and the pixels of Matplotlib figures to the supervisor. The program's own pipes get no allowance.
+        pipe_allowance_bytes = program.max_output_bytes + figures.MAX_PIXEL_STREAM_BYTES
+        if written_bytes > program.max_written_mb * BYTES_PER_MB + pipe_allowance_bytes:
             return "file_size"
         return None
 

@@ -2,6 +2,8 @@
 
 The process limits and confines itself, tells the supervisor that it is ready, and then runs the program's code as
 `__main__`. Once that code starts, nothing that this process says is trusted, as a model wrote the code.
+
+The program's *figures* are the Matplotlib charts that it draws. They are sent to the supervisor as the process exits.
 """
 
 import atexit

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from raylrl.records import Execution
 
 # The modules that the extra raylrl[sandbox] installs. Programs may import them, and the sandbox itself uses
-# Matplotlib to collect every program's figures.
+# Matplotlib to collect the charts that a program draws.
 SANDBOX_MODULES = ("matplotlib", "scipy")
 BYTES_PER_MB = 2**20
 OUT_OF_MEMORY_EXIT_CODE = 121  # The exit status with which a program's process reports an uncaught MemoryError.
@@ -17,7 +17,7 @@ OUT_OF_MEMORY_EXIT_CODE = 121  # The exit status with which a program's process 
 
 @dataclass(frozen=True)
 class Program:
-    """A program to run, with its limits. The limits come from the `sandbox.*` settings."""
+    """A program to run, with its limits, which come from the `sandbox.*` settings."""
 
     code: str
     input_files: dict[str, bytes]

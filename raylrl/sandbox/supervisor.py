@@ -4,6 +4,8 @@ A program is code that a model wrote, and its confinement restricts its files an
 the program's input files, forks the program's process, watches its limits, ends every process that is left, and decides
 the result. An *overrun* is the `ExecutionStatus` of a limit that the program has exceeded, such as "memory" or
 "timeout".
+
+The program's *figures* are the Matplotlib charts that it draws. Their pixels reach the supervisor through a pipe.
 """
 
 import contextlib
@@ -193,9 +195,9 @@ class _RunningProgram:
 
     def _has_sent_too_much(self) -> bool:
         printed_bytes = len(self._stdout) + len(self._stderr)
-        return (
-            printed_bytes > self._program.max_output_bytes or len(self._figure_bytes) > figures.MAX_PIXEL_STREAM_BYTES
-        )
+        if printed_bytes > self._program.max_output_bytes:
+            return True
+        return len(self._figure_bytes) > figures.MAX_PIXEL_STREAM_BYTES
 
     def _read(self, pipe: int) -> None:
         """Adds what a readable pipe holds to its buffer, or notes that the pipe has closed."""

@@ -56,7 +56,7 @@ class IpcTransport(Transport):
 
     async def send(self, link: SyncLink, engines: list[Replica], version: int, layout: WeightLayout) -> None:
         await link.put_learner_and_engine_weights_on_gpus()
-        sockets_by_engine = await link.run_in_engines(engines, self.listen)
+        sockets_by_engine = await link.run_in_engines(engines, self.listen)  # There is one path for each process.
         sockets_by_gpu: dict[SharedGpu, list[str]] = {}
         for engine, sockets in zip(engines, sockets_by_engine, strict=True):
             for gpu, socket in zip(link.shared_gpus_by_engine[engine], sockets, strict=True):

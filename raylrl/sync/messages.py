@@ -13,7 +13,6 @@ class Delivery:
     """Tells an engine how one version of the weights reaches it."""
 
     transport_name: str
-    """The `name` of the transport."""
     layout: WeightLayout
     weights_handle: Any = None
     """Whatever the receiving side needs to find the weights, such as references to Ray objects."""
@@ -28,7 +27,6 @@ class TransportCall:
     """
 
     transport_name: str
-    """The `name` of the transport."""
     method: str
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)

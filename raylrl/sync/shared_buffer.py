@@ -114,9 +114,8 @@ def _map_buffer(handle: Any, layout: WeightLayout, device: torch.device) -> Tens
     if device.type == "cuda":
         handle[DEVICE_ARGUMENT_INDEX] = device.index  # Each process numbers the GPUs that it sees in its own way.
         return rebuild_cuda_tensor(*handle)
-    return torch.from_file(
-        handle, shared=True, size=max(layout.elements_per_bucket), dtype=getattr(torch, layout.dtype)
-    )
+    element_count = max(layout.elements_per_bucket)
+    return torch.from_file(handle, shared=True, size=element_count, dtype=getattr(torch, layout.dtype))
 
 
 def _wait_for_copies(device: torch.device) -> None:

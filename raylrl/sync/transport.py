@@ -6,11 +6,11 @@ A transport is one class with three sides, and each process that takes part in a
     sending     runs in every worker of the learner, in methods that take a `LearnerProcess`
     receiving   runs in every process of an engine, in methods that take an `EngineProcess`
 
-The driver's side reaches the others through its link: `link.ask_learner(self.put, layout)` runs `put` on the instance
-in each of the learner's workers. So neither the learner nor an engine knows any particular transport.
+The driver's side reaches the others through its link: `link.run_in_learner(self.put, layout)` runs `put` on the
+instance in each of the learner's workers. So neither the learner nor an engine knows any particular transport.
 
-To add a transport, subclass `Transport` in a file of its own, and list the class in `raylrl.sync.routes`. That file
-must import torch only inside its methods, because processes that do without torch import it too.
+To add a transport, subclass `Transport` in a file of its own, and list the class in `raylrl.sync.routes`. The
+subclass's file must import torch only inside methods, because processes that do without torch import it too.
 
 Tensors travel in *buckets*: several tensors laid end to end in one flat tensor. The *plan* is raylrl's estimate of the
 memory and time that a run will need. A learner and engines that are colocated alternate on the same GPUs, and whichever
@@ -52,7 +52,7 @@ class LearnerProcess:
     shared_gpu: SharedGpu | None
     """The node and the id of the worker's GPU. An engine's process with an equal value is on the same GPU."""
     gather_buckets: BucketSource
-    """Yields each bucket of a layout as one flat tensor, or yields nothing if the buckets are not wanted."""
+    """Yields each bucket of a layout as one flat tensor, or yields nothing unless `this_worker_sends`."""
 
     @contextmanager
     def buckets(self, layout: WeightLayout, *, this_worker_sends: bool) -> Iterator[Iterator[torch.Tensor]]:
@@ -127,8 +127,8 @@ class Transport(ABC):
     async def send(self, link: SyncLink, engines: list[Replica], version: int, layout: WeightLayout) -> Delivery | None:
         """Sends the learner's weights, while the learner is awake.
 
-        A transport that streams has `engines` load the weights at once, with `link.stream`, and returns None. A
-        transport that leaves the weights somewhere returns a `Delivery`, which each engine gets once it is awake.
+        A transport that streams has `engines` load the weights at once, with `link.load_while_sending`, and returns
+        None. One that leaves the weights somewhere returns a `Delivery`, which each engine gets once it is awake.
         """
 
     # The receiving side. A subclass implements either `fetch` or `receive`.

@@ -41,7 +41,7 @@ class WeightSync:
     ) -> None:
         """`probe` is the token ids on which log-probs are compared. `pool` returns the engines' present pool."""
         self.candidate_transports: Sequence[type[Transport]] = TRANSPORTS
-        """The transports to choose from. The self-test narrows this list, to try one that would not be chosen."""
+        """The transports to choose from. `raylrl selftest` narrows this list, to try a less preferred one."""
         self.layout: WeightLayout
         """Which tensors are sent, and in which buckets. `connect` gets it from the learner."""
         self._link = SyncLink(name, settings, learner, pool, turns)
@@ -60,7 +60,11 @@ class WeightSync:
         return self._link.is_transferring
 
     async def connect(self, engines: list[Replica]) -> None:
-        """Sets which engines `send` reaches. If they differ from those of the last call, the transports reconnect."""
+        """Sets which engines `send` reaches. If they differ from those of the last call, the transports reconnect.
+
+        A call that fails is never repeated with the same engines. After `EngineFailure`, one of them has left the
+        pool. After any other error, the run ends or restarts with a new `WeightSync`.
+        """
         if engines == self._engines:
             return
         self._engines = engines

@@ -1,6 +1,7 @@
 """Calls an OpenAI-compatible server through the openai library, and turns the library's errors into ours.
 
 The library itself retries a failed call: with growing pauses, or after as long as the header `Retry-After` asks.
+A `ModelFailure` fails only the one call, and a `RunError` ends the run.
 """
 
 import asyncio

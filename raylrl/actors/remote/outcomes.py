@@ -18,8 +18,8 @@ SPELLINGS_BY_FINISH_REASON = {
         re.IGNORECASE,
     ),
 }
-# The fields in which servers explain an error. Other fields may quote the request, and so the policy's reply, which
-# must not be able to end the run by containing words such as "invalid API key".
+# The fields in which servers explain an error. Other fields may quote the request, which may hold the policy's
+# reply. A reply must not be able to end the run by containing words such as "invalid API key".
 EXPLAINING_FIELDS = ("message", "msg", "error", "detail", "raw", "code", "error_code", "type", "reason")
 
 # The prompt does not fit the model's context.

@@ -189,9 +189,8 @@ class SharedCache:
         reply_values[self._row_numbers, :, self._new_token_indices] = new_values
 
         if scoring.window not in self._mask_by_window:
-            self._mask_by_window[scoring.window] = self._attention_mask(prompt_tokens, reply_room, scoring.window).to(
-                query.dtype
-            )
+            mask = self._attention_mask(prompt_tokens, reply_room, scoring.window)
+            self._mask_by_window[scoring.window] = mask.to(query.dtype)
         # The heads that share a key head are treated as several queries of that one head, so that no key is copied.
         queries = query.reshape(rows, key_heads, -1, dim) * scoring.scale
         scores = torch.cat([self._matmul_with_own_prompt(queries, prompt_keys.mT), queries @ reply_keys.mT], dim=-1)
