@@ -37,7 +37,9 @@ WRONG_POSITIONS = Edit(
     file="actors/transformers/shared_cache.py", old="position_ids=positions,", new="position_ids=positions * 0,"
 )
 WRONG_LOGPROBS = Edit(
-    file="actors/vllm_engine.py", old="_of_own_tokens(choice.logprobs)", new="_of_own_tokens(choice.logprobs)[::-1]"
+    file="actors/vllm_engine.py",
+    old="_chosen_token_logprobs(choice.logprobs)",
+    new="_chosen_token_logprobs(choice.logprobs)[::-1]",
 )
 # The first sync stays intact, as the checks before this one need it: the learner has then taken no step.
 BROADCAST_GARBLED = Edit(
