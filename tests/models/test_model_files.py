@@ -86,7 +86,7 @@ def test_a_model_downloads_from_a_mirror_that_names_a_newer_commit_than_it_holds
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as mirror:
         Thread(target=mirror.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
-        code = "from raylrl.models.files import fetch; fetch('someone/thing', {})"
+        code = "from raylrl.models.files import fetch_model_folder; fetch_model_folder('someone/thing', {})"
         subprocess.run([sys.executable, "-c", code], env=os.environ | hub | {"HF_HUB_OFFLINE": "0"}, check=True)
         mirror.shutdown()
     (folder,) = tmp_path.glob("cache/*/snapshots/*")
