@@ -18,7 +18,7 @@ from raylrl.config.secrets import mask_url_secrets
 from raylrl.console import say
 from raylrl.errors import RunError, StorageError, UsageError, first_line
 
-SCHEMES = ("s3", "gs")
+BUCKET_SCHEMES = ("s3", "gs")
 PROBE_PREFIX = ".probe-"  # The start of the name of a temporary file that tests whether a place can be written to.
 COPY_CHUNK_BYTES = 2**24
 
@@ -77,7 +77,7 @@ def base_name(place: str) -> str:
     return place.rstrip("/").split("/")[-1]
 
 
-def parent_of(url: str) -> str:
+def parent_url(url: str) -> str:
     """Returns the URL of the folder that holds `url`, with the same options."""
     path, options = _split_off_options(url)
     parent_path, _, _ = path.rstrip("/").rpartition("/")
@@ -171,7 +171,7 @@ class Store:
 
         url = urlsplit(self.place)
         place_without_password = mask_url_secrets(self.place)
-        if url.scheme not in SCHEMES or not url.netloc:
+        if url.scheme not in BUCKET_SCHEMES or not url.netloc:
             raise UsageError(f"{place_without_password} is neither a folder nor an s3:// or gs:// URL with a bucket.")
         if url.password:
             raise UsageError(f"{place_without_password} holds a key, which would be stored. Set it in the environment.")

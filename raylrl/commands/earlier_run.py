@@ -4,9 +4,9 @@ Settings are passed around here as trees, which are nested dictionaries. A tree 
 user set, and one called `stored` has every setting of the earlier run.
 
 To *fork* a run is to start a new run from its checkpoint. A `StoredCommand` is what a run's folder records of its
-command: all its `settings`, and those that its user gave, `asked()`. An older run did not record the latter, and its
-`asked()` returns every setting. `asked_includes_defaults` is then true. A model is *hosted* if raylrl loads its
-weights. A *profile* is the set of defaults for one size of hardware.
+command: all its `settings`, and those that its user gave, `user_settings()`. An older run did not record the latter,
+and its `user_settings()` returns every setting. `user_settings_include_defaults` is then true. A model is *hosted* if
+raylrl loads its weights. A *profile* is the set of defaults for one size of hardware.
 """
 
 from pathlib import Path
@@ -62,10 +62,10 @@ def inherited_settings(run: StoredCommand, given: SettingsTree, command: str) ->
     is_fork = bool(given.get("start_from"))
     if command != "score" and given.get("task") and not is_fork:
         return {}
-    inherited = {key: value for key, value in run.asked().items() if key not in NOT_INHERITED}
+    inherited = {key: value for key, value in run.user_settings().items() if key not in NOT_INHERITED}
     if is_fork:  # A fork is a new run, which needs a name of its own in Weights & Biases.
         inherited.get("wandb", {}).pop("name", None)
-    if run.asked_includes_defaults and given.get("algo", inherited["algo"]) != inherited["algo"]:
+    if run.user_settings_include_defaults and given.get("algo", inherited["algo"]) != inherited["algo"]:
         return _without_defaults_of_algorithm(inherited)
     return inherited
 
@@ -122,7 +122,7 @@ def defaults_as_in_run(defaults: SettingsTree, run: StoredCommand) -> SettingsTr
     A task's defaults may change from release to release, and a run must go on as it began. Under the key `when` are
     further defaults, each for a case such as "algo=sft". They get the run's values in the same way.
     """
-    asked = {} if run.asked_includes_defaults else run.asked()
+    asked = {} if run.user_settings_include_defaults else run.user_settings()
     layers_by_case = {}
     for case, layer in defaults.get("when", {}).items():
         layers_by_case[case] = _with_stored_values(layer, run.settings, asked)

@@ -5,7 +5,7 @@ written. A *hazard* is a setting that runs code, or that sends something to anot
 user made it, or has named it in `raylrl trust`. A *fork* is a new run that starts from another's checkpoint.
 
 A `StoredCommand` is what a run's folder records of the command that made it: all its `settings`, those that its user
-gave (`asked()`), and the working `directory` that it was started in.
+gave (`user_settings()`), and the `working_directory` that it was started in.
 """
 
 from collections.abc import Iterable
@@ -78,10 +78,10 @@ def _untrusted_hazards(
 
     # The fork may have stored as an absolute path what its parent stored as a relative one. So values are also
     # compared as paths from the parent's working directory.
-    parents_paths = {(key, parent.directory / text) for key, text in key_and_text_pairs(parent.asked())}
+    parents_paths = {(key, parent.working_directory / text) for key, text in key_and_text_pairs(parent.user_settings())}
     untrusted = []
-    for hazard in hazards_not_in(inherited_hazards, find_hazards(parent.asked())):
-        if (hazard.key, parent.directory / hazard.value) not in parents_paths:
+    for hazard in hazards_not_in(inherited_hazards, find_hazards(parent.user_settings())):
+        if (hazard.key, parent.working_directory / hazard.value) not in parents_paths:
             untrusted.append(hazard)
     return untrusted
 
@@ -100,7 +100,7 @@ def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: SettingsTree)
     if not start_from or run.settings.get("start_from") != mask_url_secrets(start_from):
         return None
     if not is_url(output):  # A local run must still be in the folder in which it was created.
-        original_folder = (run.directory / Path(output).expanduser()).resolve()
+        original_folder = (run.working_directory / Path(output).expanduser()).resolve()
         if str(original_folder) != run.path:
             return None
 

@@ -15,7 +15,7 @@ from raylrl.config.data import DATA_TRAIN_KEY
 from raylrl.console import print_results, say
 from raylrl.data.checks import to_json
 from raylrl.errors import UsageError
-from raylrl.filesystem import Store, is_url, parent_of, write_atomically
+from raylrl.filesystem import Store, is_url, parent_url, write_atomically
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.rows.journal import Journal, RowsAndCounts
@@ -72,7 +72,7 @@ def _checked_writer(output: str, raw_file: str) -> Callable[[str], None]:
     if Path(output).expanduser().resolve() == Path(raw_file).expanduser().resolve():
         raise UsageError(f"output={output} is the raw file itself. Name another, so that the logs are kept.")
     if is_url(output):
-        Store(parent_of(output)).check_writable()
+        Store(parent_url(output)).check_writable()
         return lambda text: Store(output).write("", text.encode())  # The empty name stands for the URL itself.
 
     path = check_output_path(output)  # This raises for a place that cannot be written, or that a Ray job would delete.

@@ -10,7 +10,7 @@ from raylrl.console import print_results, say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
 from raylrl.rows.sources import check_prompt_length, read_source, source_keys
-from raylrl.rows.validation import Prompts
+from raylrl.rows.validation import PromptByPolicy
 from raylrl.store.json_lines import json_line
 from raylrl.tasks.job import Job
 
@@ -40,7 +40,7 @@ class LengthCheck:
     def __init__(self) -> None:
         self._can_load_tokenizer = True
 
-    def __call__(self, job: Job, row: Row, prompts: Prompts) -> None:
+    def __call__(self, job: Job, row: Row, prompts: PromptByPolicy) -> None:
         """Raises PromptTooLong if a prompt of `row` is too long.
 
         `prompts` has each policy's first prompt, by the policy's name. It is empty if the caller has not built them.
@@ -58,7 +58,7 @@ class LengthCheck:
             say(f"Prompt lengths are not checked: {error}")
 
 
-def _surely_fits(job: Job, prompts: Prompts) -> bool:
+def _surely_fits(job: Job, prompts: PromptByPolicy) -> bool:
     """Returns whether each policy's prompt would be short enough even if each of its bytes were a token."""
     max_prompt_tokens = job.settings.data.max_prompt_tokens
     for policy_name, messages in prompts.items():

@@ -34,7 +34,7 @@ from raylrl.rollout.in_process import run_with_pools
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.rollout.worker import RepliesByModel, RolloutWorker
-from raylrl.rows.sources import read_options
+from raylrl.rows.sources import read_options_of
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.folder import stored_settings
 from raylrl.store.json_lines import json_line
@@ -87,7 +87,7 @@ def _score_file(job: Job, file: str) -> None:
     # A record is one line of the file. It has either a `fault`, or as its `value` what `_parse_line` returned.
     parse_line = partial(_parse_line, job)
     records = []
-    for raw_record in read_records(file, read_options(job)):
+    for raw_record in read_records(file, read_options_of(job)):
         # If the line is malformed, or `parse_line` raises, the record gets that as its fault.
         records.append(apply_check(check_well_formed(raw_record), parse_line))
     counts = RowCounts()
@@ -185,7 +185,7 @@ def _parse_line(job: Job, line: Row) -> Row:
     """Returns a line's validated `row`, its `source` and its `replies`. Raises ValueError if the line is faulty."""
     source_key = _source_of(job, line)
     source_job = job.for_source(source_key)
-    line = read_options(source_job).columns.to_task_row(line)  # This applies the user's `data.columns`.
+    line = read_options_of(source_job).columns.to_task_row(line)  # This applies the user's `data.columns`.
     _check_replies_column(source_job, line["replies"])
 
     other_columns = {name: value for name, value in line.items() if name != "replies"}

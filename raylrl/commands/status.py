@@ -45,7 +45,7 @@ def _status_lines(run_folder: str) -> Iterator[str]:
     curve_before_first_step: Curve = ([0], [])  # The run is at step 0, and no step has been timed.
     timed_steps, step_times_s = curves.get(STEP_TIME, curve_before_first_step)
     last_step = timed_steps[-1]
-    total_steps = run.description.get("steps") or run.settings.get("steps") or 0  # 0 if it is not known.
+    total_steps = run.run_json.get("steps") or run.settings.get("steps") or 0  # 0 if it is not known.
 
     if not driver:
         has_final_model = bool(run.store.file_sizes("final"))

@@ -22,6 +22,6 @@ def main(words: Sequence[str]) -> None:
         stored_command = run.stored_command()
         stored_command.trust()
         print_results([escape_control_characters(f"Trusted: {run.path}")])
-        user_settings = stored_command.asked()  # These are the settings that the run's own user gave.
+        user_settings = stored_command.user_settings()
         # The run's task is not loaded, so some hazards can only be guessed from how their values look.
         print_results(f"  {hazard}" for hazard in find_likely_hazards(user_settings))

@@ -142,7 +142,7 @@ class RowCounts:
     """Counts the records of one file or data set as they pass, and at the end says what was wrong with them."""
 
     def __init__(self) -> None:
-        self.read = 0
+        self.total = 0
         self.bad = Faults()
         """Every record with a fault."""
         self.errors = Faults()
@@ -151,26 +151,26 @@ class RowCounts:
     def count_and_keep_good(self, records: Iterable[Record]) -> Iterator[Record]:
         """Yields the records that have no fault, and counts them all."""
         for record in records:
-            self.read += 1
+            self.total += 1
             if record.fault is None:
                 yield record
             else:
                 self.add_bad(record)
 
     def add_bad(self, record: Record) -> None:
-        """Notes the fault of a record that has already been counted in `read`."""
+        """Notes the fault of a record that has already been counted in `total`."""
         self.bad.add(record)
         if not record.is_skipped:
             self.errors.add(record)
 
     def raise_or_report(self, source: str, *, skips_bad_rows: bool) -> None:
         """Raises if `source` has no good row, or has errors that are not to be skipped. Otherwise reports any skips."""
-        if self.read == 0:
+        if self.total == 0:
             raise UsageError(f"{source} holds no rows.")
-        if len(self.bad) == self.read:
+        if len(self.bad) == self.total:
             raise UsageError(f"{self.bad} No usable row is left in {source}.")
         if self.errors and not skips_bad_rows:
             pronoun = "them" if len(self.errors) > 1 else "it"
             raise UsageError(f"{self.errors} Fix {pronoun}, or set data.on_bad_row=skip.")
         if self.bad:
-            say(f"Skipped {len(self.bad)} of {self.read} rows. {self.bad}")
+            say(f"Skipped {len(self.bad)} of {self.total} rows. {self.bad}")

@@ -99,7 +99,7 @@ class Columns:
         has_prompt_column = "prompt" in row or "messages" in row
         if "completion" in self._declared and not has_prompt_column:
             text_columns |= set(ALPACA_COLUMNS)
-        unparsed_row = self._with_task_names(table_row | table_row.texts)  # `texts` has the cells before parsing.
+        unparsed_row = self._with_task_names(table_row | table_row.unparsed_cells)
         for name, text in unparsed_row.items():
             if normalize_name(name) in text_columns and not messages_in(row[name]):
                 row[name] = text

@@ -27,11 +27,11 @@ Only a fork has any. A fork is a run that starts from another run's checkpoint, 
 class Mixture(Sequence[T], Generic[T]):
     """The rows (items) of several sources as one sequence, one source after the other. `order` mixes them by weight."""
 
-    def __init__(self, parts: Mapping[str, Sequence[T]], weights: Mapping[str, float]) -> None:
-        """`parts` has each source's items, and `weights` its share of every batch, both by the source's name."""
-        self.parts = parts
+    def __init__(self, items_by_source: Mapping[str, Sequence[T]], weights: Mapping[str, float]) -> None:
+        """`weights` has each source's share of every batch. Both arguments are keyed by the source's setting."""
+        self.items_by_source = items_by_source
         self._weights = weights
-        self._items_of_sources = list(parts.values())
+        self._items_of_sources = list(items_by_source.values())
         sizes = [len(items) for items in self._items_of_sources]
         self._starts = [0, *itertools.accumulate(sizes)]
         """The index of each source's first item, and then the total number of items."""
@@ -59,7 +59,7 @@ class Mixture(Sequence[T], Generic[T]):
             taken_under_earlier_seeds.append((earlier_seed, rows_by_source))
 
         source_orders = []
-        for source_number, (name, items) in enumerate(self.parts.items()):
+        for source_number, (name, items) in enumerate(self.items_by_source.items()):
             earlier_seeds_of_source = []
             for earlier_seed, rows_by_source in taken_under_earlier_seeds:
                 earlier_seeds_of_source.append((derive_seed(earlier_seed, name), rows_by_source[source_number]))
@@ -80,7 +80,7 @@ class Mixture(Sequence[T], Generic[T]):
                 due_time = (rows_taken + 0.5) / weight
                 yield due_time, source_number
 
-        schedules = [due_times(number, self._weights[name]) for number, name in enumerate(self.parts)]
+        schedules = [due_times(number, self._weights[name]) for number, name in enumerate(self.items_by_source)]
         for _due_time, source_number in heapq.merge(*schedules):
             yield source_number
 

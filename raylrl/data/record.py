@@ -45,9 +45,9 @@ class Record(NamedTuple):
 class TableRow(dict[str, Any]):
     """A table's row in which some cells were parsed into numbers, booleans, lists or objects."""
 
-    def __init__(self, values: dict[str, Any], texts: dict[str, str]) -> None:
+    def __init__(self, values: dict[str, Any], unparsed_cells: dict[str, str]) -> None:
         super().__init__(values)
-        self.texts = texts
+        self.unparsed_cells = unparsed_cells
         """By column, each of the parsed cells as it was typed."""
 
 

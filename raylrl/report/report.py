@@ -26,7 +26,7 @@ from raylrl.report.progress import Progress
 from raylrl.report.prometheus import PrometheusRunMetrics
 from raylrl.report.timeline import idle_metrics, replica_trace_lines, trace_line
 from raylrl.report.tracker import sending_to_wandb
-from raylrl.store.checkpoints import MAIN_STAGE, STEP_KEYS, StageName
+from raylrl.store.checkpoints import MAIN_STAGE, STEP_KEY_BY_STAGE, StageName
 from raylrl.store.folder import settings_types_by_source
 from raylrl.store.output import Output
 from raylrl.store.run import Run
@@ -125,7 +125,7 @@ class Report:
             self.progress.show_step(
                 step, self._total_steps, self._mean_over_policies(metrics, "loss"), step_s, name="loss"
             )
-        self._folder.add_metrics({STEP_KEYS[stage]: step, **metrics})
+        self._folder.add_metrics({STEP_KEY_BY_STAGE[stage]: step, **metrics})
 
     def log_outage(self, step: int, episodes: Sequence[Episode], cause: str) -> None:
         """Says that a judge's outage keeps the step from training, and marks all of its replies as dropped."""

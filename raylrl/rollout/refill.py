@@ -103,7 +103,7 @@ class SlotFiller:
     def _draw_spare(self, replaced: Item, episode_id: str) -> Item:
         """Returns a row to take the place of `replaced`. If nearly all rows are retired, it may be a retired one."""
         # A `Mixture` holds the rows of several data sources, with one part for each source.
-        candidates = self._items.parts[replaced.source] if isinstance(self._items, Mixture) else self._items
+        candidates = self._items.items_by_source[replaced.source] if isinstance(self._items, Mixture) else self._items
         for draw in range(MAX_SPARE_DRAWS):
             draw_name = episode_id + "'" * draw  # Each further draw adds an apostrophe, and so gets a new seed.
             seed = derive_seed(self._settings.seed, "refill", draw_name)

@@ -55,7 +55,7 @@ class Dataset:
 
     train: Sequence[Item]
     eval: Sequence[Item]
-    skipped: int
+    skipped_count: int
     """How many rows of the sources were not valid."""
     rows_to_train: int
     """How many rows the main stage takes, over all epochs."""
@@ -68,9 +68,9 @@ class Dataset:
     earlier_counts: Mapping[str, int] = field(default_factory=dict)
     """The counts of rows that an earlier release recorded for this run, which run.json must go on recording."""
 
-    def counts(self) -> dict[str, int]:
+    def row_counts(self) -> dict[str, int]:
         """Returns the counts of rows that run.json records."""
-        counts = {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
+        counts = {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped_count}
         return counts | dict(self.earlier_counts)
 
     def is_eval_due(self, step: int) -> bool:
@@ -168,8 +168,8 @@ def build_dataset(
     eval_items: list[Item] = []
     if settings.eval.every:
         eval_items = rows_to_evaluate(job, division.evaluated, seed=run_division.rule.get("sample_seed"))
-    skipped = sum(source.skipped_count for source in sources)
-    say(f"Rows: {len(train_items)} to train on, {len(eval_items)} to evaluate on, {skipped} skipped.")
+    skipped_count = sum(source.skipped_count for source in sources)
+    say(f"Rows: {len(train_items)} to train on, {len(eval_items)} to evaluate on, {skipped_count} skipped.")
 
     if settings.steps is None:
         rows_to_train = math.ceil((settings.epochs or 1) * len(train_items))
@@ -178,12 +178,12 @@ def build_dataset(
     return Dataset(
         train=train_items,
         eval=eval_items,
-        skipped=skipped,
+        skipped_count=skipped_count,
         rows_to_train=rows_to_train,
         steps=math.ceil(rows_to_train / settings.batch.prompts),
         eval_every=settings.eval.every,
         layout_digest=division.layout,
-        split=run_division.record(),
+        split=run_division.split_to_store(),
     )
 
 

@@ -38,30 +38,30 @@ class Part:
     source: Source
     source_identities: np.ndarray
     """The identity of every row of the source, whether or not it is in this part. Shape: [rows of the source]."""
-    is_in: np.ndarray
+    row_mask: np.ndarray
     """For each row of the source, whether it is in this part. Shape: [rows of the source]."""
 
     @staticmethod
     def whole(source: Source) -> "Part":
         """Returns the part that has all of the source's rows."""
-        return Part(source, source.identities, is_in=np.ones(len(source.items), bool))
+        return Part(source, source.identities, row_mask=np.ones(len(source.items), bool))
 
     @property
     def identities(self) -> np.ndarray:
         """Returns the identities of the rows in this part."""
-        return self.source_identities[self.is_in]
+        return self.source_identities[self.row_mask]
 
     @property
     def items(self) -> Subset[Item]:
         """Returns the rows in this part."""
-        return Subset(self.source.items, np.flatnonzero(self.is_in))
+        return Subset(self.source.items, np.flatnonzero(self.row_mask))
 
     def __len__(self) -> int:
-        return int(self.is_in.sum())
+        return int(self.row_mask.sum())
 
     def without(self, is_removed: np.ndarray) -> "Part":
         """Returns this part less some rows. `is_removed` has a flag for each row of the source."""
-        return replace(self, is_in=self.is_in & ~is_removed)
+        return replace(self, row_mask=self.row_mask & ~is_removed)
 
     def without_identities(self, removed: IdentitySet) -> "Part":
         """Returns this part less the rows that have one of these identities."""
@@ -79,7 +79,7 @@ class Division:
 
     trained: list[Part]
     evaluated: list[Part]
-    left_out: dict[str, int] = field(default_factory=dict)
+    left_out_counts: dict[str, int] = field(default_factory=dict)
     """By a source's key, how many of its rows are not trained on because they ask what an evaluated row asks."""
     are_questions_apart: bool = False
     """Whether the trained rows that ask a held-out question were removed, by `without_held_out_questions`."""
@@ -107,7 +107,7 @@ class Division:
         """Returns a digest of which valid rows are trained on."""
         flags = []
         for part in self.trained:
-            flags.extend(part.is_in.tolist())
+            flags.extend(part.row_mask.tolist())
         return digest(flags)
 
     def without_evaluating(self, removed: IdentitySet) -> "Division":
@@ -123,7 +123,7 @@ class Division:
         record = {}
         for side, parts in self._parts_by_side().items():
             for part in parts:
-                bits = np.packbits(part.is_in).tobytes()
+                bits = np.packbits(part.row_mask).tobytes()
                 record[f"{side} {part.source.setting_key}"] = base64.b64encode(bits).decode()
                 record[part.source.setting_key] = _digest_of_rows(part.source)
         return record
@@ -139,8 +139,8 @@ class Division:
                 encoded_bits = record.get(f"{side} {source.setting_key}")
                 if encoded_bits:
                     packed_bits = np.frombuffer(base64.b64decode(encoded_bits), np.uint8)
-                    is_in = np.unpackbits(packed_bits, count=len(source.items)).astype(bool)
-                    parts.append(Part(source, source.identities, is_in))
+                    row_mask = np.unpackbits(packed_bits, count=len(source.items)).astype(bool)
+                    parts.append(Part(source, source.identities, row_mask))
         return division
 
     def _parts_by_side(self) -> dict[str, list[Part]]:
@@ -207,7 +207,7 @@ def without_held_out_questions(division: Division) -> Division:
     for trained_part, held_out_part in zip(division.trained, division.evaluated, strict=True):
         identities = trained_part.source_identities
         is_held_out_by_own_source = identities_in([held_out_part]).has(identities)
-        if is_held_out_by_own_source[trained_part.is_in].all():
+        if is_held_out_by_own_source[trained_part.row_mask].all():
             remaining.append(trained_part)
             continue
         _, question_of_row, row_count_of_question = np.unique(identities, return_inverse=True, return_counts=True)
@@ -264,7 +264,7 @@ def report_left_out(job: Job, division: Division) -> None:
     for part in division.trained:
         if len(part) == 0:
             raise UsageError(f"Every row of {part.source.path} is {where}, so none is left to train on. {advice}")
-        left_out_count = division.left_out.get(part.source.setting_key)
+        left_out_count = division.left_out_counts.get(part.source.setting_key)
         if left_out_count:
             say(f"{left_out_count} rows of {part.source.path} are {where}, and are not trained on.")
 
@@ -321,7 +321,7 @@ class RunDivision:
             division = division.without_evaluating(trained_before)
         return RunDivision(division, rule, trained_before)
 
-    def record(self) -> Split:
+    def split_to_store(self) -> Split:
         """Returns the rule, with `trained` set to all the rows that the run's weights will have been trained on."""
         record = self.rule.copy()
         record["trained"] = IdentitySet([self.trained_before.values, self.division.trained_identities]).to_base64()

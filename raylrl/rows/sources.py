@@ -32,7 +32,7 @@ from raylrl.records import Row
 from raylrl.rows.cache_keys import checked_rows_cache_key
 from raylrl.rows.examples import check_examples
 from raylrl.rows.row_keys import conversation_rank, hold_out_ranks
-from raylrl.rows.validation import Prompts, RowLengthCheck, usable_rows, valid_rows
+from raylrl.rows.validation import PromptByPolicy, RowLengthCheck, usable_rows, valid_rows
 from raylrl.tasks.job import Job
 
 MIN_CACHED_BYTES = 2**21
@@ -113,7 +113,7 @@ def read_sources(job: Job) -> list[Source]:
     return sources
 
 
-def read_options(job: Job) -> ReadOptions:
+def read_options_of(job: Job) -> ReadOptions:
     """Returns the options with which the job's files are read."""
     data = job.settings.data
     return ReadOptions(
@@ -135,7 +135,7 @@ def read_source(job: Job, key: str, *, length_check: RowLengthCheck | None) -> S
 
     def read() -> Source:
         content_hash = hashlib.sha256()
-        rename_columns = read_options(source_job).columns.to_task_row
+        rename_columns = read_options_of(source_job).columns.to_task_row
         records = read_task_records(source_job, name, rename_columns, on_read=content_hash.update)
         # The records are read lazily, so `content_hash` is complete only after this call.
         source = validate_source(source_job, name, records, key=key, length_check=length_check)
@@ -178,7 +178,7 @@ def read_task_records(
     data = job.settings.data
 
     def with_named_columns() -> Iterator[Record]:
-        for unchecked_record in read_records(name, read_options(job)):
+        for unchecked_record in read_records(name, read_options_of(job)):
             record, row_json = check_and_serialize(unchecked_record)
             if on_read is not None:
                 if row_json is None:  # The row is malformed, and still counts as part of the file's content.
@@ -234,7 +234,7 @@ def validate_source(
     )
 
 
-def check_prompt_length(job: Job, row: Row, prompts: Prompts) -> None:
+def check_prompt_length(job: Job, row: Row, prompts: PromptByPolicy) -> None:
     """Raises ValueError unless each policy's first prompt leaves room for its reply. RL checks rows with this."""
     settings = job.settings
     max_prompt_tokens = settings.data.max_prompt_tokens
@@ -260,7 +260,7 @@ def check_prompt_length(job: Job, row: Row, prompts: Prompts) -> None:
         chat.check_fits(length, reply_tokens)
 
 
-def check_written_answers(job: Job, row: Row, prompts: Prompts) -> None:
+def check_written_answers(job: Job, row: Row, prompts: PromptByPolicy) -> None:
     """Raises ValueError unless the row has written answers that fit the context. SFT and DPO check rows with this.
 
     `prompts` is unused, and is there because every `RowLengthCheck` takes it.

@@ -28,9 +28,9 @@ from raylrl.tasks.api import Task
 from raylrl.tasks.built_in import is_built_in_task_class
 from raylrl.tasks.job import Job
 
-Prompts = dict[str, list[Message]]
+PromptByPolicy = dict[str, list[Message]]
 """A row's first prompt for each policy, by the policy's name."""
-RowLengthCheck = Callable[[Job, Row, Prompts], object]
+RowLengthCheck = Callable[[Job, Row, PromptByPolicy], object]
 """A function that raises ValueError if a row is too long. If it is given no prompts, it must make them itself."""
 Examined = tuple[bool, int, tuple[int, bool] | None]
 """The second pass's result for a good row: (is_raw, identity, (rank, is_named)). The last is None if not computed.
@@ -98,7 +98,7 @@ def valid_rows(task: Task, records: Iterable[Record], counts: RowCounts) -> Mapp
     def pickles_of_valid_rows() -> Iterator[bytes]:
         map_rows = _map_for(task)
         for result in map_rows(validate, as_plain_tuples()):
-            counts.read += 1
+            counts.total += 1
             if isinstance(result, Record):
                 counts.add_bad(result)
             else:
@@ -186,7 +186,7 @@ class _RowExaminer:
 
     def _check_and_identify(self, row: Row) -> Row:
         """Raises if the row lacks a prompt or is too long, and otherwise returns `{"identity": ...}`."""
-        prompts: Prompts = {}
+        prompts: PromptByPolicy = {}
         if self._needs_prompt:
             prompts = self._task.first_prompts(row)
             if not prompts:

@@ -34,11 +34,11 @@ class Budget:
             hours=counted.hours + hours_since, gpu_hours=counted.gpu_hours + self._gpus_held * hours_since
         )
 
-    def add(self, *, gpus: float, judge_tokens: int = 0) -> None:
-        """Adds `judge_tokens` to the total, and notes that the run holds `gpus` GPUs from this moment on."""
+    def record_usage(self, *, gpus_held: float, judge_tokens: int = 0) -> None:
+        """Adds `judge_tokens` to the total, and notes that the run holds `gpus_held` GPUs from this moment on."""
         spent = self.spent()
         self._counted_at = time.monotonic()
-        self._gpus_held = gpus
+        self._gpus_held = gpus_held
         self._spent = spent.replace(judge_tokens=spent.judge_tokens + judge_tokens)
 
     def exceeded_limit_message(self) -> str | None:

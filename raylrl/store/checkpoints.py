@@ -21,9 +21,9 @@ CHECKPOINT_FILE = "checkpoint.json"
 StageName = Literal["warmup", "reward_model", "step"]
 MAIN_STAGE: Final = "step"
 """The name under which the main stage is stored."""
-STEP_KEYS: dict[StageName, str] = {"warmup": "warmup_step", "reward_model": "reward_model_step", "step": "step"}
+STEP_KEY_BY_STAGE: dict[StageName, str] = {"warmup": "warmup_step", "reward_model": "reward_model_step", "step": "step"}
 """The stages in the order that they run, each with the key that numbers its steps in metrics.jsonl."""
-STAGES = list(STEP_KEYS)
+STAGES = list(STEP_KEY_BY_STAGE)
 
 ShardKind = Literal["weights", "exp_avg", "exp_avg_sq", "reference"]
 """What a shard holds: the trained weights, one of Adam's two moments, or the weights of the KL reference."""

@@ -27,7 +27,7 @@ from raylrl.records import SET_ASIDE_COUNTER, Episode
 from raylrl.store.json_lines import json_line
 from raylrl.store.samples import reply_fields, row_fields
 from raylrl.store.trust import record_trust
-from raylrl.store.upgrade import MASKED_BY_TYPE
+from raylrl.store.upgrade import MASKED_BY_TYPE_KEY
 from raylrl.tasks.job import Job
 
 FORMAT = 1
@@ -85,7 +85,7 @@ class RunFolder:
         """
         settings_type = type(settings)
         # The last entry tells later readers that only secret settings were masked. Release 0.1.0 masked more.
-        description = {"format": FORMAT, **metadata, MASKED_BY_TYPE: True}
+        description = {"format": FORMAT, **metadata, MASKED_BY_TYPE_KEY: True}
         if asked is not None:
             description["asked"] = mask_secrets(asked, settings_type, sources)
             description["directory"] = str(Path.cwd())

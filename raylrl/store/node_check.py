@@ -16,7 +16,7 @@ from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.waiting import gather_or_cancel, with_deadline
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.filesystem import Store, is_url, parent_of
+from raylrl.filesystem import Store, is_url, parent_url
 
 
 async def first_fault_on_nodes(node_ids: Sequence[str | None], probe: str, settings: Settings) -> str | None:
@@ -59,7 +59,7 @@ def _fault_on_this_node(probe: str, credentials: dict[str, str]) -> str | None:
     try:
         if is_url(probe):
             Store(probe).read()
-            Store(parent_of(probe)).check_writable()
+            Store(parent_url(probe)).check_writable()
         else:
             Path(probe).stat()
             tempfile.TemporaryFile(dir=Path(probe).parent).close()

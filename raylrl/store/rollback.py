@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raylrl.filesystem import Store
-from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEYS, RunState, StageName
+from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEY_BY_STAGE, RunState, StageName
 from raylrl.store.folder import METRICS_FILE, PAIRS_FILE
 
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?(?:set-aside/)?step-(?P<step>\d+)\.jsonl")
@@ -82,7 +82,7 @@ def _moment_of_line(line: bytes) -> Moment:
     """Returns the moment of a line of metrics. Each stage logs its step under a key of its own."""
     try:
         metrics = json.loads(line)
-        for stage, step_key in STEP_KEYS.items():
+        for stage, step_key in STEP_KEY_BY_STAGE.items():
             if step_key not in metrics:
                 continue
             step = int(metrics[step_key])

@@ -22,7 +22,7 @@ from raylrl.models.files import EXPORT_METADATA_FILE
 from raylrl.store.budget import Budget
 from raylrl.store.changes import check_resume_changes
 from raylrl.store.checkpoint_store import CheckpointStore
-from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEYS, Checkpoint, RunState, Spent, StageName
+from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEY_BY_STAGE, Checkpoint, RunState, Spent, StageName
 from raylrl.store.folder import (
     METRICS_FILE,
     RUN_JSON_FILE,
@@ -65,7 +65,7 @@ class Run:
         """Whether `advance_state` has been called since the last `begin_update`."""
         self.current_phase: Callable[[], str] = lambda: "Starting"
         """Returns the run's present phase, for `raylrl status`."""
-        self.stalls: list[str] = []
+        self.stall_messages: list[str] = []
         """A sentence for each thing that the run has been waiting for unusually long. `raylrl status` shows them."""
 
         self._stored_settings = mask_job_secrets(job, job.settings.model_dump(mode="json"))
@@ -78,9 +78,9 @@ class Run:
         """Digests of the run's rows, prompts and models. A resume compares them with those in its checkpoint."""
         self._damaged: dict[str, str] = {}
         """By name, the fault of each checkpoint that has failed to load."""
-        self.rewind()
+        self.rewind_state()
 
-    def rewind(self) -> None:
+    def rewind_state(self) -> None:
         """Forgets what has happened since the last checkpoint. `roll_back` later does the same for the files."""
         if self.last_checkpoint:
             self.state = self.last_checkpoint.state_to_resume_with(self._stored_settings)
@@ -125,7 +125,7 @@ class Run:
         return any(step % interval == 0 for interval in intervals if interval)  # An interval of 0 means never.
 
     @property
-    def is_saved(self) -> bool:
+    def is_step_saved(self) -> bool:
         """Returns whether the last checkpoint is of the present step."""
         return self.last_checkpoint is not None and self.last_checkpoint.state.name == self.state.name
 
@@ -154,7 +154,7 @@ class Run:
         """
         checkpoint = self.checkpoints.latest(self._damaged)
         self.last_checkpoint = checkpoint
-        self.rewind()
+        self.rewind_state()
         if checkpoint is None:
             self._check_can_start()
             return []
@@ -171,7 +171,7 @@ class Run:
                 raise
         say("This run never made a step, so it starts again under the new settings.")
         self.last_checkpoint = None
-        self.rewind()
+        self.rewind_state()
         return []
 
     def skip_damaged_checkpoint(self, error: DamagedCheckpoint) -> None:
@@ -260,7 +260,7 @@ class Run:
         say(f"To resume: {shlex.join(command)}")
 
     def _status_for_lock_file(self) -> dict[str, Any]:
-        return {"spent": self.budget.spent(), "doing": [self.current_phase(), *self.stalls]}
+        return {"spent": self.budget.spent(), "doing": [self.current_phase(), *self.stall_messages]}
 
     def _update_best_reward(self) -> None:
         best = self.checkpoints.best()
@@ -297,7 +297,7 @@ class Run:
         if self._has_final_weights():
             return True
         for metrics in SavedRun(self.output.destination).metrics:
-            if any(metrics.get(step_key) for step_key in STEP_KEYS.values()):
+            if any(metrics.get(step_key) for step_key in STEP_KEY_BY_STAGE.values()):
                 return True
         return False
 

@@ -57,7 +57,7 @@ class SavedRun:
         return stored_settings(self.path)
 
     @property
-    def description(self) -> Row:
+    def run_json(self) -> Row:
         """Returns the content of run.json, which has such facts as the numbers of rows and of steps."""
         return dict(json.loads(self.store.read(RUN_JSON_FILE)))
 

@@ -20,7 +20,7 @@ from raylrl.config.kinds import Kind, Leaf, SchemasBySource, map_comma_separated
 from raylrl.config.overrides import SettingsTree
 from raylrl.errors import UsageError
 from raylrl.store.trust import is_trusted, record_trust
-from raylrl.store.upgrade import ASKED_INCLUDES_DEFAULTS, MASKED_BY_TYPE, upgraded_description, upgraded_settings
+from raylrl.store.upgrade import ASKED_INCLUDES_DEFAULTS_KEY, MASKED_BY_TYPE_KEY, upgraded_run_json, upgraded_settings
 
 CODE_FILE_SUFFIXES = (".py", ".pickle")
 
@@ -39,30 +39,30 @@ class StoredCommand:
         """Returns every setting that the run had, converted to the present format if an older release stored them."""
         return upgraded_settings(self._parsed_config())
 
-    def asked(self) -> SettingsTree:
+    def user_settings(self) -> SettingsTree:
         """Returns a new copy of the settings that the run's user gave, and the run's `profile`.
 
         A profile is a named set of a task's default settings for some size of hardware.
         """
-        asked = dict(self._description()["asked"])
+        asked = dict(self._parsed_run_json()["asked"])
         if "profile" in self.settings:
             asked["profile"] = self.settings["profile"]
         return asked
 
     @property
-    def asked_includes_defaults(self) -> bool:
-        """Returns whether `asked` gives every setting, because the run did not record which ones its user gave."""
-        return bool(self._description()[ASKED_INCLUDES_DEFAULTS])
+    def user_settings_include_defaults(self) -> bool:
+        """Returns whether `user_settings` gives every setting, as the run did not record those that its user gave."""
+        return bool(self._parsed_run_json()[ASKED_INCLUDES_DEFAULTS_KEY])
 
     @property
     def masks_only_secrets(self) -> bool:
         """Returns whether only secret settings were masked. Release 0.1.0 could mask parts of prompts too."""
-        return bool(self._description()[MASKED_BY_TYPE])
+        return bool(self._parsed_run_json()[MASKED_BY_TYPE_KEY])
 
     @cached_property
-    def directory(self) -> Path:
+    def working_directory(self) -> Path:
         """Returns the working directory in which the run's command was given."""
-        return Path(self._description()["directory"])
+        return Path(self._parsed_run_json()["directory"])
 
     @property
     def is_trusted_by_this_user(self) -> bool:
@@ -80,13 +80,13 @@ class StoredCommand:
         sources: SchemasBySource | None = None,
         named: Collection[str] = (),
     ) -> SettingsTree:
-        """Returns the settings in `tree`, with each relative path made absolute if it exists in the run's `directory`.
+        """Returns the settings in `tree`, with each relative path made absolute if it exists in `working_directory`.
 
         `schema` is the task's settings class, and `sources` has the settings class of each named source of rows. A
         value counts as a path if its setting is declared to hold a path or code, or if the value is in `named`, which
         has the functions and models that the task finds in its plain-text settings. No other text is changed.
         """
-        if self.directory == Path.cwd():
+        if self.working_directory == Path.cwd():
             return tree
 
         def absolute_if_named(text: str) -> str:
@@ -118,13 +118,13 @@ class StoredCommand:
     def _parsed_config(self) -> SettingsTree:
         return dict(yaml.safe_load(self.config_yaml))
 
-    def _description(self) -> SettingsTree:
+    def _parsed_run_json(self) -> SettingsTree:
         """Returns a new copy of the content of run.json, converted to the present format."""
         try:
             description = dict(json.loads(self.run_json))
         except (ValueError, TypeError):
             raise UsageError(f"The run.json in {self.path} is damaged.") from None
-        return upgraded_description(description, read_settings=self._parsed_config)
+        return upgraded_run_json(description, read_settings=self._parsed_config)
 
     def _absolute_code_reference(self, reference: str) -> str:
         """Returns a reference like `rewards.py:correct` with its file's path made absolute, if the file is found.
@@ -145,9 +145,9 @@ class StoredCommand:
         for file in (place, without_suffix):
             # The name is tried literally, and then as a pattern.
             if self._has_match(glob.escape(file)) or self._has_match(file):
-                return str(self.directory / place)
+                return str(self.working_directory / place)
         return place
 
     def _has_match(self, pattern: str) -> bool:
-        matches = glob.iglob(pattern, root_dir=self.directory, recursive=True)  # noqa: PTH207
+        matches = glob.iglob(pattern, root_dir=self.working_directory, recursive=True)  # noqa: PTH207
         return bool(next(matches, None))

@@ -25,7 +25,7 @@ from raylrl.config.secrets import is_undeclared_url, mask_url_secrets
 from raylrl.config.settings import Settings
 from raylrl.console import escape_control_characters
 from raylrl.errors import UsageError
-from raylrl.filesystem import SCHEMES, as_storage_errors
+from raylrl.filesystem import BUCKET_SCHEMES, as_storage_errors
 from raylrl.tasks.loading import task_names
 
 # These two are values of `Hazard.effect`.
@@ -182,7 +182,7 @@ def _names_a_server(address: str) -> bool:
     if "://" not in address:
         return False
     scheme, _, location = address.partition("://")
-    is_bucket_or_hub = scheme in (*SCHEMES, "hf")
+    is_bucket_or_hub = scheme in (*BUCKET_SCHEMES, "hf")
     if not is_bucket_or_hub:
         return True
     _path, _, options = location.partition("?")

@@ -5,7 +5,7 @@ function here recognises an old record by a field that the record lacks, and ret
 
     checkpoint.json   `upgraded_checkpoint`, as `Checkpoint.parse` reads it
     config.yaml       `upgraded_settings`, as `StoredCommand` reads it
-    run.json          `upgraded_description`, as `StoredCommand` reads it
+    run.json          `upgraded_run_json`, as `StoredCommand` reads it
     raylrl.json       `split_of_export`, as `raylrl.rows` reads an export (a trained model that raylrl has saved)
 
 A *split* is the rule by which a run holds rows out for evaluation: a dictionary with the `fraction` to hold out and a
@@ -30,9 +30,9 @@ READ_OPTIONS_OF_0_1_0: JsonObject = {"typed_cells": True, "skip_totals": False, 
 MODEL_OPTIONS_OF_0_1_0: JsonObject = {"train_routers": True}
 """The `models.NAME.*` settings that release 0.1.0 lacked, with the values that train a model as that release did."""
 
-MASKED_BY_TYPE = "masked_by_type"
+MASKED_BY_TYPE_KEY = "masked_by_type"
 """The key in run.json that says that only secrets were masked. Release 0.1.0 masked any text that looked like one."""
-ASKED_INCLUDES_DEFAULTS = "asked_includes_defaults"
+ASKED_INCLUDES_DEFAULTS_KEY = "asked_includes_defaults"
 """The key in an upgraded run.json that says that `asked` has every setting, and not only those that the user set."""
 
 
@@ -72,7 +72,7 @@ def was_hosted(model: object) -> bool:
     return bool(model.get("path")) and not model.get("url") and not model.get("alias")
 
 
-def upgraded_description(description: JsonObject, read_settings: Callable[[], JsonObject]) -> JsonObject:
+def upgraded_run_json(description: JsonObject, read_settings: Callable[[], JsonObject]) -> JsonObject:
     """Returns the content of a run.json, with the entries that release 0.1.0 lacked filled in.
 
     Among those are `asked`, the settings that the user gave, and `directory`, the run's working directory.
@@ -81,10 +81,10 @@ def upgraded_description(description: JsonObject, read_settings: Callable[[], Js
     did not record those. Likewise, the present working directory stands in for the run's.
     """
     upgraded = dict(description)
-    upgraded[ASKED_INCLUDES_DEFAULTS] = "asked" not in description
+    upgraded[ASKED_INCLUDES_DEFAULTS_KEY] = "asked" not in description
     if "asked" not in description:
         upgraded["asked"] = read_settings()
-    upgraded.setdefault(MASKED_BY_TYPE, False)
+    upgraded.setdefault(MASKED_BY_TYPE_KEY, False)
     if not upgraded.get("directory"):
         upgraded["directory"] = str(Path.cwd())
     return upgraded

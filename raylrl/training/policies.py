@@ -93,7 +93,7 @@ class Policies:
         system_prompts = _shared_system_prompts(run.job, data.train)
         # `layout` and `split` record which rows are trained on and which are held out.
         run.state = run.state.replace(layout=data.layout_digest, split=data.split, system_prompts=system_prompts)
-        self._report.record_run_start(data.steps, data.counts())
+        self._report.record_run_start(data.steps, data.row_counts())
         self._rollouts.total_steps = data.steps  # A task reads this total as `ctx.steps`.
 
     async def _adopt_results_of_earlier_stages(self) -> None:

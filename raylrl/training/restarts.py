@@ -135,7 +135,7 @@ def _stop_pools(pools: ModelPools, run: Run) -> None:
 
 async def _attempt(run: Run, train: TrainFunction, pools: ModelPools, progress: Progress) -> None:
     """Trains from the last checkpoint. The learners, the rollout workers and every episode begin and end in here."""
-    run.rewind()  # This sets `run.state` back to that of the last checkpoint.
+    run.rewind_state()
     await run.output.check_seen_by_all_nodes()
     report = Report(run, progress)
     async with (
@@ -150,7 +150,7 @@ async def _attempt(run: Run, train: TrainFunction, pools: ModelPools, progress: 
             _say_budget_is_spent(str(overrun), run)
         except Exception as error:
             will_restart = isinstance(error, RoleFailure) and run.settings.checkpoint.every
-            has_unsaved_steps = report.steps_done and not run.is_saved
+            has_unsaved_steps = report.steps_done and not run.is_step_saved
             if has_unsaved_steps and not will_restart and policies.checkpointer.can_save:
                 await policies.export()  # Otherwise the learners' work would be lost.
             if isinstance(error, RoleFailure) and error.happened_in_learner and policies.is_started:

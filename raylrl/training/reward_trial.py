@@ -27,7 +27,7 @@ ROWS_TRIED = 3  # One faulty row is no reason to stop, as a run skips a row that
 
 async def try_rewards(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> None:
     """Tries the reward on the first rows of each source, as each source of a mixture may have its own reward."""
-    items_by_source = items.parts if isinstance(items, Mixture) else {"": items}
+    items_by_source = items.items_by_source if isinstance(items, Mixture) else {"": items}
     for source, source_items in items_by_source.items():
         first_items = list(islice(source_items, ROWS_TRIED))
         with suppress(CannotPlayBack):  # Some tasks must really sample, as an agent with tools does.

@@ -57,7 +57,7 @@ class Supervisor:
         finally:
             await _cancel(tasks)
             # From now on the run holds no GPUs. `take_judge_tokens` returns the tokens used since its last call.
-            self._run.budget.add(gpus=0, judge_tokens=self._rollouts.take_judge_tokens())
+            self._run.budget.record_usage(gpus_held=0, judge_tokens=self._rollouts.take_judge_tokens())
 
     async def _stop_and_save(self, tasks: list[asyncio.Task[None]]) -> None:
         await _cancel(tasks)
@@ -84,7 +84,7 @@ class Supervisor:
             await asyncio.sleep(WATCH_EVERY_S)
             learners = list(self._policies.learners().values())
             gpus_held = self._rollouts.reserved_gpu_count + sum(learner.gpus for learner in learners)
-            self._run.budget.add(gpus=gpus_held, judge_tokens=self._rollouts.take_judge_tokens())
+            self._run.budget.record_usage(gpus_held=gpus_held, judge_tokens=self._rollouts.take_judge_tokens())
             self._report_stalls()
 
             self._rollouts.raise_if_failed()  # A role may have no actor left, or a judge may have been down too long.
@@ -121,7 +121,7 @@ class Supervisor:
         stall_sentences = (
             describe_stalls(stall_s) + self._rollouts.describe_stalls()
         )  # The driver's waits, and the rollout workers'.
-        self._run.stalls = stall_sentences
+        self._run.stall_messages = stall_sentences
         if stall_sentences and time.monotonic() - self._reported_stalls_at > stall_s:
             self._reported_stalls_at = time.monotonic()
             say(f"The run is waiting. {' '.join(stall_sentences)}")

@@ -172,7 +172,7 @@ def test_a_source_that_is_all_held_out_by_another_is_refused(data_of):
 
 def test_a_set_with_a_sources_very_name_spares_only_that_source(data_of, tmp_path):
     data = data_of(f"data.eval.a={tmp_path}/train_a", train_a=questions([1, 2]), train_b=questions([2, 3]))
-    assert [asked(part) for part in data.train.parts.values()] == [{1, 2}, {3}]
+    assert [asked(part) for part in data.train.items_by_source.values()] == [{1, 2}, {3}]
 
 
 def test_the_work_of_splitting_grows_with_the_rows_and_not_with_sources_times_sets(data_of, monkeypatch):

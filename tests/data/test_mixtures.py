@@ -60,7 +60,7 @@ async def test_each_source_has_its_own_reward_columns_system_prompt_and_task(lla
         "eval.every=0",
     )
     worker, found = local_worker(job), {}
-    for key, (item, *_) in data.train.parts.items():
+    for key, (item, *_) in data.train.items_by_source.items():
         (reply,) = (await worker.score(item, {"policy": replies_of("It is 1")}))["policy"]
         found[key.split(".")[2]] = (
             reply.reward,

@@ -15,11 +15,11 @@ def test_a_budget_counts_on_from_the_latest_record_of_earlier_starts(monkeypatch
     in_checkpoint = Spent(hours=1, gpu_hours=8, judge_tokens=50)
     in_lock = Spent(hours=2, gpu_hours=18, judge_tokens=90)
     budget = Budget(BudgetSettings(**{name: limit}), in_lock, in_checkpoint)
-    budget.add(gpus=8, judge_tokens=10)
+    budget.record_usage(gpus_held=8, judge_tokens=10)
     clock.hours = 1
-    budget.add(gpus=2, judge_tokens=20)
+    budget.record_usage(gpus_held=2, judge_tokens=20)
     assert budget.spent() == Spent(hours=3, gpu_hours=26, judge_tokens=120)
     assert not budget.exceeded_limit_message()
     clock.hours = 3
-    budget.add(gpus=0, judge_tokens=10)
+    budget.record_usage(gpus_held=0, judge_tokens=10)
     assert f"budget.{name}={limit} is spent" in budget.exceeded_limit_message()

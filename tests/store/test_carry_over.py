@@ -120,7 +120,7 @@ def test_a_run_that_may_have_held_out_any_row_says_what_to_do(earlier_run, words
 def test_a_resume_that_ends_unsaved_is_repeated_with_the_same_rows(earlier_run, words):
     earlier_run(BY_COUNT, range(30), evaluated=ROWS)
     run, data = begun(*words)
-    run.folder.write_settings(run.settings, data.counts(), run.job.user_settings)
+    run.folder.write_settings(run.settings, data.row_counts(), run.job.user_settings)
     assert list(begun(*words)[1].train) == list(data.train)
 
 

@@ -170,7 +170,7 @@ async def test_training_does_not_go_on_for_ever_while_checkpoints_fail(trainers,
         await training.step()
     assert training.run.state.step == 2
     assert training.checkpointer.can_save
-    assert not training.run.is_saved
+    assert not training.run.is_step_saved
 
 
 async def test_a_step_that_fails_after_its_update_is_saved_and_one_that_fails_within_it_is_not(trainers, tmp_path):

@@ -22,7 +22,7 @@ from raylrl.data.readers import read_records
 from raylrl.data.turns import join_turn_rows, map_speakers_to_roles
 from raylrl.errors import UsageError
 from raylrl.records import Row
-from raylrl.rows.sources import read_options
+from raylrl.rows.sources import read_options_of
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread
 
@@ -71,7 +71,7 @@ def _no_row_matches(job: Job, matches: Callable[[Row], bool]) -> bool:
         if path.is_fifo() or path.is_char_device():  # A pipe can be read only once.
             return False
         source_job = job.for_source(key)  # Each source of rows may have its own settings, such as its encoding.
-        options = read_options(source_job)
+        options = read_options_of(source_job)
         rename_columns = options.columns.to_task_row
         try:
             raw_records = read_records(source.path, options)

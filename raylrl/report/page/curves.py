@@ -12,14 +12,14 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from raylrl.store.checkpoints import MAIN_STAGE, STEP_KEYS
+from raylrl.store.checkpoints import MAIN_STAGE, STEP_KEY_BY_STAGE
 
 Curve = tuple[list[int], list[float]]  # The steps, and the metric's value at each.
 CurvesByStage = dict[str, dict[str, Curve]]  # By stage, and then by the metric's name.
 
 # Each line of metrics.jsonl has one key that counts the steps of its stage, such as "warmup_step". This maps that key
 # to the name under which the stage is shown: "warmup", "reward_model" or "rl".
-STAGE_BY_STEP_KEY = {step_key: "rl" if stage == MAIN_STAGE else stage for stage, step_key in STEP_KEYS.items()}
+STAGE_BY_STEP_KEY = {step_key: "rl" if stage == MAIN_STAGE else stage for stage, step_key in STEP_KEY_BY_STAGE.items()}
 
 RECENT_STEPS = 20
 MAX_FAILED_SHARE = 0.05  # The share of a judge's calls that may fail, and of replies that may go unscored.

@@ -117,7 +117,7 @@ def _read_again(job: Job, folder: str, checkpoint: Checkpoint, key: str) -> Sour
     with suppress(UsageError, ValueError, KeyError):
         data_settings: dict[str, Any] = dict(checkpoint.settings["data"])
         source_settings = DataSettings.model_validate(data_settings).sources(DATA_TRAIN_KEY)[key]
-        working_directory = SavedRun(folder).description.get("directory", ".")
+        working_directory = SavedRun(folder).run_json.get("directory", ".")
         file = Path(working_directory, source_settings.path)
         if source_settings.task or not file.exists():  # A source may name a task of its own, which is code.
             return None

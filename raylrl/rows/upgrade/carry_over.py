@@ -120,8 +120,8 @@ def _rows_to_go_on_evaluating(run: EarlierRun, part: Part, maybe_trained: Sequen
 
     If the samples show none of them, this returns the rows whose questions the run cannot have trained on.
     """
-    if run.evaluated:
-        was_evaluated = np.array([(item.source, item.id) in run.evaluated for item in part.source.items])
+    if run.evaluated_row_names:
+        was_evaluated = np.array([(item.source, item.id) in run.evaluated_row_names for item in part.source.items])
         evaluated_then = part.without(~was_evaluated)
         if len(evaluated_then) > 0:
             return evaluated_then
@@ -142,7 +142,7 @@ def _rows_to_go_on_evaluating(run: EarlierRun, part: Part, maybe_trained: Sequen
 def _say_what_changed(run: EarlierRun, sources: Sequence[Source], division: Division) -> None:
     changes = []
     for source in sources:
-        valid_then = run.valid_rows(source)
+        valid_then = run.valid_count_then(source)
         if valid_then is not None and valid_then != len(source.items):
             changes.append(f"{source.path} had {valid_then} valid rows, and now has {len(source.items)}")
     if not changes:
@@ -150,7 +150,7 @@ def _say_what_changed(run: EarlierRun, sources: Sequence[Source], division: Divi
     is_used_by_source: dict[str, np.ndarray] = {}
     for part in (*division.trained, *division.evaluated):
         is_in_earlier_part = is_used_by_source.get(part.source.setting_key, False)
-        is_used_by_source[part.source.setting_key] = part.is_in | is_in_earlier_part
+        is_used_by_source[part.source.setting_key] = part.row_mask | is_in_earlier_part
     unused_count = sum(int((~is_used).sum()) for is_used in is_used_by_source.values())
     say(
         f"An earlier release began this run: {'; '.join(changes)}. What it held out stays held out, and "
@@ -174,7 +174,7 @@ class _RankOrder:
         self._row_counts = row_counts
         """How many rows each conversation has. Shape: [conversations]."""
 
-        self._max_added_rows = run.skipped_rows(source)
+        self._max_added_rows = run.max_skipped_count(source)
         """The most rows that can be valid today and not then."""
         self._max_removed_rows = source.skipped_count
         """The most rows that can have been valid then and not today."""
@@ -183,17 +183,17 @@ class _RankOrder:
             self._positions_by_name[item.source, item.id].append(position)
 
         # How many rows were valid, trained on and held out then. Each is None if the run's folder does not tell.
-        self._rows_valid_then = run.valid_rows(source)
+        self._rows_valid_then = run.valid_count_then(source)
         self._rows_trained_then: int | None = None
         self._rows_held_out_then: int | None = None
-        if is_only_source and self._rows_valid_then and "rows_train" in run.counts:
-            self._rows_trained_then = run.counts["rows_train"]
+        if is_only_source and self._rows_valid_then and "rows_train" in run.row_counts:
+            self._rows_trained_then = run.row_counts["rows_train"]
             self._rows_held_out_then = self._rows_valid_then - self._rows_trained_then
 
     def doubtful_positions(self) -> DoubtfulRange:
         """Returns the positions between which the run drew its line: by its rule, and narrowed by its samples."""
-        evaluated = self._positions_of(self._run.evaluated)
-        trained = self._positions_of(self._run.trained)
+        evaluated = self._positions_of(self._run.evaluated_row_names)
+        trained = self._positions_of(self._run.trained_row_names)
         if self._run.rule["seed"] is None:
             start, end = self._doubtful_by_share(evaluated)
         else:
@@ -272,7 +272,7 @@ class _RankOrder:
         """
         if self._rows_held_out_then is None:
             return False
-        named_count = len(self._run.evaluated)
+        named_count = len(self._run.evaluated_row_names)
         missing_count = named_count - still_valid_count
         return named_count >= self._rows_held_out_then and missing_count <= self._max_removed_rows
 

@@ -15,7 +15,7 @@ from raylrl.store.checkpoints import Checkpoint
 from raylrl.store.folder import RUN_JSON_FILE
 from raylrl.store.inputs import hash_and_valid_count
 from raylrl.store.saved_run import SavedRun
-from raylrl.store.upgrade import MASKED_BY_TYPE
+from raylrl.store.upgrade import MASKED_BY_TYPE_KEY
 
 MAX_STEPS_READ = 100
 """Sample files can be very large, and those of further steps would tell little more."""
@@ -38,12 +38,12 @@ class EarlierRun:
         """The rule by which the run held rows out."""
 
     @cached_property
-    def counts(self) -> dict[str, int]:
+    def row_counts(self) -> dict[str, int]:
         """Returns `rows_train` and `rows_skipped` as they were then, as far as run.json has them."""
         if not self._saved_run.store.has(RUN_JSON_FILE):
             return {}
-        description = self._saved_run.description
-        is_rewritten = MASKED_BY_TYPE in description  # Only later releases write this key.
+        description = self._saved_run.run_json
+        is_rewritten = MASKED_BY_TYPE_KEY in description  # Only later releases write this key.
         counts = {}
         for name in COUNT_NAMES:
             key = EARLIER_PREFIX + name if is_rewritten else name
@@ -51,7 +51,7 @@ class EarlierRun:
                 counts[name] = description[key]
         return counts
 
-    def valid_rows(self, source: Source) -> int | None:
+    def valid_count_then(self, source: Source) -> int | None:
         """Returns how many of the source's rows were valid then.
 
         Returns None for prepared rows, which have no digest, and for an evaluation set that the run did not read.
@@ -61,21 +61,21 @@ class EarlierRun:
         _content_digest, valid_count = hash_and_valid_count(self._inputs[source.setting_key])
         return valid_count
 
-    def skipped_rows(self, source: Source) -> int:
+    def max_skipped_count(self, source: Source) -> int:
         """Returns the most rows of the source that the run can have skipped."""
         row_count = len(source.items) + source.skipped_count
-        valid_then = self.valid_rows(source)
+        valid_then = self.valid_count_then(source)
         if valid_then is None:
-            return self.counts.get("rows_skipped", row_count)
+            return self.row_counts.get("rows_skipped", row_count)
         return max(row_count - valid_then, 0)
 
     @cached_property
-    def evaluated(self) -> set[RowName]:
+    def evaluated_row_names(self) -> set[RowName]:
         """Returns the rows that the run's samples show it to have evaluated, before or after its warm-up."""
         return self._sampled_rows("eval/") | self._sampled_rows("base/")
 
     @cached_property
-    def trained(self) -> set[RowName]:
+    def trained_row_names(self) -> set[RowName]:
         """Returns the rows that the run's samples show it to have trained on, which need not be all of them."""
         return self._sampled_rows(kind="")  # The samples of training lie in samples/ itself.
 

@@ -39,17 +39,17 @@ def upgraded_state(run: Run, sources: Sequence[Source]) -> UpgradedState:
     earlier_run = EarlierRun(run.output.destination, run.last_checkpoint)
     if _had_other_valid_rows(run, earlier_run, sources):
         state = _with_carried_over_rows(state, run, earlier_run, sources)
-    earlier_counts = {EARLIER_PREFIX + name: count for name, count in earlier_run.counts.items()}
+    earlier_counts = {EARLIER_PREFIX + name: count for name, count in earlier_run.row_counts.items()}
     return UpgradedState(state, earlier_counts)
 
 
 def _had_other_valid_rows(run: Run, earlier_run: EarlierRun, sources: Sequence[Source]) -> bool:
     """Returns whether the earlier release took other rows of the run's files to be valid than today's does."""
     for source in sources:
-        valid_then = earlier_run.valid_rows(source)
+        valid_then = earlier_run.valid_count_then(source)
         if valid_then is not None and valid_then != len(source.items):
             return True
-    has_skipped_any = any(source.skipped_count or earlier_run.skipped_rows(source) for source in sources)
+    has_skipped_any = any(source.skipped_count or earlier_run.max_skipped_count(source) for source in sources)
     if not has_skipped_any:
         return False
     # The counts are equal, but some rows may have become valid while as many others became invalid. The only sign of
@@ -74,11 +74,11 @@ def _with_carried_over_rows(state: RunState, run: Run, earlier_run: EarlierRun, 
         sample_seed=settings.seed,
         carried_over=division.to_record(),
     )
-    split = RunDivision(division, rule, trained_before).record()
+    split = RunDivision(division, rule, trained_before).split_to_store()
 
     # The run keeps the share of its epochs that it had done, so a finished run stays finished.
     rows_per_epoch = sum(len(part) for part in division.trained)
-    rows_per_epoch_then = earlier_run.counts.get("rows_train") or rows_per_epoch
+    rows_per_epoch_then = earlier_run.row_counts.get("rows_train") or rows_per_epoch
     rows_trained = math.ceil(state.rows_trained * rows_per_epoch / rows_per_epoch_then)
     if settings.steps is None:
         rows_in_all_epochs = math.ceil((settings.epochs or 1) * rows_per_epoch)
