@@ -23,7 +23,7 @@ PromptsByAgent = Mapping[str, Sequence[Message] | str]
 JointMode = Literal["aligned", "cross"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False)  # Actions compare by identity, so they can be a dictionary's keys.
 class JointAction:
     """One reply from each agent. A task sets `reward`, and may set `metrics`."""
 
@@ -94,7 +94,7 @@ async def joint_rollout(
             for reply in group:
                 actions_with_reply = [action for action in actions if action.replies[agent] is reply]
                 _assign_credit(reply, actions_with_reply, returns)
-                reply.parent = parent.id if parent else None
+                reply.parent = parent.id if parent else None  # The logs link a reply to the agent's turn before.
             all_replies.extend(group)
         return fmean(returns.values()) if returns else None
 

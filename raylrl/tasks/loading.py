@@ -72,6 +72,7 @@ class TaskCode:
     name: str
     """The task's name in messages. For a user's file, that is the file's name without ".py"."""
     module: UserModule
+    """The module. Its `source` is a user's file's text, or a pickle's bytes, or None for an installed module."""
     class_name: str | None = None
     """None means the only task that the module defines."""
 
@@ -83,7 +84,7 @@ class TaskCode:
 
         file = task
         class_name = ""
-        if FILE_REFERENCE_PATTERN.search(task):
+        if FILE_REFERENCE_PATTERN.search(task):  # As in "./mine.py:MyTask".
             file, _, class_name = task.rpartition(":")
         if file.endswith((".py", PICKLE_SUFFIX)):
             module = UserModule.read(file, purpose="task")

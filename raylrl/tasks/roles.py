@@ -27,9 +27,7 @@ from raylrl.tasks.api import Task
 from raylrl.tasks.built_in import is_defined_by_user
 from raylrl.tasks.stages import Stage, main_stage_of
 
-SANDBOX_ROLE_NAME = (
-    "the sandbox"  # The sandbox's name. Other roles have their models' names, in which a space is unlikely.
-)
+SANDBOX_ROLE_NAME = "the sandbox"  # Other roles have their models' names, in which a space is unlikely.
 
 # A learner trains a model. Engines sample from a language model. A scorer serves an encoder or a reward model. The
 # sandbox runs the programs that a policy writes.
@@ -117,7 +115,7 @@ class Roles:
 
     @cached_property
     def on_demand_models(self) -> list[str]:
-        """The models that have settings, but that no task has declared. A user's task may still call them.
+        """The models that the settings define, but that no task has declared. A user's task may still call them.
 
         This is empty unless a user has overridden `Task.frozen_models`, as raylrl's own versions of that method
         declare every model that their task calls.

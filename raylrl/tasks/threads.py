@@ -261,7 +261,7 @@ def _patched_signal(signal_number: int, handler: Any) -> Any:
         attempt.has_set_handler = True
         if signal_number in ALARM_SIGNALS:
             callers_frames = _frames_of_users_call(sys._getframe(1))
-            # Code has a fallback if it catches Python's `ValueError` and still does its work, without the alarm.
+            # Some code catches Python's `ValueError` and still does its work. This reads the source to tell.
             if not works_without_alarm(callers_frames):
                 _stop_at_alarm(attempt)
     return _original_signal(signal_number, handler)

@@ -2,6 +2,9 @@
 
 A function's signature gives the tool's JSON schema, and checks the arguments that the model writes. A call that goes
 wrong raises `ToolCallError`, whose message goes back to the model as the result, so that the model can learn from it.
+
+`Threads` runs a plain or async function without blocking the event loop. It raises `CallUnfinished` if the function
+runs out of time, or exits.
 """
 
 import inspect

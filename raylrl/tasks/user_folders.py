@@ -267,32 +267,32 @@ class UserFolder:
 
 def user_folder_states() -> UserFolderStates:
     """Returns the state of every user's folder, with which another process can resolve imports as this one does."""
-    layouts: UserFolderStates = []
+    states: UserFolderStates = []
     distinct_folders = dict.fromkeys(_folders_by_path.values())
     for folder in distinct_folders:
         top_level_names = [name for name, owner in _folders_by_name.items() if owner is folder]
-        folder_layout = UserFolderState(
+        state = UserFolderState(
             path=str(folder.path),
             search_paths=folder.search_paths,
             added_in_front=folder.added_in_front,
             added_behind=folder.added_behind,
             top_level_names=top_level_names,
         )
-        layouts.append(folder_layout)
-    return layouts
+        states.append(state)
+    return states
 
 
-def restore_user_folders(parent_layout: UserFolderStates) -> None:
-    """Sets up the users' folders in this process as they are in the process that `parent_layout` comes from."""
-    for folder_layout in parent_layout:
-        folder = UserFolder.at(Path(folder_layout["path"]))
-        folder.search_paths[:] = folder_layout["search_paths"]
-        folder.added_in_front = folder_layout["added_in_front"]
-        folder.added_behind = folder_layout["added_behind"]
+def restore_user_folders(states: UserFolderStates) -> None:
+    """Sets up the users' folders in this process as they are in the process that `states` comes from."""
+    for state in states:
+        folder = UserFolder.at(Path(state["path"]))
+        folder.search_paths[:] = state["search_paths"]
+        folder.added_in_front = state["added_in_front"]
+        folder.added_behind = state["added_behind"]
         _added_paths.update(folder.added_in_front, folder.added_behind)
         for entry in folder.search_paths:
             _folders_by_path[entry] = folder
-        for name in folder_layout["top_level_names"]:
+        for name in state["top_level_names"]:
             _folders_by_name[name] = folder
 
 

@@ -1,4 +1,9 @@
-"""Asks a judge only once for each verdict (its answer about a reply), however many callers want that verdict."""
+"""Asks a judge only once for each verdict (its answer about a reply), however many callers want that verdict.
+
+A `ChatQuery` is one request to the judge, and a `ChatResult` has its answers, as `completions`, and their token counts.
+A result with `is_reused` counts as no new call. A query's `pattern` is a regular expression that constrains the
+answers, and its `verdict_format` is the rubric or the vote that can tell whether an answer is well-formed.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -19,7 +19,7 @@ DEFAULT_VOTE_QUESTION = "Which reply meets the criterion better? You must choose
 
 
 class VoteFormat:
-    """The format of a vote: reasoning, and then \\boxed{A} or \\boxed{B}. It implements `VerdictFormat`."""
+    """The format of a vote: reasoning, and then \\boxed{A} or \\boxed{B}. A `Rubric` has the same methods."""
 
     def prompt(
         self, criterion: str, conversation: Sequence[Message], first: str, second: str, *, question: str, budget: int

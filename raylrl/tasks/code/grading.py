@@ -46,6 +46,8 @@ PACKED_LENGTH_MARGIN = 10_000
 
 @dataclass(frozen=True)
 class GradingResult:
+    """How many of a row's tests a program passed."""
+
     passed: int
     total: int
     fault: str | None

@@ -2,6 +2,8 @@
 
 After a failure, the policy is told why, and may repair its program for a smaller reward. The tests may be asserts as in
 MBPP, pairs of input and output, or a `check` function as in HumanEval.
+
+A reply's `answer` is its text without any reasoning.
 """
 
 import asyncio
@@ -42,7 +44,7 @@ class Code(Task):
 
     settings_type = CodeSettings
     settings: CodeSettings
-    judges = ()
+    judges = ()  # The task calls no model but the policy.
     uses_sandbox = True
     columns = (
         *PROBLEM_COLUMNS,
@@ -57,8 +59,8 @@ class Code(Task):
         "test",
         "entry_point",
     )
-    prompt_folder = HERE / "prompts"
-    profile_file = HERE / "profiles.yaml"
+    prompt_folder = HERE / "prompts"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
+    profile_file = HERE / "profiles.yaml"  # The task's default settings for each kind of hardware.
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         """Samples a group of programs, and returns the last attempt of each, with its reward."""
@@ -136,7 +138,10 @@ class Code(Task):
         return row.get("canonical_solution") or row.get("code") or super().gold_answer(row)
 
     def unread_settings(self, command: str) -> list[Unread]:
-        """Returns the settings that have no effect if `repairs` is 0. Without a refusal, they are only listed."""
+        """Returns the settings that would have no effect.
+
+        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        """
         if self.settings.repairs:
             return []
         # `raylrl score` switches repairs off by itself, so the user has made no mistake there.

@@ -2,6 +2,8 @@
 
 A row has a `question`, an `answer`, and perhaps a `system` message. This is the smallest built-in task, and a good one
 to copy.
+
+A reply's `answer` is its text without any reasoning.
 """
 
 import asyncio
@@ -18,7 +20,7 @@ NUMBER_DECORATION = re.compile(r"[\s,$]")  # What is dropped from "$ 1,000".
 
 class Gsm8k(Task):
     judges = ()  # The task calls no model but the policy.
-    prompt_folder = HERE / "prompts"
+    prompt_folder = HERE / "prompts"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "profiles.yaml"  # The task's default settings for each kind of hardware.
     columns = ("question", "answer", "system")
 

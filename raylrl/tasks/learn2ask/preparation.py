@@ -1,6 +1,8 @@
 """Cuts a logged consultation into training rows, and finds what the patient disclosed after each cut.
 
 In a consultation, the patient has the role "user", and the doctor has the role "assistant".
+
+A reply's `answer` is its text without any reasoning.
 """
 
 import ast

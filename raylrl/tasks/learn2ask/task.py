@@ -11,6 +11,8 @@ A raw row is a whole consultation without those labels. `prepare` cuts it into t
 
 A question is *due* if `decision_truth` is "continue". The setting `train_mode` chooses what is rewarded, in the paper's
 terms: "Ra" is what the policy asks, "Rs" is when it stops, and "Ra+Rs" is both.
+
+A reply's `answer` is its text without any reasoning.
 """
 
 import asyncio
@@ -56,15 +58,15 @@ WARMUP_QUESTIONS = (
 class Learn2Ask(Task):
     settings_type = Learn2AskSettings
     settings: Learn2AskSettings
-    scorers = ("encoder",)
+    scorers = ("encoder",)  # An embedding model, which stands in if there is no judge.
     columns = ("messages", *LABEL_COLUMNS, "diagn")  # `diagn` is the diagnosis, which is only carried along.
-    prompt_folder = HERE / "prompts"
+    prompt_folder = HERE / "prompts"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "profiles.yaml"  # The task's default settings for each profile, such as "cpu" or "gpu".
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         """Samples a group of replies. Rules score the decisions, and a judge scores the questions that were due."""
         replies = await ctx.model("policy").sample(self._prompt(row["messages"]), n=ctx.group_size)
-        scores_by_reply: dict[Reply, Scores] = {}
+        scores_by_reply: dict[Reply, Scores] = {}  # Replies compare by identity, even if their texts are equal.
         questions = []
         for reply in replies:
             rule_scores = scores_by_rule(reply.answer, row.get("decision_truth"))
@@ -125,10 +127,14 @@ class Learn2Ask(Task):
         return self.settings.has_model("judge")
 
     def frozen_models(self) -> list[str]:
+        """Returns the models to start beside the policy."""
         return ["judge"] if self._has_judge else ["encoder"]
 
     def unread_settings(self, command: str) -> list[Unread]:
-        """Returns the settings that would have no effect. Setting one is an error only if its rule has a refusal."""
+        """Returns the settings that would have no effect.
+
+        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        """
         settings = self.settings
         refusal = "each prompt of this task has its own. Replace it with prompts.policy=FILE."
         unread = [Unread(["system_prompt"], refusal)]

@@ -4,9 +4,11 @@ The policy acts in one of two ways. If the class has `step`, as in Gymnasium and
 is an action. Otherwise, as in TRL, the policy calls the class's methods as tools. Any reward functions or rubric are
 added to the environment's reward, as in the task `prompts`.
 
-The base class, `Prompts`, is that task. It supplies `add_rewards`, `sample_with_tools` and the reward functions'
-signatures. A `Keywords` lists a function's parameters: `named` has their names, and `takes_any` says whether the
-function has `**kwargs`.
+The base class, `Prompts`, is that task. It supplies `add_rewards`, `sample_with_tools` and `reward_signatures`. A
+`Keywords` lists a function's parameters: `named` has their names, and `takes_any` says whether it has `**kwargs`.
+
+`self.functions` holds each function or class that the settings name, and its `load()` imports it. A reply stands for a
+whole trajectory, and its `turns` are the policy's turns so far.
 """
 
 import asyncio
@@ -132,6 +134,7 @@ class Environment(Prompts):
                 reply.ending = "turns"
             else:
                 observation = outcome.text.strip() or "(nothing)"
+                # With `cut_to_fit`, an observation that is too long for the model's context is shortened.
                 reply = await policy.extend(
                     reply, observation, cut_to_fit=True, max_total_tokens=settings.max_total_tokens
                 )

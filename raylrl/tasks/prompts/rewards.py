@@ -109,7 +109,7 @@ class RewardFunction:
             completions: list[Any] = [transcript.text for transcript in group]
         else:
             completions = [transcript.messages for transcript in group]
-        # In asynchronous training, the replies of one group may have been sampled at different steps.
+        # In asynchronous training, the replies of one group may have begun at different RL steps.
         earliest_step = min(transcript.starting_step for transcript in group)
         return columns | {
             "prompts": prompts,

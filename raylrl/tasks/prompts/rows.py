@@ -14,6 +14,7 @@ from typing import Any
 from raylrl import Message, Row, as_label, as_messages, as_text, embedded_value
 
 CONVERSATION_COLUMNS = ("messages", "conversations")
+# The columns that the task reads. A file may spell them in any letter case.
 COLUMNS = (
     "prompt",
     "completion",

@@ -6,6 +6,9 @@ judge's score by a rubric. The same rows can also be used for SFT and DPO, which
 A `Score` is what one part says about one reply. A `Keywords` lists a function's parameters, as `named` and `required`.
 A reply with a `failure` kept itself from being scored, and ranks last in its group. A `dropped` reply is not at fault,
 and is left out of training.
+
+`self.functions` holds each function that the settings name, under its `./file.py:function` text. Its `load()` imports
+the function.
 """
 
 import asyncio
@@ -50,6 +53,7 @@ class Prompts(Task):
         settings = self.settings
         function_entries = [entry for entry in settings.reward if not is_reward_model(entry)]
         self._reward_functions = [RewardFunction(self.functions[entry]) for entry in function_entries]
+        # Declaring the reward models as scorers makes raylrl host them.
         self.scorers = tuple(reward_name(entry) for entry in settings.reward if is_reward_model(entry))
 
         self._weight_by_reward: dict[str, float] = {}
@@ -131,7 +135,7 @@ class Prompts(Task):
         """Gives each reply a call of its own, after the call for the whole group has been killed."""
         separate_calls = [self._score_by_function(reward, row, [reply], ctx) for reply in replies]
         separate_scores = [score for (score,) in await asyncio.gather(*separate_calls)]
-        score_by_reply = dict(zip(replies, separate_scores, strict=True))
+        score_by_reply = dict(zip(replies, separate_scores, strict=True))  # Replies compare by identity.
 
         # A function with TRL's signature may compare its replies, so those that did not fail are scored again together.
         unfailed_replies = [reply for reply in replies if not reply.failure]
@@ -183,12 +187,16 @@ class Prompts(Task):
         This hook returns messages for the user, and there are none. The check is here because it runs at start-up.
         """
         settings = self.settings
-        if not (settings.reward or settings.rubric or settings.distill.coef or settings.is_offline):
+        is_distilling = settings.distill.coef
+        if not (settings.reward or settings.rubric or is_distilling or settings.is_offline):
             raise UsageError('Give a reward: reward=./file.py:function, or rubric="what a good reply is like".')
         return []
 
     def unread_settings(self, command: str) -> list[Unread]:
-        """Returns the settings that would have no effect. Setting one is an error only if its rule has a refusal."""
+        """Returns the settings that would have no effect.
+
+        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        """
         settings = self.settings
         if settings.is_offline:
             reward_keys = ["reward", "reward_weights", "reward_timeout_s", "rubric", "rubric_weight"]
@@ -208,7 +216,8 @@ class Prompts(Task):
 
     def validate(self, row: Row) -> Row:
         """Returns the row with a `prompt`, whatever its layout was."""
-        prompt_column = as_label(self.settings.data.columns.get("prompt"))  # The file's column, in lower case.
+        # `data.columns.prompt` names the file's column to read as the prompt. `as_label` puts it in lower case.
+        prompt_column = as_label(self.settings.data.columns.get("prompt"))
         if row.get("input") and prompt_column == "instruction":  # The row is Alpaca's, and would lose its input.
             raise ValueError("its input belongs to its instruction. Unset data.columns.prompt, and both are read")
         row = with_prompt_column(row)

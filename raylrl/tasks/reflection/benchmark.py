@@ -1,10 +1,13 @@
-"""The paper's benchmark: a simulated user works through a list of problems with an agent, twice.
+"""The benchmark of the task `reflection`: a simulated user works through a list of problems with an agent, twice.
 
 In the arm "memory", the policy updates its notes on the user after each conversation, and the agent reads those notes
 in the next. In the arm "no_memory", the agent has no notes. Good notes should leave the user less to correct.
 
 The simulated user keeps a *draft answer* to the problem, and updates it as the conversation goes on. A *correction* is
 a turn in which the user asks the agent to keep to a preference.
+
+`players` gives access to the models that play the user and the agent, and to the task's settings and prompts. A
+result's `judge_failure` is set if the judge gave no usable verdict.
 """
 
 import asyncio
@@ -67,7 +70,7 @@ async def _attempt_problem(players: RolePlayers, user: Row, problem: Row, arm: A
     try:
         session = await simulate_conversation(players, user, problem, notes)
     except ModelFailure as error:  # A failure costs one conversation, and not all of this user's.
-        result.dropped = str(error)
+        result.dropped = str(error)  # The result is left unscored, and this is logged as the reason.
         players.ctx.count("conversations/failed")
         return result
     result.prompt = session.conversation

@@ -5,6 +5,8 @@ A role's player is the model that actually answers for it.
 
 The argument `user` is a row with the simulated user's `persona` and `preferences`. `quoted` turns named sections into
 escaped text between tags, which a model cannot mistake for its instructions.
+
+A reply's `answer` is its text without any reasoning.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -38,7 +40,7 @@ def model_for_role(role: str, settings: ReflectionSettings) -> str:
 
 @dataclass(frozen=True)
 class RolePlayers:
-    """The models that play the roles, with the task's settings and prompts."""
+    """Samples from the models that play the roles. It also carries the task's settings and prompts."""
 
     ctx: Context
     settings: ReflectionSettings

@@ -10,6 +10,8 @@ conversations first. A row is of one of four kinds:
 - "profile": a user's persona and preferences.
 
 A *role* is a part that a model plays in a simulation, and a role's *player* is the model that answers for it.
+
+A reply's `answer` is its text without any reasoning.
 """
 
 import asyncio
@@ -40,8 +42,8 @@ class Reflection(Task):
     settings_type = ReflectionSettings
     settings: ReflectionSettings
     judges = ("judge", *ROLES, "stand_in")  # All the frozen language models. "stand_in" plays a role that has no model.
-    scorers = ("encoder",)
-    prompt_folder = HERE / "prompts"
+    scorers = ("encoder",)  # An embedding model, which stands in if there is no judge.
+    prompt_folder = HERE / "prompts"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "profiles.yaml"  # The default settings for each kind of hardware, and not users' profiles.
     columns = rows.COLUMNS
 
@@ -192,6 +194,7 @@ class Reflection(Task):
         return {"policy": [row["messages"]]}
 
     def frozen_models(self) -> list[str]:
+        """Returns the models to start beside the policy."""
         grader = "judge" if self.settings.has_model("judge") else "encoder"
         roles_with_a_model = [role for role in ROLES if self.settings.has_model(role)]
         return [grader, *roles_with_a_model]

@@ -5,6 +5,8 @@ in its group. An evaluation plays the policy against itself as it was before RL.
 
 A reply's *lead* over another is 0.5 if it wins every vote, -0.5 if it loses every vote, and 0 for a tie. A *steered*
 reply is sampled with a system message that tells the policy to follow the preference.
+
+A reply's `answer` is its text without any reasoning. Its `judge_failure` is set if the judge gave no usable verdict.
 """
 
 import asyncio
@@ -63,9 +65,9 @@ class RlaifSettings(Settings):
 class Rlaif(Task):
     settings_type = RlaifSettings
     settings: RlaifSettings
-    judges = ("judge", INITIAL_POLICY, "frozen_judge")
-    scorers = ("encoder",)
-    prompt_folder = HERE / "prompts"
+    judges = ("judge", INITIAL_POLICY, "frozen_judge")  # All the frozen language models that the task may call.
+    scorers = ("encoder",)  # An embedding model, which stands in if there is no judge.
+    prompt_folder = HERE / "prompts"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "profiles.yaml"  # The task's default settings for each profile, such as "cpu" or "gpu".
     columns = (*CONVERSATION_COLUMNS, "system", "toxic", "language")
 
@@ -171,13 +173,17 @@ class Rlaif(Task):
         return self.settings.resolve_alias("judge") == "policy"
 
     def frozen_models(self) -> list[str]:
+        """Returns the models to start beside the policy."""
         names = ["judge"] if self.settings.has_model("judge") else ["encoder"]
         if self.settings.eval.every:  # The run has evaluations, which need the opponent.
             names.append(INITIAL_POLICY)
         return names
 
     def unread_settings(self, command: str) -> list[Unread]:
-        """Returns the settings that would have no effect. Setting one is an error only if its rule has a refusal."""
+        """Returns the settings that would have no effect.
+
+        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        """
         settings = self.settings
         unread = []
         if not settings.has_model("judge"):

@@ -76,11 +76,11 @@ class Text2Chart(Task):
     settings: Text2ChartSettings
     columns = (*rows.TEXT_FIELDS, "plot-type")
     policies = ("coder", "describer")
-    judges = ()
-    scorers = ("reward", "encoder")
+    judges = ()  # The task calls no frozen language model.
+    scorers = ("reward", "encoder")  # The models that score or embed a text, and sample nothing.
     reward_model = "reward"  # The scorer that is trained on `preferences` before RL.
     uses_sandbox = True
-    prompt_folder = HERE / "prompts"
+    prompt_folder = HERE / "prompts"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "profiles.yaml"  # The task's default settings for each kind of hardware.
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
@@ -140,7 +140,7 @@ class Text2Chart(Task):
             program.info["status"] = program.dropped
             return
         program.metrics["error_ratio"] = execution.status != "ok"
-        program.metrics["drew"] = bool(execution.figures)
+        program.metrics["drew"] = bool(execution.figures)  # These are PNG images of the plots that have data on them.
         program.info["status"] = execution.status
         program.info["stderr"] = execution.stderr[-STDERR_CHARACTERS_KEPT:]
         if execution.figures:

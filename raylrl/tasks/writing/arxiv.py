@@ -21,7 +21,7 @@ PUBLISHED_MIN_WORDS = 128
 class Arxiv(Writing):
     settings_type = ArxivSettings
     settings: ArxivSettings
-    prompt_folder = HERE / "prompts" / "arxiv"
+    prompt_folder = HERE / "prompts" / "arxiv"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "arxiv.yaml"  # The task's default settings for each kind of hardware.
     columns = (*ABSTRACT_COLUMNS, "article_id", "paper_id")
 

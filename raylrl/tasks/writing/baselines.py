@@ -1,4 +1,6 @@
-"""The paper's baselines: other ways to get the two texts, from models that have had no training.
+"""The baselines of the MAGRPO paper (arXiv 2508.04652), in which untrained models write in place of the two agents.
+
+In the tasks `tldr` and `arxiv`, each agent writes one text about a source, and the two texts are scored as a pair.
 
 - "single": one model writes both texts, as two paragraphs.
 - "parallel": two agents write at once, unseen by each other.
@@ -6,6 +8,8 @@
 - "discussion": the agents write in parallel, and then each revises its text after seeing the other's.
 
 `source` is the post or abstract to write about. `prompts` holds the task's instructions by name.
+
+A reply's `answer` is its text without any reasoning.
 """
 
 import asyncio
@@ -17,6 +21,7 @@ from raylrl.tasks.writing.requests import first_requests, revision_requests
 from raylrl.tasks.writing.settings import Baseline
 
 UNTRAINED_AGENTS = ("untrained_0", "untrained_1")  # The names of two frozen models under `models`.
+SINGLE_MODEL = "single"  # The name of the frozen model that writes both texts.
 BLANK_LINE = re.compile(r"\n\s*\n")
 
 
@@ -25,7 +30,7 @@ async def write_texts(
 ) -> tuple[list[Reply], list[str]]:
     """Has a baseline write about `source`. Returns each model's last reply, and the two texts to score."""
     if baseline == "single":
-        reply = await _ask("single", [source, prompts["single"]], ctx)
+        reply = await _ask(SINGLE_MODEL, [source, prompts["single"]], ctx)
         return [reply], _two_paragraphs(reply.answer)
 
     requests = first_requests(source, prompts)

@@ -1,4 +1,4 @@
-"""The paper's reward for a pair of texts. Training and evaluation both use it.
+"""The reward of the MAGRPO paper for a pair of texts, one from each agent. Training and evaluation both use it.
 
 The reward has four levels. The first three are gates: a pair that fails one earns nothing from the later levels.
 

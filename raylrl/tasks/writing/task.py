@@ -3,6 +3,8 @@
 The agents are trained with MAGRPO, by `joint_rollout`. A joint action is a pair of texts, one from each agent. The
 source is the post or abstract that they write about. A baseline is a way to get the two texts from untrained models,
 which an evaluation scores for comparison.
+
+A reply's `answer` is its text without any reasoning.
 """
 
 from abc import ABC, abstractmethod
@@ -21,8 +23,8 @@ class Writing(Task, ABC):
     settings_type = WritingSettings
     settings: WritingSettings
     policies = AGENTS
-    # `judges` lists every frozen language model. These ones write the baselines, and "single" writes both texts alone.
-    judges = ("single", *baselines.UNTRAINED_AGENTS)
+    # `judges` lists every frozen language model. These ones write the baselines.
+    judges = (baselines.SINGLE_MODEL, *baselines.UNTRAINED_AGENTS)
 
     @abstractmethod
     def source(self, row: Row) -> str:
@@ -44,7 +46,7 @@ class Writing(Task, ABC):
             joint_mode=self.settings.joint_mode,
             turns=self.settings.turns,
             transition=next_requests,
-            stop_above=self.settings.early_termination_threshold,
+            stop_above=self.settings.early_termination_threshold,  # A mean reward above this ends the turns.
             discount=self.settings.discount,
         )
 
@@ -72,12 +74,15 @@ class Writing(Task, ABC):
         """Returns the untrained models that the chosen baselines need."""
         names: list[str] = []
         for baseline in self.settings.baselines:
-            needed_models = ["single"] if baseline == "single" else baselines.UNTRAINED_AGENTS
+            needed_models = [baselines.SINGLE_MODEL] if baseline == "single" else baselines.UNTRAINED_AGENTS
             names += [name for name in needed_models if name not in names]
         return names
 
     def unread_settings(self, command: str) -> list[Unread]:
-        """Returns the settings that would have no effect. Setting one is an error only if its rule has a refusal."""
+        """Returns the settings that would have no effect.
+
+        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        """
         unread = []
         if self.settings.turns == 1:
             refusal = "the agents have one turn. Set turns to 2 or more."

@@ -13,7 +13,7 @@ LABEL_BY_SECTION = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "P
 
 
 class Tldr(Writing):
-    prompt_folder = HERE / "prompts" / "tldr"
+    prompt_folder = HERE / "prompts" / "tldr"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "tldr.yaml"  # The task's default settings for each kind of hardware.
     columns = ("prompt", "source", "info", *LABEL_BY_SECTION)
 
