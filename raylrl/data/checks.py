@@ -35,14 +35,15 @@ to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str
 def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> list[Row]:
     """Returns the rows of anything that `data.train` could name, each as `check` returns it.
 
-    A bad row is an error that names its place. The `columns` are found in any letter case, as a task's columns are.
+    A row for which `check` raises, even `SkipRow`, is an error that names its place. The `columns` are found in any
+    letter case, as a task's columns are.
     """
     column_names = Columns(columns, refuses_attachments=False)
 
     def rename_and_check(row: Row) -> Row:
         return check(column_names.to_task_row(row))
 
-    records = read_records(source, ReadOptions(column_names))
+    records = read_records(source, ReadOptions(columns=column_names))
     checked_records = (apply_check(check_well_formed(record), rename_and_check) for record in records)
     counts = RowCounts()
     rows = [record.value for record in counts.count_and_keep_good(checked_records)]
@@ -94,7 +95,7 @@ def apply_check(record: Record, check: Check) -> Record:
         fault = f"{missing_column} is missing. The row has {columns}, and data.columns maps other names"
         return record._replace(fault=fault)
     except ValueError as error:
-        is_skipped = isinstance(error, SkipRow)  # A check raises this ValueError to leave a row out without an error.
+        is_skipped = isinstance(error, SkipRow)  # A task raises this ValueError to leave a row out of its data set.
         return record._replace(fault=str(error) or type(error).__name__, is_skipped=is_skipped)
     except (TypeError, AttributeError, IndexError, RecursionError) as error:
         return record._replace(fault=f"checking it raised {error!r}")
@@ -143,8 +144,9 @@ class RowCounts:
 
     def __init__(self) -> None:
         self.total = 0
+        """How many records there have been, good or bad."""
         self.bad = Faults()
-        """Every record with a fault."""
+        """Every record with a fault, including those that a check skipped on purpose."""
         self.errors = Faults()
         """The bad records that stop the command, unless `data.on_bad_row` is "skip"."""
 

@@ -1,7 +1,7 @@
 """Gives a row's columns the names by which its task knows them, and defines the options for reading a file.
 
 For example, a task that declares the column `session_id` finds it as `Session ID`, and `data.columns.prompt=Frage`
-makes the file's column `Frage` the task's `prompt`.
+makes the file's column `Frage` the task's `prompt`. A *plain name* is what `normalize_name` makes of a name.
 """
 
 import re
@@ -69,7 +69,7 @@ class Columns:
 
         Raises ValueError if a mapped column is missing, if two columns mean the same, or if the row has an attachment.
         """
-        if isinstance(row, ArrowRow):
+        if isinstance(row, ArrowRow):  # Arrow, which Parquet files use, changes nested values as it stores them.
             row = row.restored()
         # A `TableRow` is from a CSV file or a workbook, and has cells that were parsed from text.
         row = self._with_unparsed_text(row) if isinstance(row, TableRow) else self._with_task_names(row)

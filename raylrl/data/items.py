@@ -13,7 +13,7 @@ from raylrl.data.sequences import Subset
 from raylrl.records import Row
 
 RowPlace = tuple[str, str, int]
-"""Where a row was read: its file, the unit that the file is counted in ("line" or "row"), and its number."""
+"""Where a row was read: its file, what that file is counted in ("line" or "row"), and its number."""
 StoredRow = tuple[str, str, int, Row, str | None]
 """The three fields of a `RowPlace`, then the row, and then the row's id if its task gives it one.
 

@@ -1,6 +1,7 @@
 """The order in which training takes rows: a fresh shuffle in each epoch, with several sources mixed by weight.
 
 The order follows from the seed alone, so a run that resumes finds its place by skipping the rows that it has taken.
+A source is the rows of one file, folder or data set. `derive_seed` hashes its arguments into a new seed.
 """
 
 import heapq

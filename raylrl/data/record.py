@@ -29,7 +29,7 @@ class Record(NamedTuple):
     fault: str | None = None
     """Why the value could not be read, or is no valid row. It is None for a good record."""
     is_skipped: bool = False
-    """Whether the fault only leaves the row out, and is never an error."""
+    """Whether the fault is a `SkipRow`, which leaves the row out whatever `data.on_bad_row` says."""
 
     @property
     def place(self) -> str:

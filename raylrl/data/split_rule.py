@@ -15,7 +15,7 @@ from raylrl.records import derive_seed
 
 T = TypeVar("T")
 SEED_COUNT = 2**31
-"""How many different values `derive_seed` gives."""
+"""How many different values `derive_seed`, which hashes its arguments, gives."""
 TIE_BREAK_RANGE = 2**32
 """A rank is one hash times this number, plus a second hash that breaks ties."""
 

@@ -2,6 +2,8 @@
 
 A record is a row together with its place in its file. A table that a person has made may have a title above its
 header, a line of totals at its end, and its header again wherever two files were joined. None of those becomes a row.
+
+`normalize_name` drops a column name's separators and letter case, which gives its *plain name*.
 """
 
 import re

@@ -3,7 +3,8 @@
 `map_speakers_to_roles` maps names such as "patient" to roles such as "user".
 `join_turn_rows` makes one row of each conversation's turns.
 
-A record is a row together with its place in its file.
+A record is a row together with its place in its file, or with its `fault` if it is bad. `normalize_name` drops a column
+name's separators and letter case, which gives its *plain name*.
 """
 
 import re

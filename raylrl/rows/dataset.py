@@ -2,7 +2,8 @@
 
 A source is the valid rows of one `data.*` setting, and a job is a task with its settings. A fork is a run that starts
 from the checkpoint of another run, its parent. A run's layout is a digest of which valid rows it trains on. Checkpoints
-store the layout, and a run resumes only if its rows give the same layout again.
+store the layout, and a run resumes only if its rows give the same layout again. They also store a `Split`, a dictionary
+with the rule by which rows are held out, and with the rows that are trained on.
 
 An item is a valid row together with its id. A division says which rows of each source are trained on and which are
 evaluated on, and a part is the rows of one source that are on one of those sides. A run's ancestors are the earlier
@@ -133,7 +134,8 @@ def build_run_dataset(run: Run, sources: Sequence[Source]) -> Dataset:
             parent_folder, _step = parse_run_and_step(parent)
             ancestors.insert(0, Ancestor(name=parent, split=recorded, folder=parent_folder))
         dataset = build_dataset(run.job, *sources, recorded=recorded, ancestors=ancestors)
-    # A fork that trains on other rows than its parent did starts its epochs anew.
+    # A fork that trains on other rows than its parent did starts its epochs anew. It then has no use for
+    # `earlier_seeds`, the seeds that shuffled the rows which its parent took.
     if run.state.parent_layout and run.state.parent_layout != dataset.layout_digest:
         run.state = run.state.replace(parent_layout="", rows_trained=0, earlier_seeds=[])
     return replace(dataset, earlier_counts=earlier_counts).resumed(run.state, run.settings)

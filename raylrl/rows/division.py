@@ -5,7 +5,8 @@ either a held-out share of each source in `data.train`, or the evaluation sets t
 by their identities. An identity is a digest of what a row asks, which is called its question here.
 
 An item is a valid row together with its id. The rows of one conversation are held out together: each conversation has a
-hash, called its rank, and those with the lowest ranks are held out.
+hash, called its rank, and those with the lowest ranks are held out. A *rule*, of the type `Split`, gives the `fraction`
+to hold out, and says what the ranks are made from.
 """
 
 import base64
@@ -158,9 +159,9 @@ def divide(job: Job, train: Sequence[Source], eval_sets: Sequence[Source], rule:
     """
     if rule["fraction"]:
         return without_held_out_questions(divide_by_rank(job, train, rule))
-    # If many rows of a source ask the same question, they are "told apart": their identities are made from their
-    # columns instead. The same row may then have another identity in another source. So each evaluated row is compared
-    # under every identity that it could have.
+    # If many rows of a source ask the same question, their identities are made from their columns instead. The same
+    # row may then have another identity in another source. So each evaluated row is compared under every identity that
+    # it could have.
     may_differ_by_source = any(source.has_column_identities for source in (*train, *eval_sets))
 
     def identities_to_compare(part: Part) -> np.ndarray:
@@ -338,7 +339,7 @@ def fraction_to_hold_out(job: Job, eval_sets: Sequence[Source]) -> float:
     fraction = job.settings.data.eval_fraction
     if job.settings.eval.every:
         return fraction
-    asked_data = job.user_settings.get("data", {})  # `job.user_settings` has only the settings that the user gave.
+    asked_data = job.user_settings.get("data", {})
     if "eval_fraction" not in asked_data:
         return 0.0
     # The user may pass an earlier run's config.yaml, which lists every setting and must give the same run again. So the

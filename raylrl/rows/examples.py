@@ -48,7 +48,6 @@ def tokenize_demonstration(job: Job, name: str, conversation: Conversation, limi
     prompt_messages = conversation.without_last_turn().messages()
     answer = conversation.turns[-1]
     try:
-        # `job.with_system_prompt` adds the run's system prompt.
         prompt_ids, answer_ids = chat.encode_demonstration([*job.with_system_prompt(prompt_messages), answer.message()])
         length: float = len(prompt_ids) + len(answer_ids)
     except PromptTooLong:

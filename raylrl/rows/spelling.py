@@ -4,9 +4,11 @@ Today rows are compared by their identities, which are digests of what the rows 
 keeps the rule by which it first held rows out, and passes that rule on to the runs that start from its weights. So some
 runs still go by spelling.
 
-`EarlierRowReader` is a frozen copy of how release 0.1.0 read a row, and "then" means under that release. A source is
-the valid rows of one `data.*` setting, and a job is a task with its settings. A record is a row with its place in its
-file.
+`EarlierRowReader` is a frozen copy of how release 0.1.0 read a row, and "then" means under that release. Its `validate`
+takes a row both as the file has it and as today's task returns it, and gives what the task returned then.
+
+A source is the valid rows of one `data.*` setting, and a job is a task with its settings. An item is a valid row with
+its id, and a record is any row with its place in its file.
 """
 
 from array import array
@@ -55,20 +57,20 @@ def prompt_digests(job: Job, source: Source) -> np.ndarray:
         hex_digests = _keys_of_rows(job, source, partial(_hex_digest_of_prompts, earlier_reader))
         return array(UINT64, (_as_uint64(hex_digest) for hex_digest in hex_digests))
 
+    # The label only tells this entry of the cache from the source's other entries.
     return np.asarray(cached(_cache_key(source, "earlier identities"), compute_digests))
 
 
 def prompt_digests_of_skipped(job: Job, source: Source) -> np.ndarray:
     """Returns the `prompt_digests` of the source's rows that are skipped today, and that may have been valid then."""
     digests = array(UINT64)
-    if not source.skipped_count:
-        return np.asarray(digests)
-    if not source.rows_digest or not isinstance(source.items, Items):
+    file_items = _items_read_from_file(source)
+    if not source.skipped_count or file_items is None:
         return np.asarray(digests)
     source_job = job.for_source(source.setting_key)
     earlier_reader = EarlierRowReader(source_job)
-    valid_places = {place for place, _row in source.items.with_places()}
-    for record in read_task_records(source_job, source.path, earlier_reader.rename_columns):
+    valid_places = {place for place, _row in file_items.with_places()}
+    for record in read_task_records(source_job, source.path, rename_columns=earlier_reader.rename_columns):
         if record.fault or _place_of(record) in valid_places:
             continue
         with suppress(*UNREADABLE_ROW_ERRORS):
@@ -79,7 +81,10 @@ def prompt_digests_of_skipped(job: Job, source: Source) -> np.ndarray:
 
 
 def upgrade_row_hashes(job: Job, sources: Sequence[Source], hashes: Sequence[str]) -> list[str]:
-    """Returns today's `row_hash` for each row that had one of `hashes` then. A hash that fits no row is kept."""
+    """Returns today's `row_hash` for each row that had one of `hashes` then. A hash that fits no row is kept.
+
+    `row_hash` is a digest of all of a row's columns, so it changed wherever the form of the row did.
+    """
     wanted_hashes = set(hashes)
     todays_hashes = {}
     for source in sources:
@@ -98,7 +103,7 @@ def _cache_key(source: Source, *what: object) -> str | None:
 
 
 def _hex_digest_of_prompts(earlier_reader: EarlierRowReader, row: Row) -> str:
-    """Returns a digest of the row's prompts, or of the whole row if it has none."""
+    """Returns a digest of the first prompt that the row gives each policy, or of the whole row if it gives none."""
     prompts = earlier_reader.first_prompt_by_policy(row)
     return digest(prompts or to_json(row))
 
@@ -124,17 +129,33 @@ def _rows_as_spelled(job: Job, source: Source) -> Iterator[Row]:
     """
     source_job = job.for_source(source.setting_key)
     earlier_reader = EarlierRowReader(source_job)
-    if not source.rows_digest or not isinstance(source.items, Items):
+    file_items = _items_read_from_file(source)
+    if file_items is None:
         for item in source.items:
             yield earlier_reader.validate(file_row=None, todays_row=item.row)
         return
-    records = read_task_records(source_job, source.path, earlier_reader.rename_columns)
-    for place, row in source.items.with_places():
+    records = read_task_records(source_job, source.path, rename_columns=earlier_reader.rename_columns)
+    for place, row in file_items.with_places():
         yield earlier_reader.validate(file_row=_advance_to(place, records), todays_row=row)
 
 
+def _items_read_from_file(source: Source) -> Items | None:
+    """Returns the source's items, which know their places in its files, or None if the rows come from no file.
+
+    Rows that the task's `prepare` has made from raw logs are in no file, and their source has no `rows_digest`. Nor
+    does a source that was built from a plain list of items have any places.
+    """
+    if source.rows_digest and isinstance(source.items, Items):
+        return source.items
+    return None
+
+
 def _advance_to(place: RowPlace, records: Iterator[Record]) -> Any:
-    """Advances `records` past the one at `place`, and returns that record's row. Returns None if there is none."""
+    """Advances `records` past the one at `place`, and returns that record's row.
+
+    The items were read from these same records, in this order. So a place is missing only if the file has changed since
+    then, and this returns None for that place and for every later one.
+    """
     for record in records:
         if _place_of(record) == place:
             return record.value

@@ -22,7 +22,7 @@ from raylrl.store.checkpoints import (
 
 
 class BestCheckpoint(NamedTuple):
-    """The checkpoint whose evaluation gave the highest `RunState.reward`."""
+    """The checkpoint with the highest `RunState.reward`: its evaluation's value of the metric `checkpoint.best_by`."""
 
     name: str
     reward: float
@@ -48,7 +48,7 @@ class CheckpointStore:
         checkpoint = self._read(name)
         file_sizes = self._store.file_sizes(name)
         for model_name, saved_model in checkpoint.models.items():
-            for shard in saved_model.parts:
+            for shard in saved_model.parts:  # `parts` lists the model's shards.
                 file = f"{model_name}/{shard.file}"
                 if file not in file_sizes:
                     raise DamagedCheckpoint(f"{file} is missing")
@@ -167,7 +167,7 @@ class CheckpointStore:
         """Returns the files in each checkpoint's folder, committed or not, with the oldest checkpoint first."""
         files = defaultdict(list)
         positions = {}
-        for path in self._store.file_sizes():  # Its keys are the relative paths of all files, at any depth.
+        for path in self._store.file_sizes():  # The paths are relative, and of any depth.
             name, _, file = path.partition("/")
             position = checkpoint_sort_key(name)
             if file and position is not None:

@@ -107,7 +107,7 @@ class Checkpointer:
             await self._wait_if_long_unsaved()
             matched_before = self.weights_match_state
             self.weights_match_state = False
-            self._run.begin_update()
+            self._run.begin_update()  # This clears `has_recorded_update`, which `advance_state` sets.
             try:
                 yield
                 self.weights_match_state = matched_before

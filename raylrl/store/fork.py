@@ -2,7 +2,8 @@
 
 The fork gets a copy of the checkpoint, so it outlasts its parent and the pruning of the parent's checkpoints.
 Throughout this file, `settings` are the fork's settings as they are stored, and `inputs` are the digests of the fork's
-task, rows, prompts and models, by setting. A *layout* is a digest of which rows a run trains on.
+task, rows, prompts and models, by setting. A *layout* is a digest of which rows a run trains on, and a *split* is the
+rule by which it holds rows out. `rows_trained` is how many rows a run has taken from its shuffled order of rows.
 """
 
 import os
@@ -44,6 +45,7 @@ def copy_parent_checkpoint(start_from: str, destination: str, settings: dict[str
     parent_store = Store(parent_folder)
     fork_store = Store(destination)
 
+    # stages/ has what the stages before RL produced, such as the weights after the warm-up.
     folders = [f"checkpoints/{parent.state.name}", "stages"]
     # rows/ has the training rows that the task prepared from raw logs. They are copied only if the parent could resume
     # under the fork's settings, because any further change of settings might give other rows.

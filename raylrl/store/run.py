@@ -4,7 +4,8 @@ The driver is the process that commands the run's actors: the learners, which tr
 `Run` outlasts every restart of those actors. The output is the folder or bucket that holds the run's files.
 
 A job is the run's task together with its resolved settings, and `job.roles` says which models and stages the job has. A
-fork is a run that starts from a copy of another run's checkpoint.
+fork is a run that starts from a copy of another run's checkpoint. A checkpoint stores its stage as "warmup",
+"reward_model", or `MAIN_STAGE` for RL, SFT and DPO alike.
 """
 
 import json
@@ -57,7 +58,7 @@ class Run:
         self.output = output
         self.checkpoints = CheckpointStore(output.destination)
         self.lock = RunLock(output.destination)
-        self.budget = Budget(job.settings.budget, Spent())
+        self.budget = Budget(job.settings.budget, Spent())  # `locked` adds what was spent before this start.
         self.last_checkpoint: Checkpoint | None = None
         self.best_reward: float | None = None
         """The highest `RunState.reward` that any checkpoint has."""
@@ -248,12 +249,11 @@ class Run:
         """Prints the command that resumes this run."""
         job = self.job
         has_stored_settings = self.output.store.has(RUN_JSON_FILE)
-        # `job.user_settings` has the settings that the user gave.
         has_secrets = mask_job_secrets(job, job.user_settings) != job.user_settings
         command = ["raylrl", "run"]
         # Naming the output is enough, unless the folder lacks some of what the user gave.
         if has_secrets or not has_stored_settings:
-            for word in job.command_line_words:  # These are the arguments of the original command line.
+            for word in job.command_line_words:
                 if not word.removeprefix("--").startswith("output="):
                     command.append(mask_secret_word(word, type(job.settings), settings_types_by_source(job)))
         command.append(f"output={self.output.destination}")

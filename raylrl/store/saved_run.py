@@ -95,7 +95,7 @@ class SavedRun:
         return self._read_lines(samples_file(step, kind))
 
     def stored_command(self) -> StoredCommand:
-        """Returns the run's settings in the form in which a command that resumes, forks or rescores it takes them."""
+        """Returns the run's stored settings, in the form in which a later command that builds on the run takes them."""
         return StoredCommand(
             self.path, run_json=self.store.read(RUN_JSON_FILE), config_yaml=self.store.read(SETTINGS_FILE)
         )

@@ -5,6 +5,7 @@ tensor. For every shard, checkpoint.json has a *record* that says which elements
 run can resume with another number of ranks: each rank reads the elements that it needs, from whichever files have them.
 
 A shard's *kind* says whether it holds the trained weights, one of Adam's two moments, or the KL reference's weights.
+A record's `spans` give, for each tensor, the first element that the shard holds and the number of elements.
 A `Store` is the folder, on a disk or in a bucket, that holds one model's shards.
 """
 

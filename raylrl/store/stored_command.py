@@ -1,6 +1,6 @@
 """The settings that a run stored, as another command takes them to resume, fork or rescore that run.
 
-A run stores every resolved setting in config.yaml, and in run.json the settings that its user gave (`asked`). To fork a
+A run stores every resolved setting in config.yaml, and in run.json the settings that its user gave ("asked"). To fork a
 run is to start a new run from its checkpoint. Settings can name code to run, so a command uses them only if the user
 *trusts* the run: the user either made it, or has run `raylrl trust` on it.
 """

@@ -5,7 +5,7 @@ frozen copy of how it named a row's columns, normalised its messages and chose t
 what this file returns, not even to fix a fault.
 
 Nothing is checked here, so a row that release 0.1.0 would have refused may raise one of `UNREADABLE_ROW_ERRORS`.
-A job is a task together with its settings.
+A job is a task together with its settings. `Task.prepare` makes training rows from raw logs.
 """
 
 import json
@@ -131,7 +131,7 @@ class EarlierRowReader:
         if type(self._task).validate is Task.validate:
             return _as_messages(file_row["messages"])
         if self._parses_messages is None:
-            # A new instance of the task is asked, as a user's task may remember the rows that it has seen.
+            # This builds a new instance of the task, as a user's task may remember the rows that it has seen.
             new_task = self._job.spec.build()
             validated_row = new_task.validate(dict(file_row))
             self._parses_messages = validated_row["messages"] is not file_row["messages"]

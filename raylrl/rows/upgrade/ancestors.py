@@ -3,6 +3,9 @@
 That run, the ancestor, recorded only the rule by which it held rows out. A job is a task with its settings, and a
 source is the valid rows of one `data.*` setting. A source's digest has two parts: a digest of the rows as they were
 read, and the number of them that were valid. A row's identity is a digest of what the row asks.
+
+A checkpoint's `inputs` have the task's name and each source's digest, by setting. Its `split` is the rule, to which
+later releases add the entry "trained", with the identities of the trained rows.
 """
 
 from collections.abc import Sequence

@@ -9,6 +9,9 @@ the run drew the line. Rows that may have been on either side are neither traine
 A job is a task with its settings, a source is the valid rows of one `data.*` setting, and a part is some of a source's
 rows. "Then" is when the earlier release read the files. A row's identity is a digest of what the row asks. The
 run's *samples* are its files of sampled replies, which show some of the rows that it trained on and evaluated.
+
+The run's `rule` gives the `fraction` that it held out. If the rule has a `seed`, the run held out an exact count of
+conversations. Otherwise it held out every rank below a threshold.
 """
 
 import math

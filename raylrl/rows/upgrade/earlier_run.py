@@ -80,7 +80,7 @@ class EarlierRun:
         return self._sampled_rows(kind="")  # The samples of training lie in samples/ itself.
 
     def _sampled_rows(self, kind: str) -> set[RowName]:
-        """Returns the rows in the last sample files of one subfolder of samples/."""
+        """Returns the rows in the last sample files of `kind`, which is a subfolder of samples/."""
         row_names = set()
         for step in self._saved_run.sampled_steps(kind)[-MAX_STEPS_READ:]:
             for line in self._saved_run.samples_at(step, kind):

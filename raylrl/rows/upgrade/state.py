@@ -1,6 +1,8 @@
 """Upgrades the state of a run that release 0.1.0 saved, once the run's rows have been read. No file is changed.
 
-A source is the valid rows of one `data.*` setting. A run's layout is a digest of which valid rows it trains on.
+A source is the valid rows of one `data.*` setting. A run's layout is a digest of which valid rows it trains on. Its
+`split` is a dictionary with the rule by which it holds rows out, and, except in release 0.1.0, with the entry "trained"
+for the rows that it trains on. A division says, for each row, whether it is trained on, evaluated, or neither.
 """
 
 import math
@@ -70,8 +72,8 @@ def _with_carried_over_rows(state: RunState, run: Run, earlier_run: EarlierRun, 
     rule = Split(
         fraction=earlier_run.rule["fraction"],
         seed=earlier_run.rule["seed"],
-        by="spelling",
-        sample_seed=settings.seed,
+        by="spelling",  # Rows are ranked by their exact text.
+        sample_seed=settings.seed,  # This draws the rows to evaluate, if more than `eval.max_rows` are held out.
         carried_over=division.to_record(),
     )
     split = RunDivision(division, rule, trained_before).split_to_store()
