@@ -41,9 +41,7 @@ def main(job: Job) -> None:
     """Runs each check that needs no model weights, fits the settings to the GPUs, trains, and prints the folder."""
     task_name = job.spec.code.name
     output = Output(job.settings, task_name, may_resume=True)  # This is the run's folder, on disk or in a bucket.
-    job = pin_dataset_revisions(
-        job
-    )  # Data sets from the Hugging Face Hub are fixed at their present commits, as models are below.
+    job = pin_dataset_revisions(job)  # To pin is to fix a Hugging Face Hub repository at its present commit.
     sources = read_sources(job)
     check_custom_functions(job)
     check_models_can_train(job)
@@ -98,7 +96,7 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
         await stage.evaluate_if_due(run.state.step)
         for step in stage.remaining_steps():
             episodes = await stage.sample_episodes(step)  # The task samples replies to a batch of rows and scores them.
-            async with stage.recording(step, episodes):
+            async with stage.recording(step, episodes):  # The step is logged as this block ends.
                 await stage.update_policies(step, episodes)  # Rewards become advantages, and the learners take a step.
                 await stage.sync_weights_if_due(step)  # The engines get the new weights.
             await policies.checkpointer.save_if_due()

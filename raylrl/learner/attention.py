@@ -6,7 +6,7 @@ this. `per_branch_attention` runs anywhere, and `fused_attention` is fast on CUD
 start-up.
 
 In shapes, [tokens] counts the stored tokens, and [keys] counts the gathered copies. `Pack.key_index`, [keys], says
-which stored token each copy is made from.
+which stored token each copy is made from. `Pack.key_lengths` has each branch's number of copies.
 """
 
 from collections.abc import Callable
@@ -116,9 +116,8 @@ def flash_attention_kernel(query: Tensor, key: Tensor, value: Tensor, tree: Pack
     """A kernel that uses FlashAttention, which aligns its causal mask and window to the last key, as a branch needs."""
     from torch.nn.attention.varlen import varlen_attn
 
-    query_starts, key_starts = (
-        tree.cumulative_lengths
-    )  # Where each branch begins among the queries, and among the gathered keys.
+    # Where each branch begins among the queries, and among the gathered keys.
+    query_starts, key_starts = tree.cumulative_lengths
     earlier_keys_seen = scoring.window - 1 if scoring.window else -1  # To the kernel, -1 means no limit.
     # The kernel always accepts fewer key heads than query heads. torch 2.11, in some GPU images, has no flag for it.
     grouped_heads: dict[str, Any] = {"enable_gqa": True} if _has_gqa_argument(varlen_attn) else {}

@@ -2,6 +2,7 @@
 
 The check builds a small random head, and compares its compiled passes with a plain log-softmax. A `Pack` is the head's
 input: it has the *targets*, which are the tokens whose log-probs are wanted, and the settings they were sampled with.
+Its `cannot_stop` is True for each target at which `min_tokens` banned the stop tokens.
 """
 
 from typing import Any

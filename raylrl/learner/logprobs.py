@@ -1,7 +1,8 @@
 """A language model as the learner sees it: a pack goes in, and the log-probs of its targets come out.
 
 A *pack* is a micro-batch's sequences in one row, stored as a prefix tree so that shared tokens are computed once. Its
-*targets* are the tokens that get a loss, and [trained] in a shape counts them.
+*targets* are the tokens that get a loss, and [trained] in a shape counts them. For each target, `predictor_indices`
+says which token of the row predicts it, and `cannot_stop` says whether `min_tokens` banned the stop tokens there.
 
 There are two fast paths: packing, and a *chunked head*, which never holds all the logits at once. Each is used only if
 it agrees with plain transformers on the model's *miniature*, a tiny random model of the same architecture. On CUDA,
@@ -98,9 +99,8 @@ class LogProbModel(nn.Module):
         self.model = model
         self.stop_ids = stop_ids
         self.architecture = Architecture.of(model)
-        self.kernel: Kernel = (
-            per_branch_attention  # This attention runs anywhere. `try_fast_kernels` may adopt a faster one.
-        )
+        # This attention runs anywhere. `try_fast_kernels` may adopt a faster one.
+        self.kernel: Kernel = per_branch_attention
         self.sequence_parallel: SequenceParallel | None = None  # This is set if several ranks share each pack.
         self.is_packed = not paths.packing_obstacle
         self.shares_prefixes = self.is_packed

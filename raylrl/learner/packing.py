@@ -161,10 +161,9 @@ def pack_examples(examples: Sequence[Example], *, share_prefixes: bool = True) -
             forks.append(int(path[shared_count - 1]) + 1 if shared_count else 0)
 
         temperatures.append(np.full(example.trained_tokens, example.temperature, np.float32))
-        for turn in example.turns:
-            predictor_indices.append(
-                path[turn.start - 1 : turn.stop - 1]
-            )  # Each target is predicted at the token before it.
+        for turn in example.turns:  # A turn is the range of positions of one of the model's messages.
+            # Each target is predicted at the token before it.
+            predictor_indices.append(path[turn.start - 1 : turn.stop - 1])
             targets.append(example.ids[turn.start : turn.stop])
             cannot_stop.append(np.arange(len(turn)) < example.min_tokens)
 

@@ -60,7 +60,7 @@ class SamplingReplay:
         longest_penalized = 0
         candidates = 1
         for example in examples:
-            for turn in example.turns:
+            for turn in example.turns:  # A turn is a range of positions in `example.ids` that hold targets.
                 contexts += [(example_start, example_start + position - 1) for position in turn]
             example_start += len(example.ids)
             if example.top_k:

@@ -55,7 +55,7 @@ class SequenceParallel:
             part,
             input_ids=own_tokens(tree.input_ids),
             position_ids=own_tokens(tree.position_ids),
-            # This is the index of the token that predicts each target. It now counts from the start of this part.
+            # The index of the token that predicts each target now counts from the start of this part.
             predictor_indices=part.predictor_indices % part_length,
         )
 

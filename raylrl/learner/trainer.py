@@ -103,7 +103,7 @@ class Trainer:
             for micro_batch in self._micro_batches(batch.examples, whole_batch, aggregate="token_mean"):
                 predicted = self.model.predict(micro_batch.pack)
                 token_losses = -predicted.logprobs
-                if batch.kind == "weighted_sft":
+                if batch.kind == "weighted_sft":  # DPO trains this way, with each example's weight as its advantage.
                     token_losses = token_losses * micro_batch.tokens.arrays[ADVANTAGES]
                 if predicted.values is not None:
                     # ZeRO expects a gradient for every parameter, so the idle value head gets a gradient of zero.
@@ -195,7 +195,7 @@ class Trainer:
             added_by_truncation = replay.logprobs - predicted.logprobs.detach()
             arrays = micro_batch.tokens.arrays
             arrays[SAMPLER_LOGPROBS] = arrays[SAMPLER_LOGPROBS] - added_by_truncation
-            arrays[IS_CUT_OFF] = replay.is_cut_off
+            arrays[IS_CUT_OFF] = replay.is_cut_off  # True where top-k or top-p now excludes the sampled token.
         return predicted
 
     def _add_reference_logprobs(self, micro_batches: list[MicroBatch]) -> None:

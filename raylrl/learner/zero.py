@@ -3,7 +3,7 @@
 A *rank* is one of a learner's processes. ZeRO's *stage* says what is sharded over the ranks: nothing at stage 0, the
 optimizer's state at 1, the gradients too at 2, and the model's weights as well at 3. The *master weights* are the fp32
 copies that the optimizer updates, while the model itself may compute in bf16. DeepSpeed keeps those at stages 1 to 3,
-and `MasterWeights` keeps them at stage 0.
+and `MasterWeights` keeps them at stage 0. A `Slice` is a run of one named tensor's elements, as a checkpoint stores it.
 """
 
 import math
@@ -117,9 +117,8 @@ class ZeroModel(ABC):
             self._parameter_groups(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
         self.engine, *_ = deepspeed.initialize(model=self.module, optimizer=self._optimizer, config=config)
-        self._reference: list[
-            Tensor
-        ] = []  # `store_reference_weights` puts this rank's shard of each trained tensor here.
+        # `store_reference_weights` puts this rank's shard of each trained tensor here.
+        self._reference: list[Tensor] = []
 
         if self.zero_stage == 0:
             self._default_max_grad_norm = settings.max_grad_norm

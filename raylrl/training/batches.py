@@ -6,6 +6,8 @@ code runs on the driver, so where an advantage needs log-probs or values, it ask
 
 A reply may be the last turn of a dialogue. A *chain* is a run of its turns that can be trained on as one sequence,
 because each turn's prompt begins with the exact tokens of the turn before. Each chain becomes one `Example`.
+
+Replies compare by identity, so two with the same text are different keys. A *job* is a task with its settings.
 """
 
 from collections import defaultdict
@@ -45,9 +47,8 @@ async def batches_with_advantages(
         # If one reply's timeout left its whole group unscored, the others get a stand-in reward, so that the culprit
         # can rank below them. That is harmless only where the group's own baseline cancels the stand-in.
         score_cut_short_groups(episodes)
-    rank_failed_replies_last(
-        episodes
-    )  # A reply that is to blame for having no score gets the lowest reward among its peers.
+    # A reply that is to blame for having no score gets the lowest reward among its peers.
+    rank_failed_replies_last(episodes)
 
     batches = await gather_or_cancel(_make_batch(episodes, policy, step, steps) for policy in policies)
     batches_by_policy = {}
@@ -351,7 +352,7 @@ def example_of(reply: Reply, chain: Sequence[Reply] = (), group: int = 0) -> Exa
         ids=np.array(turns[-1].prompt_ids + turns[-1].token_ids, np.int32),
         prompt_length=len(turns[0].prompt_ids),
         advantage=reply.advantage or 0.0,
-        arrays=join_arrays([turn.tokens for turn in turns]),
+        arrays=join_arrays([turn.tokens for turn in turns]),  # Per-token data, such as the sampler's log-probs.
         reward=training_reward(reply),
         observations=tuple(observations),
         group=group,

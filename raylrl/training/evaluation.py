@@ -43,13 +43,12 @@ async def evaluate(
     if judge_outage:
         say(f"This evaluation has no reward, because {judge_outage}.")
     else:
-        penalize_failures_in_eval(
-            episodes
-        )  # A reply that broke its own scoring gets a low reward, and is not left out.
+        # A reply that broke its own scoring gets a low reward, and is not left out.
+        penalize_failures_in_eval(episodes)
 
     episodes_by_set = defaultdict(list)
     for episode in episodes:
-        if episode.source:
+        if episode.source:  # The source is empty if the sets have no names.
             episodes_by_set[episode.source].append(episode)
 
     # In an outage, a mean over only the replies that needed no verdict would mislead, so no episode counts.

@@ -24,6 +24,7 @@ STOCK_REPLIES = ("Could you tell me more about that?", "I see. What would you li
 async def try_remote_models(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> None:
     """Raises if a model behind a URL can never answer. Call this before any GPU is taken."""
     for name in job.roles.frozen_models:
+        # An entry under `models` may be an alias of another entry, which then serves its calls.
         serving_model = job.settings.models[job.settings.resolve_alias(name)]
         if not serving_model.url:
             continue

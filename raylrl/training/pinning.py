@@ -1,6 +1,7 @@
 """Fixes a job's Hugging Face Hub models and data sets at commits, so that every node and resume gets the same files.
 
 A *job* is a task with its settings. It is never changed in place, so each function here returns a new job.
+An *alias* is an entry under `models` that uses another entry's weights.
 """
 
 from contextlib import suppress

@@ -4,7 +4,7 @@ A *role* is a group of actors with one purpose, such as a model's learner or eng
 *warm-up* (SFT on demonstrations), perhaps the training of a reward model, and then its *main stage*, which is RL, SFT
 or DPO. A *scorer* is the actor that serves a reward model. The weights' *version* is how many RL steps they have had.
 
-Whoever sends commands to the learners holds the checkpointer's lock.
+A *job* is a task with its settings. Whoever sends commands to the learners holds the checkpointer's lock.
 """
 
 import asyncio
@@ -189,6 +189,7 @@ class Policies:
         for policy in self:
             metadata: dict[str, object] = {
                 "step": state.step,
+                # The split records which rows were trained on and which were held out.
                 "split": state.split,
                 "system_prompt": state.system_prompts.get(policy.name),
             }

@@ -3,7 +3,8 @@
 The *learner* is the Ray Train group that holds the trained weights. The *engines* sample from a copy of those weights,
 which a *sync* brings up to date. The engines of one model are a *pool*. The *warm-up* is the SFT stage before RL.
 
-A task can sample from the weights that RL began with, as a frozen model named NAME@start.
+A task can sample from the weights that RL began with, as a frozen model named NAME@start. A *job* is a task
+with its settings.
 """
 
 import math
@@ -86,6 +87,7 @@ class Policy:
         self._sync = WeightSync(
             self.name, self.job.settings, self.learner, probe_ids, lambda: self.engines, self._turn_gpus.turns
         )
+        # No weights are sent here. New engines take no requests until the first `sync_weights` has ended a sync.
         engines_to_sync = await self.engines.begin_sync()
         await self._sync.connect(engines_to_sync)
 

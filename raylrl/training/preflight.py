@@ -6,6 +6,8 @@ transformers' modelling code takes seconds to import, so only the checks that ne
 A *job* is a task with its settings, and its *roles* say which models it runs and which of them it trains. A *source* is
 one data set, whose `key` is the setting that names it, such as `data.train`. raylrl loads a *hosted* model itself, as
 opposed to calling a URL. A *scorer* is a model that gives scores and no text: a reward model or an encoder.
+
+An *alias* is an entry under `models` that uses another entry's weights.
 """
 
 import asyncio

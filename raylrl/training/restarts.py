@@ -2,7 +2,8 @@
 
 An *attempt* lasts from one start of the learners to the next failure, or to the run's end. A *role* is a group of
 actors with one purpose, such as a model's learner. The *pools* are the roles that the task calls: the engines, the
-judges that raylrl runs itself, and the sandboxes. The *main stage* is the run's last: RL, SFT or DPO.
+judges that raylrl runs itself, and the sandboxes. The *main stage* is the run's last: RL, SFT or DPO. The
+run's *budget* is the user's limit on what it may spend, such as hours or judges' tokens.
 
 If a learner fails during the main stage and its node is still there, the pools stay up for the next attempt, as loading
 them takes most of a start. After any other failure, every role starts anew.

@@ -5,6 +5,7 @@ the run's state does not advance. So a run that stops during an outage resumes f
 
 The *buffer* hands out each step's episodes, and may sample them ahead of the step. The *guards* watch for signs that
 training is going nowhere. The *policies* are the trained models, and their weights' *version* is their count of steps.
+The buffer's `state` says how far through the rows the run has come.
 """
 
 from collections.abc import AsyncIterator, Sequence

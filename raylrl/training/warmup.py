@@ -96,6 +96,7 @@ async def _end_warmup(run: Run, batches: list[WarmupBatch], policies: Policies, 
 
 async def _export_as_start(policy: Policy, run: Run) -> None:
     """Exports a warmed-up policy, and makes that export the model that RL starts from."""
+    # The export records the run's split: which rows are trained on, and which are held out.
     await policy.export(run.folder.warmup_export_folder, split=run.state.split)
     has_new_learner = await policy.adopt_warmup_export(run.folder.warmup_export_folder)
     if has_new_learner:

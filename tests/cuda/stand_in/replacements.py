@@ -146,9 +146,8 @@ def find_own_targets_on_cpu(sequence_parallel):
     original = sequence_parallel.SequenceParallel._own_targets
 
     def own_targets(self, tree):
-        return original(self, replace(tree, predictor_indices=tree.predictor_indices.cpu())).to(
-            tree.predictor_indices.device
-        )
+        indices = tree.predictor_indices
+        return original(self, replace(tree, predictor_indices=indices.cpu())).to(indices.device)
 
     sequence_parallel.SequenceParallel._own_targets = own_targets
 
