@@ -65,9 +65,7 @@ class Autoscaler:
         self._last_step_s = _seconds_since(self._step_began_at)
         self._step_began_at = time.monotonic()
         expected_s = steps_left * self._last_step_s
-        self._run_time_left_s = (
-            expected_s if expected_s else math.inf
-        )  # Before a step has been timed, nothing is known.
+        self._run_time_left_s = expected_s or math.inf  # Before a step has been timed, nothing is known.
         return {f"{pool_name_in_metrics(name)}/replicas": count for name, count in self._serving_counts.items()}
 
     async def _watch(self) -> None:

@@ -91,8 +91,7 @@ def hold_own_cluster() -> None:
     """Prints the address of a new cluster on this machine, and keeps the cluster up until standard input ends."""
     import ray
 
-    # `stdout_reserved_for_results` keeps all other output off standard output, from which the calling process reads the
-    # address.
+    # The calling process reads the address from standard output, so nothing else may be printed there.
     with stdout_reserved_for_results(), _own_cluster():
         print_results([ray.get_runtime_context().gcs_address])
         sys.stdin.read()

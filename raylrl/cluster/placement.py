@@ -1,6 +1,6 @@
 """Works out whether a run's roles fit on the nodes, process by process, and waits for nodes if they do not yet.
 
-A role is a set of like processes, such as a learner's workers or a model's engines. Its `Resources` give their count,
+A role is a set of like processes, such as a learner's workers or a model's engines. Its `Resources` give their number,
 and the `bundle` of CPUs and GPUs that each needs on one node.
 
 Ray can only be asked to place something, and then waits for ever if it cannot. It cannot say whether a run would fit on

@@ -251,7 +251,11 @@ class Pool:
         return is_any_leaving or bool(self.replicas_in_state("loaded"))
 
     async def begin_sync(self) -> list[Replica]:
-        """Returns the engines that are to get the next weights. An engine that turns out to be dead is left out."""
+        """Returns the engines that are to get the next weights. An engine that turns out to be dead is left out.
+
+        Requests are served as before, and this may be called again without an `end_sync`. Until an `end_sync`, new
+        engines do not serve, and none of the returned engines is ended for leaving.
+        """
         await gather_or_cancel(self._ping(replica) for replica in self.replicas_in_state("loaded", "serving"))
         self._being_synced = self.replicas_in_state("loaded", "serving")
         newcomers = [replica for replica in self._being_synced if replica not in self._connected_to_learner]

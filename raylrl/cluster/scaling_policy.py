@@ -8,8 +8,8 @@ between two sizes, and a replica that was slow to start is kept for longer.
 
 A pool's `PoolStats` counts its replicas that are `serving`, and those that are `pending`, which have not started to
 serve yet. It also has running totals: `busy_s` is the time with any work, `queued_s` is the time in which work
-queued, `tight_s` is the time in which work would have queued with one replica fewer, and `needed_replica_s` is the
-integral over time of the replicas that the work would fill.
+queued, `queued_with_one_fewer_s` is the time in which it would have queued with one replica fewer, and
+`needed_replica_s` is the integral over time of the replicas that the work would fill.
 """
 
 import math
@@ -157,7 +157,7 @@ class ScalingPolicy:
     def _shrinkage(self, name: str, span: _Span) -> Resize | None:
         """Returns the decision to shrink the pool, or None if it needs all of its replicas.
 
-        If replicas are still coming, the pool gives up all of those. Otherwise it gives up one replica.
+        If replicas are still pending, the pool gives up all of those. Otherwise it gives up one replica.
         """
         pool = span.end.pools[name]
         fewest_replicas, _ = self._bounds[name]

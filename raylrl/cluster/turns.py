@@ -37,7 +37,7 @@ class Turns:
         self._roles_on_gpus: list[TurnTaker] = []  # The roles that may have something on the GPUs.
         self._last_switch: asyncio.Task[None] | None = None
         self._last_offer: asyncio.Task[None] | None = None
-        self._reservations = 0  # How many blocks that suspend offers are open.
+        self._open_suspensions = 0  # How many blocks that suspend offers are open.
 
     @asynccontextmanager
     async def turn_of(self, role: TurnTaker) -> AsyncIterator[None]:
@@ -66,11 +66,11 @@ class Turns:
 
         Otherwise a pool could get the GPUs between two of those turns, and each switch takes seconds.
         """
-        self._reservations += 1
+        self._open_suspensions += 1
         try:
             yield
         finally:
-            self._reservations -= 1
+            self._open_suspensions -= 1
 
     def offer(self, oldest_steps: Mapping[TurnTaker, int]) -> None:
         """If the GPUs are free, begins to wake the pool that training needs first. Returns at once.
@@ -81,7 +81,7 @@ class Turns:
             if not self._last_offer.done():
                 return
             self._last_offer.result()  # This raises if that switch failed.
-        if not oldest_steps or self._reservations or self._lock.locked():
+        if not oldest_steps or self._open_suspensions or self._lock.locked():
             return
 
         oldest_step = min(oldest_steps.values())

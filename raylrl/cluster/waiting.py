@@ -65,9 +65,8 @@ class PendingRequest:
         return self.make_error(RoleFailure, "died", f". Check its node for lack of memory, and Ray's logs.\n{detail}")
 
 
-_open_waits: dict[
-    PendingRequest, None
-] = {}  # This process's waits, oldest first. A dictionary serves as an ordered set.
+# This process's waits, oldest first. A dictionary serves as an ordered set.
+_open_waits: dict[PendingRequest, None] = {}
 
 
 async def with_deadline(

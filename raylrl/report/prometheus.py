@@ -22,7 +22,9 @@ class PrometheusPoolMetrics:
         for name, description in POOL_GAUGES.items():
             self._gauges[name] = Gauge(f"raylrl_pool_{name}", description, tag_keys)
         self._calls = Counter("raylrl_pool_calls", "Calls that have ended.", tag_keys)
-        self._call_seconds = Counter("raylrl_pool_call_seconds", "Their time, queueing included.", tag_keys)
+        self._call_seconds = Counter(
+            "raylrl_pool_call_seconds", "The time of the calls that have ended, queueing included.", tag_keys
+        )
         self._ray_job_id = ray.get_runtime_context().get_job_id()
 
     def set_gauges(self, pool: str, **values: int) -> None:
@@ -31,7 +33,7 @@ class PrometheusPoolMetrics:
             self._gauges[name].set(value, self._tags(pool))
 
     def add_calls(self, pool: str, calls: int, seconds: float) -> None:
-        """Counts calls to the pool that have ended, and the seconds that they took together."""
+        """Counts one or more calls to the pool that have ended, and the seconds that they took together."""
         self._calls.inc(calls, self._tags(pool))
         self._call_seconds.inc(max(seconds, MIN_INCREMENT), self._tags(pool))
 

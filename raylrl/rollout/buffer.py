@@ -47,7 +47,7 @@ class Buffer:
         self._settings = rollouts.job.settings
         self._outages = rollouts.outages
         self._rows_in_all = rows_in_all
-        self._refill = SlotFiller(rollouts.job, items, rollout=rollouts.rollout, retired=state.retired)
+        self._slot_filler = SlotFiller(rollouts.job, items, rollout=rollouts.rollout, retired=state.retired)
         batches = shuffled_batches(
             items,
             self._settings.batch.prompts,
@@ -77,7 +77,7 @@ class Buffer:
     @property
     def resume_state(self) -> dict[str, Any]:
         """The fields of `RunState` that a resume needs, to go on with the same rows."""
-        return {"rows_trained": self.rows_taken, "retired": sorted(self._refill.retired_rows.retired)}
+        return {"rows_trained": self.rows_taken, "retired": sorted(self._slot_filler.retired_rows.retired)}
 
     async def sample_episodes(self) -> list[Episode]:
         """Returns the next step's episodes. Calling this says that all earlier steps are done."""
@@ -88,7 +88,7 @@ class Buffer:
         await self._outages.until_judges_are_up()
         self.judge_outage_cause = self._outages.record_step(episodes)
         if not self.judge_outage_cause:
-            self._refill.retired_rows.note_solved(episodes)
+            self._slot_filler.retired_rows.note_solved(episodes)
         self.rows_taken = min(self.rows_taken + self._settings.batch.prompts, self._rows_in_all)
         return episodes
 
@@ -98,7 +98,7 @@ class Buffer:
         A step trains nothing if the judge gave no usable verdict, or if no group had different rewards.
         """
         self._outages.raise_if_outage_lasts(at_last_step=self.rows_taken == self._rows_in_all)
-        self._refill.raise_if_steps_stay_empty(episodes)
+        self._slot_filler.raise_if_steps_stay_empty(episodes)
 
     def _start_steps(self) -> None:
         """Starts to sample further steps, until staleness + 1 are in flight or no row is left."""
@@ -114,7 +114,7 @@ class Buffer:
         slot_fillings = []
         for index, item in enumerate(items):
             slot = f"{step}-{index}"
-            chosen_item = self._refill.replace_if_retired(item, slot)
-            slot_fillings.append(self._refill.fill(chosen_item, slot, step))
+            chosen_item = self._slot_filler.replace_if_retired(item, slot)
+            slot_fillings.append(self._slot_filler.fill(chosen_item, slot, step))
         episodes_by_slot = await gather_or_cancel(slot_fillings)
         return [episode for episodes in episodes_by_slot for episode in episodes]

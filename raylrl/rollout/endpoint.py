@@ -154,9 +154,8 @@ class OpenEndpoint:
     async def _answer(self, request: ChatRequest) -> JsonObject:
         """Samples one turn for the request, records it, and returns the response's body."""
         self._refuse_unsupported(request)
-        messages = self._sampler.prompt_for_model(
-            request.conversation()
-        )  # This adds the run's system prompt for a policy.
+        # A policy's prompt also gets the run's system prompt.
+        messages = self._sampler.prompt_for_model(request.conversation())
         keys = [_key_of(message) for message in messages]
         parent = self._call_extended_by(keys)
         max_tokens = request.max_completion_tokens or request.max_tokens

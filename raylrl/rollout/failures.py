@@ -5,8 +5,8 @@ it filled its context. A reply's `reward` is what is logged. Its `credit`, if se
 `training_reward` gives whichever applies. A "group" is the replies of one episode and model that share a baseline. A
 "source" is one of the data sets in a mixture, and each source may have its own scale of rewards.
 
-An "episode" is all that the task produced for one row. An episode has a `failure` if an error cut its rollout short.
-A reply that is `dropped` is not trained on.
+An "episode" is all that the task produced for one row. An episode has an `abort_reason` if an error cut its rollout
+short. A reply that is `dropped` is not trained on.
 """
 
 from collections import defaultdict

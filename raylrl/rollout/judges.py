@@ -6,6 +6,8 @@ with the same key share one verdict, so equal replies are judged once.
 
 A `Job` is the task with its settings. A "prefill" is text that a reply is made to begin with. It is the last message
 of the reply's prompt, and a judge is not shown it as part of the conversation.
+
+Replies compare by identity, so two replies with the same text are different keys of a dictionary.
 """
 
 import itertools

@@ -5,6 +5,7 @@ turns is a *trajectory*, a dialogue that is scored as a whole. Its turns are pla
 them. A *trial* is a playback that only tests the task's reward, before a run starts.
 
 A `Job` is the task with its settings. A "pool" is the replicas that serve one model, or the sandbox.
+Replies compare by identity, so two given replies with the same text stay apart.
 """
 
 import inspect

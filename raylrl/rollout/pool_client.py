@@ -40,7 +40,7 @@ class WorkerReport:
     """
 
     slots_by_pool: Counter[str] = field(default_factory=Counter)
-    """By pool, the slots that the worker's requests fill or wait for. A slot is one sequence, program or call."""
+    """The slots that the worker's requests fill or wait for. A slot is one sequence, program or call."""
     waiting_pools_and_steps: set[tuple[str, int]] = field(default_factory=set)
     """The pool and the RL step of each of those requests."""
     stalls: list[str] = field(default_factory=list)

@@ -162,7 +162,7 @@ class Rollouts:
 
     def _report_unapplied_fields(self, episode: Episode) -> None:
         """Tells the user, once for each field, that the endpoint ignored a field of an agent's requests."""
-        # The endpoint counts each such field in the episode, under the prefix UNAPPLIED_COUNTER_PREFIX.
+        # The endpoint, which serves a model to the user's agent over HTTP, counts each such field in the episode.
         fields = {
             key.removeprefix(UNAPPLIED_COUNTER_PREFIX)
             for key in episode.counts
@@ -182,7 +182,7 @@ class Rollouts:
         """Waits until the cluster has room for all roles, and then places the roles that are hard to place.
 
         If all roles started at once, a role that could go anywhere might take the only node that suits another role.
-        `resources` has what each role needs. A role that is no pool or learner has neither of those names.
+        `resources` has what each role needs. A pool's entry has a `pool_name`, and a learner's has a `learner_name`.
         `learners` has, by model, the function that places the model's learner.
         """
         await self._make_room(resources)
@@ -298,9 +298,8 @@ class Rollouts:
     @property
     def reserved_gpu_count(self) -> float:
         """How many GPUs the pools have at present, including the GPUs on which roles take turns."""
-        return self.pools.turn_gpus.reserved_gpu_count + sum(
-            pool.reserved_gpu_count for pool in self.pools.running.values()
-        )
+        unshared_gpus = sum(pool.reserved_gpu_count for pool in self.pools.running.values())
+        return self.pools.turn_gpus.reserved_gpu_count + unshared_gpus
 
     def describe_stalls(self) -> list[str]:
         """Returns a line for the user on each wait in a worker that has lasted too long."""

@@ -6,6 +6,14 @@ is one of the task's async methods: `rollout`, `evaluate`, `prepare` or `prefere
 
 A "pool" is the replicas (Ray actors) that serve one model, or the sandbox. A "policy" is a model that is trained.
 "Given" replies come from a file or an earlier run, and are played back to the task in place of sampled replies.
+
+A "trajectory" is a conversation of several turns that is rewarded as a whole. Each turn is a `Reply`, and the last turn
+stands for the trajectory. Four fields of a reply say what went wrong with it, if anything did:
+
+    failure         its own fault, such as "timeout". It is trained on, with the lowest reward of its group.
+    judge_failure   why a model that the task called gave no usable answer. See the setting `on_judge_failure`.
+    dropped         why it is not trained on.
+    ending          why its trajectory stopped. "context" means that it filled the model's context.
 """
 
 import asyncio
@@ -69,11 +77,18 @@ class RolloutWorker:
         return self.pools.progress()
 
     async def heartbeat(self, roster_version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
-        """Takes the driver's list of the replicas that serve, and returns what this worker needs and has seen."""
+        """Takes the driver's list of the replicas that serve, and returns this worker's demand, calls and failures.
+
+        `roster` is None if that list has not changed. With `with_busy_spans`, the report also says when each replica
+        had a call of this worker in flight.
+        """
         return self.pools.heartbeat(roster_version, roster, with_busy_spans)
 
     async def adopt_chats(self, pickled_chats: bytes) -> None:
-        """Takes each model's tokenizer and chat template from the driver, so that this worker need not load them."""
+        """Takes each model's tokenizer and chat template from the driver, so that this worker need not load them.
+
+        This changes the process's working directory, so call it only while no hook runs.
+        """
         # Unpickling imports modules. That can fail within the uploaded folder, which Ray may remove and unpack anew.
         leave_uploaded_folder()
         chats_by_model = await asyncio.to_thread(pickle.loads, pickled_chats)
@@ -111,9 +126,8 @@ class RolloutWorker:
         self, item: Item, given: RepliesByModel, episode_id: str = "", is_eval: bool = False
     ) -> RepliesByModel:
         """Runs the task with the `given` replies in place of sampled ones, and returns them scored."""
-        ctx = PlaybackContext(
-            self.job.for_source(item.source), self.pools, episode_id or item.id, given, is_eval=is_eval
-        )
+        job_of_source = self.job.for_source(item.source)  # Each data source may have a task and settings of its own.
+        ctx = PlaybackContext(job_of_source, self.pools, episode_id or item.id, given, is_eval=is_eval)
         return await self._play_back(item, given, ctx)
 
     async def try_reward(self, item: Item, given: RepliesByModel) -> RepliesByModel:
@@ -144,8 +158,7 @@ class RolloutWorker:
     # The steps that the methods above share.
 
     def _context(self, item: Item, episode_id: str, *, is_eval: bool = False) -> EpisodeContext:
-        job_of_source = self.job.for_source(item.source)  # Each data source may have a task and settings of its own.
-        return EpisodeContext(job_of_source, self.pools, episode_id, is_eval=is_eval)
+        return EpisodeContext(self.job.for_source(item.source), self.pools, episode_id, is_eval=is_eval)
 
     async def _sample_episode(
         self, hook: Hook, item: Item, episode_id: str, total_steps: int | None, step: int
@@ -180,9 +193,7 @@ class RolloutWorker:
             if turn.prompt_ids:
                 continue
             chat = self.job.chat(turn.model)
-            turn.prompt = self.job.for_source(item.source).with_system_prompt(
-                turn.prompt
-            )  # This adds the run's system prompt.
+            turn.prompt = self.job.for_source(item.source).with_system_prompt(turn.prompt)
             turn.prompt_ids = chat.encode_prompt(turn.prompt)
             if len(turn.prompt_ids) + len(turn.token_ids) > chat.max_length:
                 reply.dropped = "too long under its new prompt"
@@ -191,7 +202,7 @@ class RolloutWorker:
         """Returns the scored form of each given reply, in the given order. Any that the task omitted is unscored."""
         episode = await self._run_episode("evaluate" if ctx.is_eval else "rollout", item, ctx)
         # The task may end a trajectory before its last given turn. So a returned reply is matched to a given reply by
-        # the trajectory's first turn.
+        # the trajectory's first turn. Replies compare by identity, so two with the same text stay apart.
         returned_by_first_turn = {reply.turns[0]: reply for reply in episode.replies}
         scored: RepliesByModel = {}
         for model, given_replies in given.items():
@@ -205,7 +216,7 @@ class RolloutWorker:
 
     async def _run_episode(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Episode:
         """Runs the hook once, and returns the episode. If a model or the sandbox failed, its replies are unscored."""
-        failure = None
+        abort_reason = None
         try:
             returned = await self._call_hook(hook, item, ctx)
             replies = check_and_clean_replies(returned, item.id)
@@ -213,7 +224,7 @@ class RolloutWorker:
             if not ctx.truncates_on_overflow:  # `_sample_episode` then runs the row once more.
                 raise
             replies = _unscored_replies(ctx, error)
-            failure = str(error)
+            abort_reason = str(error)
         except PromptTooLong as error:  # The row's own prompt is too long, as no trajectory has overflowed.
             if not self._settings.data.skips_long_rows:
                 raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
@@ -221,7 +232,7 @@ class RolloutWorker:
             ctx.count("rows/skipped")
         except MODEL_OR_SANDBOX_ERRORS as error:
             replies = _unscored_replies(ctx, error)
-            failure = str(error)
+            abort_reason = str(error)
 
         self._apply_and_count_failures(replies, ctx)
         episode = Episode(
@@ -231,7 +242,7 @@ class RolloutWorker:
             replies=replies,
             counts=ctx.counts,
             frozen_reply_count=ctx.frozen_reply_count,
-            abort_reason=failure,
+            abort_reason=abort_reason,
             usage=dict(ctx.usage),
             source=item.source,
             cached_tokens=ctx.cached_tokens,
@@ -256,9 +267,7 @@ class RolloutWorker:
 
     async def _call_hook(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Any:
         """Returns what the task's method returns. Whatever escapes from it is raised as one of raylrl's errors."""
-        chdir_if_exists(
-            self._working_folder
-        )  # The worker leaves this folder as it starts and as it takes the tokenizers.
+        chdir_if_exists(self._working_folder)  # `adopt_chats` may have left this folder.
         try:
             task_method = getattr(ctx.job.task, hook)
             return await task_method(item.row, ctx)
@@ -280,8 +289,9 @@ def _unscored_replies(ctx: EpisodeContext, error: Exception) -> list[Reply]:
         if isinstance(error, SandboxFailure):
             # This is no judge's failure, so `on_judge_failure` must not turn it into a reward of zero.
             reply.judge_failure = None
-            # A reply that caused the failure is still trained on, and ranks last. The others are dropped.
+            # `ctx.call` has set `failure` on any reply that made it time out. Such a reply is still trained on, and
+            # ranks last. The others are dropped.
             reply.dropped = None if reply.failure else str(error)
-        else:
+        else:  # Any model's failure counts as a judge's, so that `on_judge_failure` applies to it.
             reply.judge_failure = str(error)
     return ctx.policy_replies
