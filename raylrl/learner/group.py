@@ -288,9 +288,7 @@ class LearnerGroup:
             raise type(answer)(f"{self.role}: {answer}")
         if isinstance(answer, Exception):
             # When one worker dies, the others raise errors too. So this is a RoleException, after which a run restarts.
-            failed_request = PendingRequest(
-                self.role, request, self.nodes
-            )  # It words the error, with the request and the nodes.
+            failed_request = PendingRequest(self.role, request, self.nodes)  # This words the error.
             failure = failed_request.make_error(RoleException, "failed", f":\n{answer}")
             failure.happened_in_learner = True
             raise failure

@@ -129,9 +129,8 @@ class Policy:
             if not engines:
                 return {}
             try:
-                with (
-                    self._turn_gpus.turns.suspending_pool_wakeups()
-                ):  # Under colocation, no other model takes the GPUs meanwhile.
+                # Under colocation, no other model takes the GPUs meanwhile.
+                with self._turn_gpus.turns.suspending_pool_wakeups():
                     await self.sync.connect(engines)
                     logprob_gap = await self.sync.send(version)
                     self.engines.end_sync()

@@ -118,9 +118,8 @@ class Supervisor:
     def _report_stalls(self) -> None:
         """Tells the user which roles have not answered for `timeouts.stall_s`, at most once in that time."""
         stall_s = self._run.settings.timeouts.stall_s
-        stall_sentences = (
-            describe_stalls(stall_s) + self._rollouts.describe_stalls()
-        )  # The driver's waits, and the rollout workers'.
+        # These describe the driver's own long waits, and then those of the rollout workers.
+        stall_sentences = describe_stalls(stall_s) + self._rollouts.describe_stalls()
         self._run.stall_messages = stall_sentences
         if stall_sentences and time.monotonic() - self._reported_stalls_at > stall_s:
             self._reported_stalls_at = time.monotonic()
