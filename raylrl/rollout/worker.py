@@ -20,6 +20,7 @@ import asyncio
 import gc
 import pickle
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Literal
@@ -140,7 +141,7 @@ class RolloutWorker:
         """Returns the training rows that a raw row gives, and what the task counted with `ctx.count`."""
         ctx = self._context(item, f"prepare/{item.id}")
         try:
-            rows = list(await self._call_hook("prepare", item, ctx))
+            rows = await self._call_hook_for_list("prepare", item, ctx)
         except MODEL_OR_SANDBOX_ERRORS:
             return [], Counter(failed=1)
         return rows, ctx.counts
@@ -148,7 +149,7 @@ class RolloutWorker:
     async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
         """Returns the row's (chosen, rejected) texts for the reward model, or none if a model or the sandbox failed."""
         try:
-            pairs = list(await self._call_hook("preferences", item, self._context(item, episode_id)))
+            pairs = await self._call_hook_for_list("preferences", item, self._context(item, episode_id))
         except MODEL_OR_SANDBOX_ERRORS:
             return []
         if not all(_is_pair_of_texts(pair) for pair in pairs):
@@ -264,6 +265,16 @@ class RolloutWorker:
             if reply.ending == "context":
                 reply.failure = "context"
         ctx.counts.update(f"replies/failed/{reply.failure}" for reply in replies if reply.failure)
+
+    async def _call_hook_for_list(self, hook: Hook, item: Item, ctx: EpisodeContext) -> list[Any]:
+        """Returns, as a list, what the task's method returns. The method may return any iterable."""
+        returned = await self._call_hook(hook, item, ctx)
+        if not isinstance(returned, Iterable):
+            raise RunError(f"On row {item.id}, {hook} returned {returned!r:.80}; expected a list.")
+        try:
+            return list(returned)  # A generator runs the task's code only now.
+        except (Exception, SystemExit) as error:
+            raise error_to_report(error, hook, item) from None
 
     async def _call_hook(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Any:
         """Returns what the task's method returns. Whatever escapes from it is raised as one of raylrl's errors."""

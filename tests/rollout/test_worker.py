@@ -199,6 +199,26 @@ async def test_a_fault_in_a_task_is_named(episode_of, body, kind, message):
         await episode_of(body)
 
 
+@pytest.mark.parametrize("hook", ["prepare", "preferences"])
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("pass", naming("row-7", "returned None", "list")),
+        ("return (row[key] for key in ['answer'])", r"(?s)row-7.*mine.py\", line 4.*KeyError: 'answer'"),
+    ],
+)
+async def test_a_hook_that_returns_nothing_or_a_failing_generator_names_its_row(tmp_path, llama, hook, body, message):
+    file = tmp_path / "mine.py"
+    file.write_text(
+        f"from raylrl import Task\nclass Mine(Task):\n    async def {hook}(self, row, ctx):\n        {body}\n"
+        "    async def rollout(self, row, ctx):\n        return []\n"
+    )
+    worker = local_worker(job_of(f"models.policy.path={llama}", task=file))
+    item = Item("row-7", {})
+    with pytest.raises(RunError, match=message):
+        await (worker.prepare(item) if hook == "prepare" else worker.preferences(item, "1-0"))
+
+
 async def test_a_prompt_that_turns_out_too_long_can_be_skipped_and_counted(episode_of):
     episode = await episode_of("await ctx.model('policy').sample('x' * 5000)", "data.on_bad_row=skip")
     assert (episode.replies, episode.counts) == ([], {"rows/skipped": 1})
