@@ -41,6 +41,7 @@ def main(words: Sequence[str]) -> None:
 
     try:
         checkpoint = checkpoints.open(checkpoint_name)
+        _check_policy_names(checkpoint.policies)
         if user_chose_output:  # In the run's own `exports` folder, an earlier export is simply replaced.
             _check_nothing_is_overwritten(output, checkpoint.policies)
         for policy_name in checkpoint.policies:
@@ -67,6 +68,13 @@ def _parse_words(words: Sequence[str]) -> tuple[str, dict[str, str]]:
     return run_folder, options
 
 
+def _check_policy_names(policy_names: Iterable[str]) -> None:
+    """Raises for a name that is empty or is a path. Each becomes a folder's name, and replaces any folder there."""
+    for name in policy_names:
+        if not name or name != Path(name).name or name.startswith("."):
+            raise DamagedCheckpoint(f'"{name}" cannot be the name of a policy')
+
+
 def _check_nothing_is_overwritten(output: str, policy_names: Iterable[str]) -> None:
     for policy_name in policy_names:
         existing_files = Store(output).file_sizes(policy_name)
@@ -75,14 +83,10 @@ def _check_nothing_is_overwritten(output: str, policy_names: Iterable[str]) -> N
 
 
 def _check_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str) -> None:
-    """Raises unless the policy's name and settings are safe to use, and its base is as it was in training.
+    """Raises unless the policy's settings are safe to use, and its base is as it was in training.
 
     Someone else may have written the checkpoint.
     """
-    # The name becomes that of a folder, which replaces any folder that is there. So it must not be a path.
-    if policy_name != Path(policy_name).name or policy_name.startswith("."):
-        raise DamagedCheckpoint(f'"{policy_name}" cannot be the name of a policy')
-
     model_settings = _model_settings(checkpoint, policy_name)
     settings_tree = {"models": {policy_name: model_settings.model_dump()}}
     check_nothing_is_masked(settings_tree, Settings)  # A run stores "***" in place of each secret.

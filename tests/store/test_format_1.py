@@ -63,6 +63,20 @@ def test_an_export_that_cannot_be_made_says_why(raylrl, words, message):
     assert result.status == 2 and message in result.err
 
 
+@pytest.mark.parametrize(("name", "words"), [("", []), ("../model", ["output=run"])])
+def test_an_export_refuses_a_policy_whose_name_is_no_folder_name(raylrl, name, words):
+    checkpoint = json.loads((LAST / "checkpoint.json").read_text())
+    checkpoint["policies"] = [name]
+    for models in (checkpoint["models"], checkpoint["settings"]["models"]):
+        models[name] = models.pop("policy")
+    checkpoint["models"][name]["parts"] = []  # Otherwise the checkpoint is refused for its missing files.
+    (LAST / "checkpoint.json").write_text(json.dumps(checkpoint))
+
+    result = raylrl("export", "run", *words)
+
+    assert result.status == 2 and "cannot be the name of a policy" in result.err
+
+
 def test_a_later_format_asks_for_a_later_release(raylrl):
     (LAST / "checkpoint.json").write_text('{"format": 99}')
     assert lines_naming(raylrl("export", "run").err, "format 99", "newer raylrl")
