@@ -146,7 +146,7 @@ def _run_with_a_task(command_name: str, words: list[str]) -> None:
     # This import is slow. It comes after `load_job`, so that a mistyped setting is refused at once.
     from raylrl.commands.effects.check import check_settings_take_effect
 
-    job = check_settings_take_effect(job, command_name)  # This raises for a setting that would have no effect.
+    job = check_settings_take_effect(job, command_name)  # For `eval`, this may also change the sampling settings.
     if not only_reads_rows:
         source_jobs = job.source_jobs  # Each set of rows, such as data.train.math, may have a task of its own.
         for source_job in source_jobs:

@@ -61,9 +61,8 @@ def main(job: Job) -> None:
     with ExitStack() as stack:
         if output:
             stack.enter_context(output.mirroring_to_bucket())
-            stack.enter_context(
-                updating_page_and_wandb(output)
-            )  # This keeps report.html and Weights & Biases up to date.
+            # This keeps report.html and Weights & Biases up to date.
+            stack.enter_context(updating_page_and_wandb(output))
         metrics, episodes = run_on_cluster(lambda: _evaluate(job, sources, resources), job.settings, resources)
         if output:
             _save_results(job, output, sources, metrics, episodes)

@@ -35,9 +35,8 @@ def main(words: Sequence[str]) -> None:
     checkpoints = CheckpointStore(run_folder)
     checkpoint_name = checkpoints.resolve_name(options.get("step", "last"))
     user_chose_output = bool(options.get("output"))
-    output = (
-        absolute_place(options["output"]) if user_chose_output else join_path(run_folder, "exports", checkpoint_name)
-    )
+    default_output = join_path(run_folder, "exports", checkpoint_name)
+    output = absolute_place(options["output"]) if user_chose_output else default_output
 
     try:
         checkpoint = checkpoints.open(checkpoint_name)
@@ -91,8 +90,10 @@ def _check_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str) -> 
     settings_tree = {"models": {policy_name: model_settings.model_dump()}}
     check_nothing_is_masked(settings_tree, Settings)  # A run stores "***" in place of each secret.
     hazardous_settings = find_hazards(settings_tree)  # These would run code, or send something to another machine.
+    # Trust is recorded in this user's home folder, for runs that they made or named in `raylrl trust`.
     if hazardous_settings and not SavedRun.open(run_folder).stored_command().is_trusted_by_this_user:
         raise untrusted_run_error(run_folder, hazardous_settings)
+    # `checkpoint.inputs` has a digest of each model as it was in training.
     check_model_is_unchanged(policy_name, model_settings, checkpoint.inputs)
 
 
@@ -117,7 +118,7 @@ def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, de
 
     # The export records the model with which RL began. After a supervised warm-up, that is the warm-up's export.
     start_model = model_settings.model_dump(include={"path", "adapter"})
-    was_exported_after_warmup = policy_name in state.staged
+    was_exported_after_warmup = policy_name in state.staged  # These policies have an export of the warm-up.
     if was_exported_after_warmup:
         start_model = {"path": join_path(run_folder, WARMUP_EXPORT_FOLDER, policy_name), "adapter": None}
         if model_settings.lora.rank and checkpoint.settings["warmup"]["separate"]:

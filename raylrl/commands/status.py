@@ -39,9 +39,8 @@ def _status_lines(run_folder: str) -> Iterator[str]:
 
     run = SavedRun.open(run_folder)
     metrics_content = run.store.read(METRICS_FILE) if run.store.has(METRICS_FILE) else b""
-    curves = read_curves_by_stage(metrics_content)[
-        "rl"
-    ]  # For each metric of the RL stage, this has its steps and its values.
+    # For each metric of the RL stage, this has its steps and its values.
+    curves = read_curves_by_stage(metrics_content)["rl"]
     curve_before_first_step: Curve = ([0], [])  # The run is at step 0, and no step has been timed.
     timed_steps, step_times_s = curves.get(STEP_TIME, curve_before_first_step)
     last_step = timed_steps[-1]

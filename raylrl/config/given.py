@@ -29,7 +29,7 @@ class GivenSettings:
     def merge_file_and_words(self) -> SettingsTree:
         """Returns the file's settings with the words laid over them.
 
-        Overlaying unsets what conflicts with a new value. For example, a new `data.train` unsets `data.eval`. That is
+        Merging unsets what conflicts with a new value. For example, a new `data.train` unsets `data.eval`. That is
         right if `data.eval` was a default. Here it came from the user's own file, so this method puts it back.
         """
         tree = merge_unsetting_conflicts(self.from_file, self.from_words)
@@ -43,7 +43,7 @@ class GivenSettings:
         return tree
 
     def _paths_to_restore(self) -> list[tuple[str, ...]]:
-        """Returns the paths of the settings that overlaying may unset, and that should keep the file's value."""
+        """Returns the paths of the settings that merging may unset, and that should keep the file's value."""
         paths: list[tuple[str, ...]] = [("data", "eval")]
         words_set_the_length = self.from_words.get("steps") is not None or self.from_words.get("epochs") is not None
         if not words_set_the_length:

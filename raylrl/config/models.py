@@ -131,9 +131,12 @@ class CommonModelSettings(Pooled):
     ] = {}
     """Special tokens to add to the tokenizer, as in `special_tokens.pad_token=<pad>`. The embeddings grow if they have
     no row for a new token."""
-    merge_folder: Annotated[Place | None, Trait.HOSTED_MODELS_ONLY, Trait.RESUME_MAY_CHANGE, Trait.SILENT_IF_UNUSED] = (
-        None
-    )
+    merge_folder: Annotated[
+        Place | None,
+        Trait.HOSTED_MODELS_ONLY,
+        Trait.RESUME_MAY_CHANGE,
+        Trait.SILENT_IF_UNUSED,
+    ] = None
     """The folder for the copy of the model that merging an adapter or converting its weights makes. If unset, the copy
     goes under $RAYLRL_CACHE."""
     url: Annotated[ServerUrl | None, Trait.RESUME_MAY_CHANGE] = None

@@ -58,7 +58,8 @@ def main(words: Sequence[str]) -> None:
     known_groups = MODEL_GROUPS if model_settings else list(HARDWARE_GROUPS)
     groups = known_groups
     if options["only"]:
-        groups = [group for group in listed(options["only"]) if group]  # A trailing comma leaves an empty name.
+        # `listed` splits the text at its commas. A trailing comma leaves an empty name.
+        groups = [group for group in listed(options["only"]) if group]
     report_file = Path(options["output"]).expanduser()
     _check_names_are_known(options, known_names=[*DEFAULT_OPTIONS, f"{MODEL_PREFIX}path"])
     _check_names_are_known(groups, known_names=known_groups)
