@@ -1,5 +1,6 @@
 """The plan: how much memory and time each of a job's roles needs, and the sizes under which all fit on the GPUs.
 
+A *job* is a task together with its settings.
 A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines.
 Its *sizes* are the settings that decide its memory and speed, such as its number of workers or its micro-batch size.
 The plan is worked out from the models' configs alone, before any weights load. docs/memory.md describes it for users.

@@ -5,8 +5,9 @@ pass. `gradient_checkpointing` keeps only each layer's input, and `offload_activ
 `tiled_mlp` recomputes the norms and the feed-forward blocks, the latter a *tile* of tokens at a time.
 
 `role` is always a learner, which is the group of workers that trains one model. `role.shape` holds that model's
-dimensions. A *packed* micro-batch holds several sequences without padding, and holds
-a prompt that they share only once.
+dimensions. The model is either a policy or a reward model. A *packed* micro-batch holds several sequences without
+padding, and holds a prompt that they share only once. Where the model allows it, the head computes its logits a *chunk*
+at a time, so that they are never all in memory.
 """
 
 import math
@@ -45,7 +46,7 @@ def activation_bytes(role: SizedRole) -> int:
     layer_gradient_bytes = one_layer_bytes
     tile_bytes = 0
     if learner.tiled_mlp:
-        tile_width = _gating_width(role) + shape.intermediate_size
+        tile_width = _gating_width(role) + shape.intermediate_size  # The latter is the down projection's input.
         tile_bytes = tile_tokens(learner.micro_batch_tokens) * bytes_per_element(role) * tile_width
     tile_gradient_bytes = tile_bytes
     return saved_bytes + layer_gradient_bytes + tile_bytes + tile_gradient_bytes
@@ -61,7 +62,7 @@ def output_head_bytes(role: SizedRole) -> int:
         reply_tokens = min(tokens, role.model_settings.sampling.max_tokens)
         return reply_tokens * shape.vocab_size * UNCHUNKED_BYTES_PER_LOGIT
 
-    device = "cuda" if role.gpus_per_rank else "cpu"
+    device = "cuda" if role.is_on_gpu else "cpu"
     logits_in_chunk = min(tokens * shape.vocab_size, LOGITS_PER_CHUNK[device])
     gradient_bytes = 0
     if not shape.uses_lora:  # Under LoRA, the head's own weight is frozen.
@@ -74,7 +75,7 @@ def most_micro_batch_tokens(role: SizedRole) -> int:
     learner = role.model_settings.learner
     if not role.is_policy:  # A reward model learns from pairs of texts, and a pair is never split.
         pair_tokens = 2 * role.max_sequence_tokens
-        batch_tokens = pair_tokens * role.job_settings.reward_model.pairs
+        batch_tokens = pair_tokens * role.job_settings.reward_model.pairs  # This is the pairs in one batch.
         return max(min(learner.micro_batch_tokens, batch_tokens), pair_tokens)
     if not role.shape.packs_sequences:  # Each micro-batch is a single sequence.
         return role.max_sequence_tokens
@@ -89,7 +90,7 @@ def checkpointed_input_bytes(role: SizedRole) -> int:
 
 def offloads_activations(role: SizedRole) -> bool:
     """Returns whether the layers' inputs are moved to the host. On a CPU, they are in host memory already."""
-    return role.model_settings.learner.offload_activations and role.gpus_per_rank > 0
+    return role.model_settings.learner.offload_activations and role.is_on_gpu
 
 
 def layer_bytes_per_token(role: SizedRole) -> int:

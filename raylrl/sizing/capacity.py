@@ -1,12 +1,13 @@
 """The memory that the hardware offers a role, and how much of it the role takes at its present sizes.
 
-A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. The *plan*
-chooses each role's sizes, such as its number of workers. A setting is *pinned* if the user or the task gave it, so that
-the plan may not change it. A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as
-0.85.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner". A
+*rank* is one worker, or one GPU's part of a replica. The *plan* chooses each role's *sizes*, which are settings such as
+its number of workers. A setting is *pinned* if the user or the task gave it, so that the plan may not change it. A
+*fill* is the largest share of a GPU's memory that the plan allows itself to use, such as 0.85.
 
 vLLM's *utilization* is its setting `gpu_memory_utilization`. vLLM takes that share of a GPU, and gives its KV cache
-whatever the weights and activations leave of the share.
+whatever the weights and activations leave of the share. To *offload* is to keep a learner's optimiser state or
+activations in host memory.
 """
 
 import math
@@ -38,7 +39,9 @@ class Capacity:
     gpu_gb: float
     """The memory of the smallest GPU that the role may get."""
     gpu_kind: GpuKind
+    """The model of that GPU, such as H100, with its speeds."""
     gpus_per_node: int
+    """The GPUs of the largest node."""
     host_gb_for_role: float
     """The host memory that this role may offload to on one node. It is infinite if the nodes' memory is unknown."""
     host_gb_for_all_roles: float = math.inf
@@ -84,7 +87,7 @@ def capacities_of(roles: Sequence[SizedRole], hardware: Hardware) -> dict[str, C
 
 
 def allocated_gb_per_rank(role: SizedRole, capacity: Capacity) -> float:
-    """Returns the memory that one of the role's processes takes on a GPU."""
+    """Returns the memory that one rank takes on its GPU. vLLM takes all of its utilization, even if it needs less."""
     if is_sized_by_utilization(role):
         return capacity.gpu_gb * vllm_utilization(role) + gb_outside_utilization(role)
     return peak_memory_per_rank(role).total_gb
@@ -121,9 +124,8 @@ def is_sized_by_utilization(role: SizedRole) -> bool:
 
 def vllm_utilization(role: SizedRole) -> float:
     """Returns the `gpu_memory_utilization` that vLLM gets. A value in `engine_kwargs` overrides the model's setting."""
-    return float(
-        role.model_settings.engine_kwargs.get("gpu_memory_utilization") or role.model_settings.gpu_memory_utilization
-    )
+    model = role.model_settings
+    return float(model.engine_kwargs.get("gpu_memory_utilization") or model.gpu_memory_utilization)
 
 
 def gb_outside_utilization(role: SizedRole) -> float:
@@ -132,8 +134,8 @@ def gb_outside_utilization(role: SizedRole) -> float:
     vLLM measures its memory at start-up. That misses its runtime overhead, such as the CUDA context, most of which is
     allocated before the measurement. It also misses the buffers in which new weights arrive from the learner.
     """
-    parts_gb = peak_memory_per_rank(role).gb_by_part
-    return parts_gb["runtime"] + parts_gb.get("buffers", 0)
+    gb_by_part = peak_memory_per_rank(role).gb_by_part
+    return gb_by_part["runtime"] + gb_by_part.get("buffers", 0)
 
 
 def is_sized_by_pinned_utilization(role: SizedRole) -> bool:

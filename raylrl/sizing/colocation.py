@@ -1,10 +1,13 @@
 """Sizes roles that *take turns* on the same GPUs, as they do under the setting `colocate`.
 
-A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Between its
-turns a role *sleeps*: its tensors wait in host memory, and only its runtime overhead, such as its CUDA context, stays
-on the GPU. So each role is planned as if it had all the GPUs to itself, less what the sleeping roles keep on them.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner". A
+*rank* is one worker, or one GPU's part of a replica. Between its turns a role *sleeps*: its tensors wait in host
+memory, and only its runtime overhead, such as its CUDA context, stays on the GPU. So each role is planned as if it had
+all the GPUs to itself, less what the sleeping roles keep on them.
 
-A setting is *pinned* if the user or the task gave it, so that the plan may not change it.
+A role's *sizes* are settings such as its number of workers, and a `Planner` searches for them. A setting is *pinned* if
+the user or the task gave it, so that the plan may not change it. A `Capacity` is the GPU memory and host memory that
+the hardware offers one role.
 """
 
 import math
@@ -42,9 +45,9 @@ def size_roles_for_turns(planner: Planner) -> list[SizedRole]:
             break
         gpus -= leftover_gpus
 
-    fault = describe_host_shortfall_in_turns(sized_roles, planner.capacities)
-    if fault:
-        raise UsageError(fault)
+    shortfall = describe_host_shortfall_in_turns(sized_roles, planner.capacities)
+    if shortfall:
+        raise UsageError(shortfall)
     return sized_roles
 
 
@@ -65,11 +68,11 @@ def sleeping_host_gb_per_node(roles: Sequence[SizedRole], capacities: Mapping[st
     """Returns the host memory that `roles` take on the fullest node. A role keeps this memory even while awake."""
     total_bytes = 0.0
     for role in roles:
-        process_bytes = bytes_moved_on_sleep(role)
+        rank_bytes = bytes_moved_on_sleep(role)
         if role.kind == "learner":
-            process_bytes += offloaded_bytes_per_worker(role)
-        processes_on_node = min(role.workers_or_replicas * role.tensor_parallel, capacities[str(role)].gpus_per_node)
-        total_bytes += process_bytes * processes_on_node
+            rank_bytes += offloaded_bytes_per_worker(role)
+        ranks_on_node = min(role.rank_count, capacities[str(role)].gpus_per_node)
+        total_bytes += rank_bytes * ranks_on_node
     return total_bytes / GB
 
 
@@ -87,6 +90,7 @@ def describe_host_shortfall_in_turns(roles: Sequence[SizedRole], capacities: Map
 
 
 def _each_sized_alone(planner: Planner, gpus: int) -> list[SizedRole]:
+    """Returns each of the planner's roles with its sizes for a turn on up to `gpus`."""
     sized_roles = []
     learners_by_model: dict[str, SizedRole] = {}
     for role in planner.roles:  # A model's learner comes before its engines.
@@ -105,7 +109,8 @@ def _sized_alone(planner: Planner, role: SizedRole, gpus: int, learner: SizedRol
         if "replicas" not in role.pinned_settings:  # A policy's engines use the same GPUs as its learner.
             gpus = learner.workers_or_replicas
         if not role.shape.uses_lora and not has_fixed_cache_or_pinned_utilization(role):
-            # While the learner sends its new weights to the engines, a GPU holds the weights of both.
+            # While the learner sends its new weights to the engines, a GPU holds the weights of both. Under LoRA only a
+            # small adapter is sent, and engines whose memory the user has set are taken as they are.
             held_during_sync_gb += peak_memory_per_rank(learner).gb_by_part["weights"]
 
     # The role must fit while the learner sends weights. But its KV cache is sized for its own turn, when there is

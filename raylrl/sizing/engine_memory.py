@@ -1,10 +1,9 @@
 """The memory that an engine or a scorer takes on each of its GPUs, or in host memory if it has no GPU.
 
-An engine samples from a language model, with vLLM or with raylrl's own transformers engine. A scorer runs an
-encoder or a reward model. `role` stands for all of one model's engines or scorers, and `role.shape` holds the
-model's dimensions.
+An engine samples from a language model, with vLLM or with raylrl's own transformers engine. A scorer runs an encoder or
+a reward model. `role` stands for all of one model's engines or scorers, and `role.shape` holds the model's dimensions.
 
-"Cache" means the KV cache, and a role's *context* is the longest sequence that it may be given.
+"Cache" means the KV cache. A *context* is one sequence of the greatest length that the role may be given.
 """
 
 import math
@@ -79,7 +78,7 @@ def fixed_cache_bytes(role: SizedRole) -> int | None:
     cache_bytes = role.model_settings.engine_kwargs.get("kv_cache_memory_bytes")
     if cache_bytes:
         return cache_bytes
-    return None if role.gpus_per_rank else CPU_KV_CACHE_BYTES
+    return None if role.is_on_gpu else CPU_KV_CACHE_BYTES
 
 
 def longest_sequence_cache_bytes(role: SizedRole) -> int:
@@ -134,9 +133,7 @@ def _vllm_batched_tokens(role: SizedRole) -> int:
 def _engine_weight_bytes(role: SizedRole) -> float:
     """Returns the size of the weights on each GPU. Tensor parallelism divides the base model, but not an adapter."""
     adapter_parameters = role.shape.trained_parameters if role.shape.uses_lora else 0
-    base_bytes = (
-        stored_weight_bytes(role, role.shape.parameters - adapter_parameters) / role.model_settings.tensor_parallel
-    )
+    base_bytes = stored_weight_bytes(role, role.shape.parameters - adapter_parameters) / role.tensor_parallel
     adapter_copies = VLLM_ADAPTERS if role.is_vllm else 1
     return base_bytes + adapter_parameters * bytes_per_element(role) * adapter_copies
 
@@ -147,7 +144,7 @@ def _forward_bytes(role: SizedRole, tokens: int) -> float:
     Without gradients, only one layer's tensors are alive at a time, and its feed-forward block has the most.
     """
     hidden_elements = LIVE_HIDDEN_WIDTHS * role.shape.hidden_size
-    inner_elements = LIVE_FEED_FORWARD_WIDTHS * role.shape.intermediate_size / role.model_settings.tensor_parallel
+    inner_elements = LIVE_FEED_FORWARD_WIDTHS * role.shape.intermediate_size / role.tensor_parallel
     return tokens * bytes_per_element(role) * (hidden_elements + inner_elements)
 
 
@@ -160,7 +157,7 @@ def _sync_buffer_bytes(role: SizedRole) -> float:
     # No tensor is split between buckets, so the largest tensor may overfill one.
     bucket_bytes = max(role.job_settings.sync.bucket_mb * BYTES_PER_MB, element_bytes * shape.largest_trained_numel)
     bucket_bytes = min(bucket_bytes, element_bytes * shape.trained_parameters)
-    if not (role.is_vllm and role.gpus_per_rank):
+    if not (role.is_vllm and role.is_on_gpu):
         return bucket_bytes
 
     # vLLM holds a layer's tensors until the next bucket shows that the layer is complete. Each GPU then builds a new
@@ -168,5 +165,5 @@ def _sync_buffer_bytes(role: SizedRole) -> float:
     embedding_parameters = shape.vocab_size * shape.hidden_size
     layer_bytes = element_bytes * (shape.parameters - embedding_parameters) / shape.layers
     waiting_bytes = max(layer_bytes, bucket_bytes)
-    rebuilt_bytes = layer_bytes / role.model_settings.tensor_parallel
+    rebuilt_bytes = layer_bytes / role.tensor_parallel
     return waiting_bytes + bucket_bytes + rebuilt_bytes

@@ -1,11 +1,13 @@
 """Chooses the sizes of engines and scorers within a given amount of GPU memory: their batch, and vLLM's KV cache.
 
-A *role* here is all the replicas of one model's engine, or of its scorer, which runs an encoder or a reward model. An
-*option* is a copy of the role with one choice of sizes. A setting that the user or the task gave is *pinned*, and no
-option overrides it.
+A *role* here is all the replicas of one model's engine, or of its scorer, which runs an encoder or a reward model. A
+*rank* is one GPU's part of a replica. A setting is *pinned* if the user or the task gave it. `role.with_sizes(...)`
+returns a copy of the role, in which only the settings that are not pinned have changed. An *option* is such a copy.
 
-A cache is measured in *contexts*, each of which is room for one sequence of full length. vLLM's *utilization* is
-its setting `gpu_memory_utilization`, the share of a GPU that it takes unless its cache has a fixed size.
+`cached_sequences` is the number of full-length sequences that a KV cache must hold. vLLM's *utilization* is its setting
+`gpu_memory_utilization`. vLLM *allocates* that whole share of a GPU even if it *needs* less, unless its KV cache has a
+fixed size. Its runtime overhead, such as the CUDA context, and its buffers for new weights come on top of that share. A
+`Capacity` is the GPU memory and host memory that the hardware offers one role.
 """
 
 import math
@@ -106,9 +108,8 @@ def _largest_vllm_batch(role: SizedRole, budget_gb: float) -> SizedRole:
     for option in options:
         room_bytes = _room_for_cache_bytes(option, budget_gb)
         cache_bytes = fixed_cache_bytes(role) or room_bytes
-        needed_cache_bytes = max(
-            option.model_settings.sequences_at_once * typical_sequence_bytes, min_vllm_cache_bytes(role)
-        )
+        batch_cache_bytes = option.model_settings.sequences_at_once * typical_sequence_bytes
+        needed_cache_bytes = max(batch_cache_bytes, min_vllm_cache_bytes(role))
         if needed_cache_bytes <= cache_bytes <= room_bytes:
             return option
     return options[-1]

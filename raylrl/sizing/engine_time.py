@@ -4,8 +4,12 @@ An engine prefills the tokens that it is given, and then decodes in *rounds*. A 
 in the batch, and for that it reads the weights and those sequences' KV cache. Once the batch has drained, the longest
 reply goes on alone, which is the *tail*. A scorer, which runs an encoder or a reward model, only prefills.
 
-A *row* is one example of the dataset, and a *group* is the sequences that the model gets for one row. A `role`
-holds the model's settings, `role.model_settings`, and its dimensions, `role.shape`.
+A *row* is one example of the dataset, and a *group* is the sequences that the model gets for one row. A group's
+`input_length` is that of one sequence, and its `total_input_tokens` count the prefix that its sequences share once.
+`role` stands for all of the model's replicas, and `role.shape` holds the model's dimensions.
+
+`speeds` turns FLOPs and bytes into seconds at an assumed *pace*, which is fast, usual or slow. `speeds.delay_s` scales
+a fixed time by that pace.
 """
 
 from dataclasses import dataclass
@@ -95,6 +99,7 @@ class ReplicaTimer:
         parameters_in_experts = expert_parameters(self.role)
         if not parameters_in_experts:
             return weight_bytes
+        # The idle share is the share of the experts that one token does not visit.
         unread_share_of_experts = idle_expert_share(self.role) ** batch_size
         unread_share_of_weights = unread_share_of_experts * parameters_in_experts / self.role.shape.parameters
         return weight_bytes * (1 - unread_share_of_weights)
@@ -103,9 +108,8 @@ class ReplicaTimer:
         """Returns the time to compute `tokens` that attend to `keys` each, with tensor parallelism's all-reduces."""
         role = self.role
         shape = role.shape
-        flops_per_gpu = (
-            tokens * (weight_flops_per_token(role) + attention_flops_per_token(role, keys)) / role.tensor_parallel
-        )
+        flops_per_token = weight_flops_per_token(role) + attention_flops_per_token(role, keys)
+        flops_per_gpu = tokens * flops_per_token / role.tensor_parallel
         reduced_bytes = ALL_REDUCES_PER_LAYER * shape.layers * tokens * shape.hidden_size * bytes_per_element(role)
         all_reduce_s = self.speeds.ring_pass_s(RING_PASSES_PER_ALL_REDUCE * reduced_bytes, gpus=role.tensor_parallel)
         return self.speeds.arithmetic_s(flops_per_gpu) + all_reduce_s

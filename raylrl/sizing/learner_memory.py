@@ -4,7 +4,8 @@ A learner trains a model on several workers with DeepSpeed. Its ZeRO stage, `lea
 only a *shard* of: nothing at stage 0, the optimiser's state at 1, also the gradients at 2, and also the weights at 3.
 The *reference* is the copy of a policy's trained weights against which the KL penalty is measured.
 
-`role` is always a learner: `role.model_settings` holds its model's settings, and `role.shape` the model's dimensions.
+`role` is always a learner, and `role.shape` holds its model's dimensions. With `learner.offload`, the optimiser's state
+and the reference are kept in host memory.
 """
 
 from raylrl.sizing.activations import (
@@ -61,9 +62,8 @@ def offloaded_bytes_per_worker(role: SizedRole) -> float:
         offloaded_activation_bytes = PINNED_MEMORY_FACTOR * checkpointed_input_bytes(role)
     if not _offloads_optimiser(role):
         return offloaded_activation_bytes
-    optimiser_bytes = (
-        OFFLOADED_BYTES_PER_PARAMETER * role.shape.trained_parameters / role.model_settings.learner.workers
-    )
+    workers = role.model_settings.learner.workers
+    optimiser_bytes = OFFLOADED_BYTES_PER_PARAMETER * role.shape.trained_parameters / workers
     return optimiser_bytes + _reference_bytes(role) + offloaded_activation_bytes
 
 
@@ -98,7 +98,7 @@ def _updated_parameters_on_device(role: SizedRole) -> float:
 
 def _offloads_optimiser(role: SizedRole) -> bool:
     """Returns whether the optimiser's state leaves the device. On a CPU, it is in host memory already."""
-    return role.model_settings.learner.offload and role.gpus_per_rank > 0
+    return role.model_settings.learner.offload and role.is_on_gpu
 
 
 def _weight_shards(role: SizedRole) -> int:
@@ -154,13 +154,13 @@ def _backward_buffer_bytes(role: SizedRole) -> float:
     if learner.zero < 2:  # The gradients are reduced only after the last micro-batch.
         return 0
 
-    default_bucket_elements = GPU_BUCKET_ELEMENTS if role.gpus_per_rank else CPU_BUCKET_ELEMENTS
+    default_bucket_elements = GPU_BUCKET_ELEMENTS if role.is_on_gpu else CPU_BUCKET_ELEMENTS
     bucket_elements = _zero_option(role, "reduce_bucket_size", default_bucket_elements)
     # A tensor that overfills the bucket is reduced whole.
     elements_reduced_at_once = min(max(bucket_elements, shape.largest_trained_numel), shape.trained_parameters)
 
     if learner.zero == 2:
-        bucket_count = 2 if role.gpus_per_rank else 1  # On a GPU, one bucket is filled while the other is reduced.
+        bucket_count = 2 if role.is_on_gpu else 1  # On a GPU, one bucket is filled while the other is reduced.
         reducing_bytes = element_bytes * (bucket_count * bucket_elements + elements_reduced_at_once)
         if element_bytes == FP32_BYTES:  # The worker's shard of the gradients is complete before it joins the sum.
             return reducing_bytes + FP32_BYTES * _updated_parameters_on_device(role)

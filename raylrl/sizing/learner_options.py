@@ -1,11 +1,13 @@
-"""Lists the sizes that a learner could have, in the order in which a plan prefers them.
+"""Lists the sizes that a learner could have, such as its ZeRO stage and its micro-batch, with the preferred first.
 
-`role` is always a learner, which is the group of workers that trains one model. An *option* is a copy of the role
-with one choice of sizes. A setting that the user or the task gave is *pinned*. No option overrides a pinned
-setting, so an option may differ from the sizes that were asked of it.
+`role` is always a learner, which is the group of workers that trains one model. A setting is *pinned* if the user or
+the task gave it. `role.with_sizes(...)` returns a copy of the role, in which only the settings that are not pinned have
+changed. An *option* is such a copy, so it may differ from the sizes that were asked of it.
 
-*Savings* are the settings that cut the memory of long sequences at some cost in time: `tiled_mlp`,
-`sequence_parallel` and `offload_activations`.
+*Savings* are the settings that cut the memory of long sequences at some cost in time. `tiled_mlp` recomputes the
+feed-forward blocks a few tokens at a time, `sequence_parallel` splits a sequence over a group of workers, and
+`offload_activations` keeps the checkpointed activations in host memory. The setting `offload` is not among them: it
+keeps the optimiser's state in host memory.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,11 +1,15 @@
 """How long a policy's learner takes over one step's batch: its arithmetic, its traffic, its updates and its offload.
 
-A step has one or more *updates* of the weights. In an update, each worker passes its share of the rows forward and
-backward in *micro-batches*. Passes are counted in units of one forward pass over all layers.
+A step trains on its batch one or more times, each time in one or more *updates* of the weights. In an update, each
+worker takes its share of the rows forward and backward in *micro-batches*. `_micro_batch_s` counts that work in units
+of one forward pass over all layers.
 
 `role` is always a learner, which is the group of workers that trains one model. `role.shape` holds that model's
-dimensions. A *row* is one example of the dataset, and its *group* is the sequences
-that are trained on for that row. *Traffic* is what the workers send to each other.
+dimensions. A *row* is one example of the dataset, and its *group* is the sequences that are trained on for that row.
+*Traffic* is what the workers send to each other.
+
+`speeds` turns FLOPs and bytes into seconds at an assumed *pace*, which is fast, usual or slow. `speeds.delay_s` scales
+a fixed time by that pace.
 """
 
 import math
@@ -55,7 +59,7 @@ def learner_step_s(role: SizedRole, workload: Workload, speeds: Speeds) -> float
     passes_s = micro_batches * _micro_batch_s(role, tokens / micro_batches, group.input_length, speeds)
     traffic_s = _traffic_s(role, micro_batches, speeds)
     overlapped_s = 0.0
-    if learner.zero >= 2:  # Only these stages communicate while the passes run.
+    if learner.zero >= 2:  # Only ZeRO stages 2 and 3 communicate while the passes run.
         overlapping_share = speeds.pace.traffic_overlap
         overlapped_s = overlapping_share * min(passes_s, traffic_s)
     update_s = passes_s + traffic_s - overlapped_s + _optimiser_s(role, micro_batches, speeds)
@@ -71,6 +75,7 @@ def _micro_batch_s(role: SizedRole, tokens: float, sequence_length: float, speed
     element_bytes = bytes_per_element(role)
 
     backward_share = shape.trained_layers / shape.layers  # The backward pass ends at the lowest trained layer.
+    # The passes without gradients compute the old and the reference log-probs, once for all of a step's updates.
     forward_passes = 1 + no_grad_passes_per_step(role) / training_passes_per_step(role)
     if learner.uses_gradient_checkpointing:
         forward_passes += backward_share
@@ -83,11 +88,11 @@ def _micro_batch_s(role: SizedRole, tokens: float, sequence_length: float, speed
 
     # The slowest of three things sets the time: the arithmetic, reading the weights, and launching the kernels.
     mean_keys = sequence_length / 2  # On average, a token has half of its sequence before it.
-    flops_per_token = weight_passes * weight_flops_per_token(role) + attention_passes * attention_flops_per_token(
-        role, mean_keys
-    )
-    arithmetic_s = speeds.arithmetic_s(tokens * flops_per_token)
+    weight_flops = weight_passes * weight_flops_per_token(role)
+    attention_flops = attention_passes * attention_flops_per_token(role, mean_keys)
+    arithmetic_s = speeds.arithmetic_s(tokens * (weight_flops + attention_flops))
     reading_s = speeds.memory_access_s(weight_passes * element_bytes * shape.parameters)
+    # Frozen weights save arithmetic but few launches, so the launches are counted as attention's passes are.
     launching_s = speeds.delay_s(attention_passes * shape.layers * LAYER_LAUNCH_S)
     seconds = max(arithmetic_s, reading_s, launching_s)
 

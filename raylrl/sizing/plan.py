@@ -1,8 +1,12 @@
 """A finished plan: a value for each size that a job's settings leave open, and the table that shows them to the user.
 
-A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Roles
-either run side by side, or *take turns* on the same GPUs and *sleep* in host memory between their turns. planning.py
-makes the plan.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner".
+Its `kind` is "learner" if its workers train a model, "engines" if its replicas sample from one, and "scorer" if its
+replicas run an encoder or a reward model. A *rank* is one worker, or one GPU's part of a replica. A role's *sizes* are
+settings such as its number of workers.
+
+Roles either run side by side, or *take turns* on the same GPUs and *sleep* in host memory between their turns. A *fill*
+is the share of a GPU's memory that is in use. planning.py makes the plan.
 """
 
 import math
@@ -88,6 +92,7 @@ class Plan:
         hardware = find_hardware()
         checked_roles = [role for role in self.roles if _are_gpu_sizes_known(role, hardware)]
         real_capacities = capacities_of(checked_roles, hardware)
+        # If the user has declared the host memory, that figure is trusted over the one that is found.
         is_host_memory_declared = bool(self.workload.settings.cluster.host_memory_gb)
         for role in checked_roles:
             real_capacity = real_capacities[str(role)]
@@ -98,22 +103,21 @@ class Plan:
                     f"{real_capacity.gpu_gb:.3g} GB. Unset it, or keep the role off those GPUs with "
                     f"{role.settings_key}.accelerator."
                 )
-            fault = describe_offload_shortfall(role, real_capacity)
-            if fault and not is_host_memory_declared:
-                raise UsageError(f"{fault} {HOST_MEMORY_HINT}")
+            shortfall = describe_offload_shortfall(role, real_capacity)
+            if shortfall and not is_host_memory_declared:
+                raise UsageError(f"{shortfall} {HOST_MEMORY_HINT}")
 
         if self.colocate and checked_roles and not is_host_memory_declared:
-            fault = describe_host_shortfall_in_turns(checked_roles, real_capacities)
-            if fault:
-                raise UsageError(f"{fault} {HOST_MEMORY_HINT}")
+            shortfall = describe_host_shortfall_in_turns(checked_roles, real_capacities)
+            if shortfall:
+                raise UsageError(f"{shortfall} {HOST_MEMORY_HINT}")
 
     def _turn_lines(self) -> list[str]:
         """Returns the line that says whether the roles take turns, or no line if that was never in question."""
         if self.colocate:
             host_gb = sleeping_host_gb_per_node(self.roles, self.capacities)
-            return [
-                f"The roles take turns{self.layout_reason}. They sleep in {host_gb:.0f} GB of a node's host memory."
-            ]
+            where_they_sleep = f"They sleep in {host_gb:.0f} GB of a node's host memory."
+            return [f"The roles take turns{self.layout_reason}. {where_they_sleep}"]
         if self.layout_reason:
             return [f"The roles do not take turns{self.layout_reason}."]
         return []
@@ -134,6 +138,7 @@ class Plan:
         lines.append(f"A step takes {time_range}, most likely {format_two_digits(step.likely_s)} ({parts}).")
 
         gpu_kinds = " and ".join(sorted({capacity.gpu_kind.name for capacity in self.capacities.values()}))
+        # The learner's sequences for one prompt all begin with that prompt, and each has a reply of its own.
         group = self.workload.group_learned_per_row(policy)
         prompt_tokens = group.shared_prefix_tokens
         reply_tokens = group.own_input_tokens

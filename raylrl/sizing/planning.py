@@ -4,9 +4,9 @@ A *job* is a task together with its settings. A *role* is a group of processes t
 policy's learner or the judge's engines. A *plan* gives each role its sizes, such as its number of workers. A setting is
 *pinned* if the user or the task gave it, so that the plan may not change it.
 
-In one layout the roles run *side by side*, each on GPUs or fractions of its own. In the other they *take turns* on
-the same GPUs. The setting `colocate` is false for the first and true for the second, and "auto" leaves the choice
-to the plan.
+In one layout the roles run *side by side*, each on GPUs or fractions of its own. In the other they *take turns* on the
+same GPUs. The setting `colocate` is false for the first and true for the second, and "auto" leaves the choice to the
+plan.
 """
 
 import math
@@ -41,7 +41,7 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
     job = job.with_settings({"colocate": False})  # Each role's needs are first worked out as if it had GPUs of its own.
     # An on-demand model starts only when the task first calls it, but needs room in the plan all the same.
     called_models = [*job_roles.required_models, *job_roles.on_demand_models]
-    gpu_roles = [role for role in to_sized_roles(job, job_roles, with_on_demand=True) if role.gpus_per_rank]
+    gpu_roles = [role for role in to_sized_roles(job, job_roles, with_on_demand=True) if role.is_on_gpu]
     all_resources = resources_of_roles(job, job_roles, with_on_demand=True)
     cpu_role_resources = [resources for resources in all_resources if not resources.gpus_per_process]
     workload = Workload(job.settings, job.task.policies, called_models)
@@ -53,8 +53,9 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
 
     # A user who sets a number of GPUs, workers or replicas most likely wants that role to have GPUs of its own. Turns
     # are then tried only if the roles do not fit side by side on any hardware.
-    pinned_count = _first_pinned_count(gpu_roles) if colocate == "auto" else None
-    layouts: list[Colocate] = [False, True] if pinned_count else [colocate]
+    pinned_count_key = _first_pinned_count_key(gpu_roles) if colocate == "auto" else None
+    # Under "auto", both layouts are tried on each choice of hardware, and are compared.
+    layouts: list[Colocate] = [False, True] if pinned_count_key else [colocate]
 
     all_hardware = hardware_choices(job.settings, all_resources)  # These run from the cheapest to the largest.
     for layout in layouts:
@@ -63,7 +64,7 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
             side_by_side = None
             if layout is not True:
                 side_by_side = _plan_side_by_side(planner)
-            in_turns: Plan | str = f"{pinned_count} is set."  # If turns are not tried, this is the reason.
+            in_turns: Plan | str = f"{pinned_count_key} is set."  # If turns are not tried, this is the reason.
             if layout is not False:
                 in_turns = _plan_in_turns(planner, job, job_roles)
 
@@ -80,7 +81,7 @@ def make_plan(job: Job, job_roles: Roles) -> Plan:
     raise UsageError(describe_why_nothing_fits(planner))
 
 
-def _first_pinned_count(roles: list[SizedRole]) -> str | None:
+def _first_pinned_count_key(roles: list[SizedRole]) -> str | None:
     """Returns the name of the first setting by which the user or the task has fixed a role's GPUs or processes."""
     for role in roles:
         for key in COUNT_KEYS:
@@ -94,7 +95,7 @@ def _plan_side_by_side(planner: Planner) -> Plan | None:
     roles = planner.size_roles_side_by_side()
     if not roles:
         return None
-    roles = with_limits_on_shared_gpus(roles, planner.capacities)
+    roles = with_limits_on_shared_gpus(roles, planner.capacities)  # This sets their `max_gpu_memory_gb`.
     # Rounding first keeps the floating-point error in a sum of fractions from counting as one more GPU.
     gpus_used = math.ceil(round(total_gpus_side_by_side(roles), GPU_DECIMALS))
     return _timed_plan(planner, roles, gpus_used, colocate=False)
@@ -140,7 +141,8 @@ def _timed_plan(planner: Planner, roles: list[SizedRole], gpus_used: int, *, col
 def _better_plan(side_by_side: Plan | None, in_turns: Plan | str) -> Plan | None:
     """Returns the better plan, with the reason for choosing it, or None if there is neither.
 
-    If there is no plan in turns, `in_turns` is the message that says why.
+    If there is no plan in turns, `in_turns` is the message that says why. A reason is written to follow the words
+    "The roles take turns" or "The roles do not take turns", so it begins with a comma or a colon.
     """
     if isinstance(in_turns, str):
         if not side_by_side:
@@ -148,18 +150,17 @@ def _better_plan(side_by_side: Plan | None, in_turns: Plan | str) -> Plan | None
         return replace(side_by_side, layout_reason=f": {in_turns.removesuffix('.')}")
     if not side_by_side:
         return replace(in_turns, layout_reason=", as they do not fit side by side")
-    if (
-        not side_by_side.step_time or not in_turns.step_time
-    ):  # Nothing is trained, so there are no step times to compare.
+    side_by_side_step = side_by_side.step_time
+    in_turns_step = in_turns.step_time
+    if not side_by_side_step or not in_turns_step:  # Nothing is trained, so there are no step times to compare.
         return side_by_side
+    # Roles that wait for their turn are kept in host memory, whose size is infinite here if it is unknown.
     if any(math.isinf(capacity.host_gb_for_all_roles) for capacity in in_turns.capacities.values()):
         return replace(side_by_side, layout_reason=", as the nodes' host memory is unknown")
 
-    if _slowness(in_turns.step_time) < _slowness(side_by_side.step_time):
-        return replace(
-            in_turns, layout_reason=f", as side by side a step would take {_both_times(side_by_side.step_time)}"
-        )
-    return replace(side_by_side, layout_reason=f", as a step would then take {_both_times(in_turns.step_time)}")
+    if _slowness(in_turns_step) < _slowness(side_by_side_step):
+        return replace(in_turns, layout_reason=f", as side by side a step would take {_both_times(side_by_side_step)}")
+    return replace(side_by_side, layout_reason=f", as a step would then take {_both_times(in_turns_step)}")
 
 
 def _slowness(step: StepTime) -> float:
@@ -181,10 +182,11 @@ def _both_times(step: StepTime) -> str:
 
 def _check_user_set_memory(plan: Plan) -> None:
     """Raises if a cache size or a memory limit that the user set is too small for a role as it is planned."""
-    faults = []
+    messages = []
     for role in plan.roles:
-        for fault in (describe_too_small_cache(role), describe_too_low_memory_limit(role, plan.capacities[str(role)])):
-            if fault:
-                faults.append(fault)
-    if faults:
-        raise UsageError(" ".join(faults))
+        capacity = plan.capacities[str(role)]  # This is the memory that the hardware offers the role.
+        for message in (describe_too_small_cache(role), describe_too_low_memory_limit(role, capacity)):
+            if message:
+                messages.append(message)
+    if messages:
+        raise UsageError(" ".join(messages))

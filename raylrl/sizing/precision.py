@@ -1,4 +1,7 @@
-"""How many bytes a number takes in a role, which is a group of processes such as the policy's learner."""
+"""How many bytes a number takes in a role, which is a group of processes such as the policy's learner.
+
+`role.shape` holds the dimensions of the role's model.
+"""
 
 from raylrl.models.weights import compute_dtype
 from raylrl.sizing.roles import SizedRole
@@ -17,7 +20,7 @@ def bytes_per_element(role: SizedRole) -> int:
     """
     if role.model_settings.dtype == "auto" and role.kind == "scorer":
         return FP32_BYTES
-    if role.model_settings.dtype == "auto" and role.gpus_per_rank:
+    if role.model_settings.dtype == "auto" and role.is_on_gpu:
         return BF16_BYTES
     return compute_dtype(role.model_settings.dtype, "cpu").itemsize
 

@@ -1,12 +1,14 @@
 """Divides the GPUs among roles that run side by side, and picks the sizes under which each fits and a step is fastest.
 
-A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Each role
-first gets the fewest whole GPUs that it fits on. If there are too few GPUs for that, some roles *share* a GPU, each
-with a fraction of it. Any spare GPUs are given out last.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner".
+Its *sizes* are settings such as its number of workers, and roles that run *side by side* are all on their GPUs at once.
+Each role first gets the fewest whole GPUs that it fits on. If there are too few GPUs for that, some roles *share* a
+GPU, each with a fraction of it. Any spare GPUs are given out last. A *proposal* is a list of all the roles with their
+sizes.
 
-A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as 0.85. A *place* is the room
-that is reserved for a role. Roles that never run together, such as a reward model's learner and the scorer that later
-serves it, use the same place.
+A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as 0.85. `FILLS` run from the
+lowest to the highest. A *place* is the room that is reserved for a role. Roles that never run together, such as a
+reward model's learner and the scorer that later serves it, use the same place.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,7 +56,7 @@ class Planner:
     cpu_role_resources: Sequence[Resources] = ()
     """The needs of the roles without a GPU, which must find room on the same nodes."""
     capacities_override: Mapping[str, Capacity] | None = None
-    """The roles' capacities, if they are less than the hardware's, as they are for roles that take turns."""
+    """The roles' capacities, if they are less than the hardware's, as they are when roles use GPUs in turns."""
     first_placement_error: str | None = None
     """Why the first proposal for which there were enough GPUs found no room on the nodes. The search sets this."""
 
@@ -131,8 +133,8 @@ class Planner:
     def _sharing_choices(self) -> Iterator[list[list[SizedRole]]]:
         """Yields the possible sets of roles that share GPUs, in lists of sets with equally many places.
 
-        The list with no optional place comes first, then the list with one place, and so on. A role to which the user
-        has given a fraction of a GPU is in every set.
+        A role to which the user has given a fraction of a GPU is *forced* to share, and is in every set. Other roles
+        that could share are *optional*. The list with no optional place comes first, then that with one, and so on.
         """
         forced_roles = [role for role in self.roles if has_gpu_fraction(role)]
         optional_roles = [role for role in self.roles if can_share_gpu(role) and not has_gpu_fraction(role)]

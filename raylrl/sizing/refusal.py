@@ -1,9 +1,21 @@
 """Writes the errors for roles that do not fit. Each names the role, what it lacks, and the settings that could help.
 
-A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. The
-*plan* chooses each role's sizes, such as its number of workers. A setting is *pinned* if the user or the task gave
-it, so that the plan may not change it. A *fill* is the largest share of a GPU's memory that the plan allows itself
-to use, such as 0.85. vLLM's *utilization* is its setting `gpu_memory_utilization`.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner".
+Its `kind` is "learner" if its workers train a model, "engines" if its replicas sample from one, and "scorer" if its
+replicas run an encoder or a reward model. A *rank* is one worker, or one GPU's part of a replica.
+
+The *plan* chooses each role's *sizes*, which are settings such as its number of workers. A setting is *pinned* if the
+user or the task gave it. `role.with_sizes(...)` returns a copy of the role, in which only the settings that are not
+pinned have changed. An *option* is such a copy, and the *lean* options are those that take least memory.
+
+A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as 0.85. A `Capacity` is the
+GPU memory and host memory that the hardware offers one role. vLLM's *utilization* is its setting
+`gpu_memory_utilization`. vLLM *allocates* that whole share of a GPU even if it *needs* less, unless its KV cache has a
+fixed size.
+
+Several roles can *share* a GPU, each with a fraction of it. A role can share if the user gave it a fraction, or if its
+`gpus` is left to the plan and it does not span several GPUs. Until the roles fit, the plan gives out no
+fractions, so a role that has one got it from the user.
 """
 
 import math
@@ -41,12 +53,13 @@ ENGINE_MEMORY_KWARGS = ("kv_cache_memory_bytes", "max_num_seqs", "max_num_batche
 
 def describe_why_nothing_fits(planner: Planner) -> str:
     """Returns the error message for a planner that has found no sizes under which its roles fit."""
-    # A tier is an amount of headroom. The last tier has the least, and holds each role on its fewest GPUs.
+    # A tier is an amount of headroom, and the last tier has the least. It lists each role on the fewest GPUs that the
+    # role fits on, and omits a role that fits on no number of them.
     smallest_by_name = planner.smallest_roles_by_tier[-1]
     oversized_roles = [role for role in planner.roles if str(role) not in smallest_by_name]
     if oversized_roles:
-        return " ".join(_too_large_message(role.with_sizes(gpus=1), planner) for role in oversized_roles)
-    if planner.first_placement_error:
+        return " ".join(_too_large_message(role, planner) for role in oversized_roles)
+    if planner.first_placement_error:  # There were enough GPUs in total, but no node had room for one of the roles.
         return f"{planner.first_placement_error}. If further nodes are yet to join, set cluster.wait_for_nodes=true."
     return _too_few_gpus_message(list(smallest_by_name.values()), planner)
 
@@ -73,9 +86,8 @@ def describe_too_low_memory_limit(role: SizedRole, capacity: Capacity) -> str | 
     The user may have set that limit, or have kept it from an earlier plan.
     """
     limit_gb = role.pinned_settings.get("max_gpu_memory_gb")
-    reserved_gb = allocated_gb_per_rank(role, capacity) - runtime_overhead_gb(
-        role
-    )  # The limit excludes the CUDA context.
+    # The limit is on torch's allocator, so it does not count the runtime overhead, such as the CUDA context.
+    reserved_gb = allocated_gb_per_rank(role, capacity) - runtime_overhead_gb(role)
     if not limit_gb or reserved_gb <= limit_gb:
         return None
     engine_sizes = f"{role.settings_key}.gpu_memory_utilization or its cache"
@@ -106,6 +118,7 @@ def describe_offload_shortfall(role: SizedRole, capacity: Capacity) -> str | Non
 
 def _too_large_message(role: SizedRole, planner: Planner) -> str:
     """Returns the message for a role that does not fit even if it is spread over as many GPUs as it can be."""
+    role = role.with_sizes(gpus=1)  # Each rank gets a whole GPU.
     capacity = planner.capacities[str(role)]
     if role.kind == "learner":
         gpus = max(possible_worker_counts(role, planner.hardware.gpus))
@@ -114,9 +127,11 @@ def _too_large_message(role: SizedRole, planner: Planner) -> str:
         fitting_options = [
             option for option in lean_learner_options(role) if peak_memory_per_rank(option).total_gb <= allowed_gb
         ]
-        if fitting_options:  # These fit on the GPUs, so the host's memory is what they lack.
+        if fitting_options:
             least_offloading = min(fitting_options, key=lambda option: offloaded_gb_per_node(option, capacity))
-            return str(describe_offload_shortfall(least_offloading, capacity))
+            message = describe_offload_shortfall(least_offloading, capacity)
+            assert message  # These options fit on the GPUs, so the planner rejected them for the host's memory.
+            return message
     else:
         gpus = max(possible_tensor_parallel_sizes(role, capacity, planner.hardware))
         role = role.with_sizes(tensor_parallel=gpus)
@@ -125,6 +140,8 @@ def _too_large_message(role: SizedRole, planner: Planner) -> str:
     least_gb = _leanest_gb(role)
     who_allows = "a plan may fill"
     if is_sized_by_pinned_utilization(role):
+        # The user's utilization is the limit here. vLLM does not count its CUDA context or its buffers for new weights
+        # against that limit, so the comparison leaves them out too.
         least_gb -= gb_outside_utilization(role)
         allowed_gb = capacity.gpu_gb * vllm_utilization(role)
         who_allows = f"{role.settings_key}.gpu_memory_utilization allows"
@@ -150,29 +167,30 @@ def _too_few_gpus_message(smallest_roles: list[SizedRole], planner: Planner) -> 
 
     fractional_roles = [role for role in smallest_roles if has_gpu_fraction(role)]
     whole_roles = [role for role in smallest_roles if not has_gpu_fraction(role)]
+    # The message names the GPUs that would do if only the roles with pinned fractions shared. If memory is no obstacle
+    # to sharing, but there are too few GPUs even when all shareable roles share, it names that case's GPUs instead.
     needed_gpus = whole_gpu_count(whole_roles) + _gpus_for_fractions(fractional_roles)
     if fractional_roles and not crowded_message:
         gpus_with_most_sharing = unshareable_gpus + _gpus_for_fractions(shareable_roles)
-        if gpus_with_most_sharing > gpus:  # The obstacle is not memory, but the pinned fractions.
+        if gpus_with_most_sharing > gpus:
             needed_gpus = gpus_with_most_sharing
 
     role_phrases = []
     for role in smallest_roles:
-        role_gpus = role.workers_or_replicas * role.tensor_parallel * role.gpus_per_rank
-        role_phrases.append(f"{role} {role_gpus:g}")
+        role_phrases.append(f"{role} {role.total_gpus:g}")
     gpus_by_role = ", ".join(role_phrases)
     count_message = (
         f"The roles need {needed_gpus} GPUs ({gpus_by_role}), {needed_gpus - gpus} more than the {gpus} that there are."
     )
-    if crowded_message and has_gpu_to_share and gpus == 1:
+    if crowded_message and has_gpu_to_share and gpus == 1:  # Sharing was the only way, so say why it failed.
         return f"{count_message} {crowded_message}"
     return f"{count_message} {_largest_role_message(smallest_roles)}"
 
 
 def _gpus_for_fractions(roles: list[SizedRole]) -> int:
     """Returns the number of GPUs that `roles` would share if memory were no limit."""
-    no_needs_gb = {str(role): 0.0 for role in roles}
-    return len(pack_onto_shared_gpus(roles, no_needs_gb))
+    zero_gb_by_role = {str(role): 0.0 for role in roles}
+    return len(pack_onto_shared_gpus(roles, zero_gb_by_role))
 
 
 def _largest_role_message(roles: list[SizedRole]) -> str:
@@ -183,8 +201,8 @@ def _largest_role_message(roles: list[SizedRole]) -> str:
             if key in role.pinned_settings:
                 pinned_counts.append(f"{role.settings_key}.{key}")
 
-    largest_role = max(roles, key=lambda role: (role.workers_or_replicas * role.tensor_parallel, role.shape.parameters))
-    largest_gb = largest_role.workers_or_replicas * largest_role.tensor_parallel * _leanest_gb(largest_role)
+    largest_role = max(roles, key=lambda role: (role.rank_count, role.shape.parameters))
+    largest_gb = largest_role.rank_count * _leanest_gb(largest_role)
     advice = _advice(largest_role)
     if pinned_counts:
         advice = f"lower or unset {' or '.join(pinned_counts)}, or {advice}"
@@ -195,18 +213,16 @@ def _crowded_gpu_message(sharing_roles: list[SizedRole], planner: Planner) -> st
     """Returns a message about the fullest GPU if `sharing_roles` overfill it at their smallest sizes, or else None."""
     if not sharing_roles:
         return None
-    # A need is infinite if a pinned gpu_memory_utilization is too small for it.
-    all_options = sharing_options(sharing_roles, planner.capacities)
+    all_options = sharing_options(sharing_roles, planner.capacities)  # Each of these has sizes for all the roles.
+    # A role's need is infinite if its pinned gpu_memory_utilization is too small for it.
     possible_options = [option for option in all_options if math.inf not in option.needed_gb_by_role.values()]
     if not possible_options:
         return None
     leanest_option = min(possible_options, key=lambda option: sum(option.needed_gb_by_role.values()))
     needed_gb_by_role = leanest_option.needed_gb_by_role
 
-    fullest_gpu = max(
-        pack_onto_shared_gpus(leanest_option.roles, needed_gb_by_role),
-        key=lambda gpu: total_gb_on_gpu(gpu, needed_gb_by_role),
-    )
+    shared_gpus = pack_onto_shared_gpus(leanest_option.roles, needed_gb_by_role)  # Each is a list of the roles on it.
+    fullest_gpu = max(shared_gpus, key=lambda gpu: total_gb_on_gpu(gpu, needed_gb_by_role))
     total_gb = total_gb_on_gpu(fullest_gpu, needed_gb_by_role)
     gpu_gb = gpu_size_gb(fullest_gpu, planner.capacities)
     allowed_gb = HIGHEST_FILL * gpu_gb
@@ -214,9 +230,9 @@ def _crowded_gpu_message(sharing_roles: list[SizedRole], planner: Planner) -> st
         return None
 
     largest_role = max(fullest_gpu, key=lambda role: needed_gb_by_role[str(role)])
-    gb_by_role = ", ".join(f"{role} {needed_gb_by_role[str(role)]:.1f}" for role in fullest_gpu)
+    role_needs = ", ".join(f"{role} {needed_gb_by_role[str(role)]:.1f}" for role in fullest_gpu)
     return (
-        f"Roles that share a GPU would need {total_gb:.1f} GB ({gb_by_role}), {total_gb - allowed_gb:.1f} more than "
+        f"Roles that share a GPU would need {total_gb:.1f} GB ({role_needs}), {total_gb - allowed_gb:.1f} more than "
         f"the {allowed_gb:.1f} that a plan may fill of its {gpu_gb:.3g}. "
         f"Use more or larger GPUs, or {_advice(largest_role)}."
     )
@@ -258,8 +274,9 @@ def _advice(role: SizedRole) -> str:
 def _costly_pinned_settings(role: SizedRole) -> list[str]:
     """Returns the full names of the role's pinned settings for which the plan might find a leaner value."""
     learner = role.model_settings.learner
+    # A key that belongs to another kind of role is never among this role's pinned settings, so it is skipped below.
     could_be_leaner = {
-        "zero": learner.zero < 3,
+        "zero": learner.zero < 3,  # This is DeepSpeed's ZeRO stage.
         "offload": not learner.offload and not role.shape.uses_lora,
         "gradient_checkpointing": not learner.gradient_checkpointing,
         "tiled_mlp": not learner.tiled_mlp,

@@ -1,8 +1,11 @@
 """A job's roles as a plan sees them: each with its model's shape, and with the sizes that the plan is trying.
 
 A *job* is a task together with its settings. A *role* is a group of processes that do the same work, such as the
-policy's learner or the judge's engines. The *plan* chooses each role's sizes, such as its number of workers. A setting
-is *pinned* if the user or the task gave it, so that the plan may not change it.
+policy's learner or the judge's engines. A learner has *workers*, and other roles have *replicas*. A *rank* is one
+worker, or one GPU's part of a replica.
+
+The *plan* chooses each role's *sizes*, which are settings such as its number of workers. A setting is *pinned* if the
+user or the task gave it, so that the plan may not change it.
 
 A *place* is the room that is reserved for a role. Roles that never run together, such as a reward model's learner and
 the scorer that later serves it, use the same place.
@@ -30,7 +33,7 @@ class SizedRole:
     """One of a job's roles, at one size."""
 
     model_name: str
-    """The model's name."""
+    """The model's name under `models`, such as "policy" or "judge"."""
     kind: RoleKind
     """A "learner" trains the model, "engines" sample from it, and a "scorer" runs an encoder or a reward model."""
     settings_key: str
@@ -46,17 +49,22 @@ class SizedRole:
     is_policy: bool = False
     """Whether the model is trained in the run's main stage. A reward model is not, as its stage comes earlier."""
     pinned_settings: SettingsTree = field(default_factory=dict)
-    """What the user or the task set under `key`."""
+    """What the user or the task set under `settings_key`."""
     planned_settings: SettingsTree = field(default_factory=dict)
-    """What the plan has chosen under `key`."""
+    """What the plan has chosen under `settings_key`."""
 
     def __str__(self) -> str:
+        """Returns the role's unique name, such as "policy learner", for messages and as a key of mappings."""
         return f"{self.model_name} {self.kind}"
 
     @property
     def gpus_per_rank(self) -> float:
-        """The share of a GPU that one of the role's processes has. It is 0 for a role on CPUs."""
+        """The setting `gpus`: 1 if each rank has a whole GPU, a fraction if it shares one, and 0 on CPUs."""
         return self.model_settings.learner.gpus if self.kind == "learner" else self.model_settings.gpus
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.gpus_per_rank > 0
 
     @property
     def tensor_parallel(self) -> int:
@@ -67,6 +75,16 @@ class SizedRole:
     def workers_or_replicas(self) -> int:
         """The number of a learner's workers, or the least number of replicas of engines or a scorer."""
         return self.model_settings.learner.workers if self.kind == "learner" else self.model_settings.min_replicas
+
+    @property
+    def rank_count(self) -> int:
+        """The number of ranks in all of the role's workers or replicas."""
+        return self.workers_or_replicas * self.tensor_parallel
+
+    @property
+    def total_gpus(self) -> float:
+        """The GPUs that all of the role's ranks have together. This may be a fraction."""
+        return self.rank_count * self.gpus_per_rank
 
     @property
     def ray_resources(self) -> Resources:
@@ -115,7 +133,7 @@ def to_sized_roles(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[
     """
     settings = job.settings
     for name in job_roles.required_models:
-        # raylrl must load a model's weights itself to train it, so a URL or an alias will not do.
+        # raylrl must load a model's weights itself to train it, so neither a URL nor another model's alias will do.
         is_trained_without_weights = name in job_roles.trained_models and not settings.models[name].is_hosted
         if not settings.has_model(name) or is_trained_without_weights:
             raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
@@ -163,10 +181,8 @@ def largest_in_each_place(roles: Iterable[SizedRole], size_of: Callable[[SizedRo
 
 
 def total_gpus_side_by_side(roles: Iterable[SizedRole]) -> float:
-    """Returns the GPUs that `roles` take side by side, with each place counted once. This may be a fraction."""
-    gpus_by_place = {
-        place_of(role): role.gpus_per_rank * role.tensor_parallel * role.workers_or_replicas for role in roles
-    }
+    """Returns the GPUs that `roles` take if all run at once, with each place counted once. This may be a fraction."""
+    gpus_by_place = {place_of(role): role.total_gpus for role in roles}
     return sum(gpus_by_place.values())
 
 

@@ -17,7 +17,7 @@ GPU_VLLM_RUNTIME_GB = 1.5  # vLLM also has CUDA graphs.
 
 def runtime_overhead_gb(role: SizedRole) -> float:
     """Returns the overhead of one of the role's processes: on its GPU if it has one, and otherwise in host memory."""
-    if role.gpus_per_rank:
+    if role.is_on_gpu:
         return GPU_VLLM_RUNTIME_GB if role.is_vllm else GPU_RUNTIME_GB
     return CPU_VLLM_RUNTIME_GB if role.is_vllm else CPU_RUNTIME_GB[role.kind]
 

@@ -1,12 +1,17 @@
 """Sizes roles that share a GPU at the same time, each with a fraction of it.
 
-A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. The *plan*
-chooses each role's sizes, such as its micro-batch size. A setting is *pinned* if the user or the task gave it, so that
-the plan may not change it. A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as
-0.85.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner".
+Its `kind` is "learner" if its workers train a model, "engines" if its replicas sample from one, and "scorer" if its
+replicas run an encoder or a reward model. Here each worker or replica counts as one *process*, which is also called a
+*rank*.
 
-A *place* is the room that is reserved for a role. Roles that never run together, such as a reward model's learner
-and the scorer that later serves it, use the same place. Mappings by role have `str(role)` as their keys.
+The *plan* chooses each role's *sizes*, which are settings such as its number of workers. A setting is *pinned* if the
+user or the task gave it. `role.with_sizes(...)` returns a copy of the role, in which only the settings that are not
+pinned have changed. A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as 0.85. A
+`Capacity` is the GPU memory and host memory that the hardware offers one role.
+
+A *place* is the room that is reserved for a role. Roles that never run together, such as a reward model's learner and
+the scorer that later serves it, use the same place. Mappings by role have `str(role)` as their keys.
 """
 
 import math
@@ -32,7 +37,7 @@ FRACTION_STEP = 0.001  # The plan gives out a GPU in thousandths.
 ROOM_FOR_OTHERS = 0.05  # A GPU counts as full if pinned fractions leave less of it than this.
 
 # *Savings* are the settings that cut a learner's memory for long sequences, such as `tiled_mlp`. These constants are
-# indices into the list that `savings_from_none_to_all` returns, which runs from no savings to all of them.
+# indices into the list that `savings_from_none_to_all` returns.
 NO_SAVINGS = 0
 CHEAPEST_SAVING = 1
 ALL_SAVINGS = -1
@@ -113,7 +118,10 @@ def size_sharing_roles(
 
 
 def sharing_options(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> Iterator[SharingOption]:
-    """Yields the roles at each level, and then at each level again with offload, if the host has room for that."""
+    """Yields the roles at each level, and then at each level again with the optimiser offloaded to the host.
+
+    An option that would overfill the host's memory is left out.
+    """
     for may_offload in (False, True):
         for level in LEVELS:
             option = _at_level(roles, capacities, level, may_offload=may_offload)
@@ -125,7 +133,8 @@ def pack_onto_shared_gpus(roles: Sequence[SizedRole], needed_gb_by_role: Mapping
     """Returns the processes on each shared GPU.
 
     A process with a fraction goes to the first GPU that has that fraction free. The processes that have no fraction yet
-    all go together to the emptiest GPU, or to a further GPU if all are full.
+    all go together to the emptiest GPU, or to a further GPU if all are full. Memory is not checked here:
+    `needed_gb_by_role` serves only to pick the larger of two roles that use the same place.
     """
 
     def size_of(role: SizedRole) -> tuple[float, float]:
@@ -194,9 +203,7 @@ def total_gb_on_gpu(gpu: RolesOnGpu, gb_by_role: Mapping[str, float]) -> float:
 
 def _add_to_first_gpu_with_room(process: SizedRole, gpus: list[RolesOnGpu]) -> None:
     for gpu in gpus:
-        if (
-            _claimed_fraction(gpu) + process.gpus_per_rank <= 1 + ROUNDING_TOLERANCE
-        ):  # SLACK allows for rounding in the sum.
+        if _claimed_fraction(gpu) + process.gpus_per_rank <= 1 + ROUNDING_TOLERANCE:
             gpu.append(process)
             return
     gpus.append([process])
@@ -236,19 +243,16 @@ def _at_level(
 
 def _with_offload_chosen(learner: SizedRole, capacity: Capacity, *, may_offload: bool) -> SizedRole:
     """Returns the learner with offload if that is pinned, or if it is allowed, possible, and saves GPU memory."""
-    with_offload = learner.with_sizes(offload=True, zero=3)
+    with_offload = learner.with_sizes(offload=True, zero=3)  # Only at ZeRO stage 3 do the gradients leave the GPU too.
     if learner.pinned_settings.get("offload"):
         return with_offload
     without_offload = learner.with_sizes(offload=False, zero=0)
     # The user may have pinned ZeRO stage 0, which cannot offload.
     can_offload = with_offload.model_settings.learner.zero > 0 and offload_fits_on_host(with_offload, capacity)
-    if (
-        may_offload
-        and can_offload
-        and peak_memory_per_rank(with_offload).total_gb < peak_memory_per_rank(without_offload).total_gb
-    ):
-        return with_offload
-    return without_offload
+    if not may_offload or not can_offload:
+        return without_offload
+    saves_memory = peak_memory_per_rank(with_offload).total_gb < peak_memory_per_rank(without_offload).total_gb
+    return with_offload if saves_memory else without_offload
 
 
 def _with_caches(
@@ -259,7 +263,8 @@ def _with_caches(
     all_engines = [role for role in option.roles if role.kind == "engines"]
     # Engines whose settings fix their memory go first, so that the other engines can divide what is left.
     all_engines.sort(key=has_fixed_cache_or_pinned_utilization, reverse=True)
-    # An engine is removed from this table once it is sized, so that it gets no share of the remaining spare memory.
+    # This is each engine's KV cache for one token. An engine is removed from the table once it is sized, so that it
+    # gets no share of the remaining spare memory.
     bytes_per_token = {
         str(engines): longest_sequence_cache_bytes(engines) / engines.max_sequence_tokens for engines in all_engines
     }
@@ -306,12 +311,9 @@ def _with_fractions(option: SharingOption, gpus: list[RolesOnGpu]) -> list[Sized
         roles_without_fraction = [role for role in gpu if not has_gpu_fraction(role)]
         # One thousandth is held back for each role, so that the fractions still fit once they are rounded up.
         free_fraction = 1 - _claimed_fraction(gpu) - FRACTION_STEP * len(roles_without_fraction)
+        all_needed_gb = total_gb_on_gpu(roles_without_fraction, option.needed_gb_by_role)
         for role in roles_without_fraction:
-            exact_fraction = (
-                free_fraction
-                * option.needed_gb_by_role[str(role)]
-                / total_gb_on_gpu(roles_without_fraction, option.needed_gb_by_role)
-            )
+            exact_fraction = free_fraction * option.needed_gb_by_role[str(role)] / all_needed_gb
             steps = math.ceil(exact_fraction / FRACTION_STEP)
             fraction_by_place[place_of(role)] = round(steps * FRACTION_STEP, FRACTION_DECIMALS)
     return [role.with_sizes(gpus=fraction_by_place[place_of(role)]) for role in option.roles]

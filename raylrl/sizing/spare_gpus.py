@@ -1,9 +1,12 @@
 """Gives out the GPUs that are left once every role fits, to the roles where they shorten a step most.
 
-A *role* is a group of processes that do the same work: a learner's workers, or the replicas of a model's engine or
-scorer. Only the *whole roles*, whose processes have whole GPUs, can grow. The *sharing roles* have fractions of a GPU,
-and their sizes are settled already. A setting is *pinned* if the user or the task gave it. A *row* is one example of
-the dataset.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner".
+Its processes are a learner's workers, or the replicas of a model's engine, or those of its *scorer*, which runs an
+encoder or a reward model. Only the *whole roles*, whose processes have whole GPUs, can grow. The *sharing roles* have
+fractions of a GPU, and their sizes are settled already. A setting is *pinned* if the user or the task gave it.
+
+A *row* is one example of the dataset. A step trains on `batch.prompts` rows, and a row's *group* is the sequences that
+a role gets for it. The setting `staleness` says how many steps the sampling may run ahead of the learner.
 """
 
 from collections.abc import Sequence
@@ -51,9 +54,12 @@ class SpareGpuAllocator:
         counts = self._grown_counts(whole_roles, shared, checks_nodes=False)
         # Enough GPUs in total do not guarantee that every process finds a suitable node. Checking the nodes for every
         # offer is slow, so it is done only if the quick result does not fit.
-        if describe_node_shortfall(self.hardware, [*whole_roles, *shared.roles], self.cpu_role_resources, counts):
+        if not self._fits_on_nodes([*whole_roles, *shared.roles], counts):
             counts = self._grown_counts(whole_roles, shared, checks_nodes=True)
         return [self.sizer.with_workers_or_replicas(role, counts[str(role)]) for role in whole_roles]
+
+    def _fits_on_nodes(self, roles: list[SizedRole], counts: Counts) -> bool:
+        return not describe_node_shortfall(self.hardware, roles, self.cpu_role_resources, counts)
 
     def _grown_counts(self, whole_roles: list[SizedRole], shared: SharedGpus, *, checks_nodes: bool) -> Counts:
         """Returns the roles' counts after taking the best offer again and again, until no role can grow."""
@@ -66,9 +72,7 @@ class SpareGpuAllocator:
                 count = counts[str(role)]
                 for added_processes in self._additions(role, count, spare_gpus, in_smallest_steps=checks_nodes):
                     new_counts = counts | {str(role): count + added_processes}
-                    if checks_nodes and describe_node_shortfall(
-                        self.hardware, all_roles, self.cpu_role_resources, new_counts
-                    ):
+                    if checks_nodes and not self._fits_on_nodes(all_roles, new_counts):
                         continue
                     offers.append(Offer(new_counts, added_gpus=added_processes * role.tensor_parallel))
             if not offers:
@@ -99,10 +103,11 @@ class SpareGpuAllocator:
         settings = role.job_settings
         workload = self.timer.workload
         if role.kind == "learner":
-            if "workers" in role.pinned_settings or not role.is_policy:
+            if "workers" in role.pinned_settings or not role.is_policy:  # A reward model's learner does not grow.
                 return role.workers_or_replicas
             replies_per_step = settings.batch.prompts * workload.group_learned_per_row(role).size
             return replies_per_step // updates_per_pass(role)  # Each worker needs a reply to learn from in each update.
+        # A scorer does not grow, and neither do engines that a step asks nothing of.
         if role.kind == "scorer" or not workload.groups_served_per_row(role):
             return role.workers_or_replicas
         # If the user gave a range of replicas, the role starts with the fewest, and its further GPUs stay free for it.
@@ -151,6 +156,7 @@ class SpareGpuAllocator:
             sized_role, role_time = self._sized_and_timed(role, counts[str(role)])
             sized_roles.append(sized_role)
             role_times[str(role)] = role_time
+        # `pipelined_s` is a role's time for each step, when its work on one step may overlap that on the next.
         all_roles_s = sum(time.pipelined_s for time in role_times.values())
         return self.timer.step_s(sized_roles, role_times), all_roles_s
 
@@ -170,7 +176,8 @@ def describe_node_shortfall(
 ) -> str | None:
     """Returns a sentence on the first role that finds no room on the nodes, or None if all find room.
 
-    A role in `counts` is tried with that many processes. Of roles that never run together, only the larger is tried.
+    A role in `counts` is tried with that many processes. Roles that never run together, such as a reward model's
+    learner and its scorer, have the same *place*, and only the larger of them is tried.
     """
     counts = counts or {}
     largest_by_place = largest_in_each_place(roles, lambda role: role.gpus_per_rank * role.workers_or_replicas)

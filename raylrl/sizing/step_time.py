@@ -1,9 +1,14 @@
 """How long a step takes under a plan: each role's time, how those overlap, the weight syncs, and the changes of turn.
 
-A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. Roles
-either run *side by side*, each on GPUs or fractions of its own, or *take turns* on the same GPUs and sleep in host
-memory in between. The setting `staleness` says how many steps the sampling may run ahead of the learner. A *sync* sends
-a policy's new weights from its learner to its engines. A *row* is one example of the dataset.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner".
+Its `kind` is "learner" if its workers train a model, "engines" if its replicas sample from one, and "scorer" if its
+replicas run an encoder or a reward model. Roles either run *side by side*, each on GPUs or fractions of its own, or
+*take turns* on the same GPUs and sleep in host memory in between.
+
+The setting `staleness` says how many steps the sampling may run ahead of the learner. A *sync* sends a policy's new
+weights from its learner to its engines. A *row* is one example of the dataset. A row's *group* is the sequences that a
+role gets for it, and the `Workload` says how many and how long those are assumed to be. A `Pace` says what share of the
+hardware's peak speeds is reached, and `speeds.delay_s` scales a fixed time by the pace.
 
 docs/memory.md lists the terms, and compares the result with published steps. No step has been timed on a GPU.
 """
@@ -138,16 +143,16 @@ class StepTimer:
         steps_at_once = settings.staleness + 1
         rows_per_step = settings.batch.prompts / replicas
         most_rows_at_once = settings.rollout.concurrency / replicas
-        rows_at_once_alone = min(rows_per_step, most_rows_at_once)
-        rows_at_once_steady = min(steps_at_once * rows_per_step, most_rows_at_once)
+        # A replica can batch the rows of one step, or when pipelined, those of all the steps that are under way.
+        rows_of_one_step = min(rows_per_step, most_rows_at_once)
+        rows_of_all_steps = min(steps_at_once * rows_per_step, most_rows_at_once)
 
         latency_s = 0.0
         busy_s = 0.0  # This leaves out the wait for the longest reply, as the rows of later steps keep the batch full.
         for group in self.workload.groups_served_per_row(role):
-            latency_s += replica.prefill_and_decode_s(
-                group, rows_per_step, rows_at_once_alone
-            ) + replica.longest_reply_tail_s(group)
-            busy_s += replica.prefill_and_decode_s(group, rows_per_step, rows_at_once_steady)
+            batch_s = replica.prefill_and_decode_s(group, rows_per_step, rows_of_one_step)
+            latency_s += batch_s + replica.longest_reply_tail_s(group)
+            busy_s += replica.prefill_and_decode_s(group, rows_per_step, rows_of_all_steps)
         return RoleTime(latency_s=latency_s, pipelined_s=max(busy_s, latency_s / steps_at_once))
 
     def _speeds(self, role: SizedRole) -> Speeds:
@@ -166,7 +171,10 @@ class StepTimer:
         return speeds.delay_s(TURN_OVERHEAD_S) + speeds.host_copy_s(2 * bytes_moved_on_sleep(role))
 
     def _syncs_s(self, roles: Sequence[SizedRole]) -> float:
-        """Returns a step's share of all policies' syncs. A learner and its engines both stand still during a sync."""
+        """Returns a step's share of all policies' syncs, which come once in `sync.every` steps.
+
+        A learner and its engines both stand still during a sync.
+        """
         learners_by_policy = {role.model_name: role for role in roles if role.is_policy and role.kind == "learner"}
         seconds = 0.0
         for role in roles:
@@ -193,7 +201,7 @@ class StepTimer:
     def _are_on_learner_gpus(self, engines: SizedRole, learner: SizedRole, all_roles: Sequence[SizedRole]) -> bool:
         """Returns whether every replica of `engines` is on a GPU that `learner` is on too."""
         if self.in_turns:
-            return engines.workers_or_replicas * engines.tensor_parallel <= learner.workers_or_replicas
+            return engines.total_gpus <= learner.total_gpus
         if not has_gpu_fraction(engines):
             return False
         for gpu_roles in self._shared_gpus(all_roles):

@@ -1,7 +1,8 @@
 """How many bytes a learner's workers send to each other, which depends on their ZeRO stage.
 
 `role` is always a learner, which is the group of workers that trains one model. `role.shape` holds that model's
-dimensions.
+dimensions. An *update* is one step of the optimiser, and a training step has one or more. A *training pass* goes once
+through the step's batch.
 """
 
 from raylrl.sizing.precision import FP32_BYTES, bytes_per_element

@@ -1,9 +1,16 @@
 """Sizes one role whose processes have whole GPUs to themselves.
 
-A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. The *plan*
-chooses each role's sizes, and an *option* is a copy of the role with one choice of sizes. A *fill* is the largest share
-of a GPU's memory that the plan allows itself to use, such as 0.85. An engine's KV cache is measured in *contexts*, each
-of which is one sequence of full length.
+A *role* is a group of processes that do the same work, and `str(role)` is its unique name, such as "policy learner".
+Its `kind` is "learner" if its workers train a model, "engines" if its replicas sample from one, and "scorer" if its
+replicas run an encoder or a reward model. A *rank* is one worker, or one GPU's part of a replica.
+
+The *plan* chooses each role's *sizes*, which are settings such as its number of workers. A setting is *pinned* if the
+user or the task gave it. `role.with_sizes(...)` returns a copy of the role, in which only the settings that are not
+pinned have changed. An *option* is such a copy, and the *lean* options are those that take least memory.
+
+A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as 0.85. `FILLS` run from the
+lowest to the highest. `cached_sequences` is the number of full-length sequences that an engine's KV cache must hold.
+vLLM's *utilization* is its setting `gpu_memory_utilization`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -52,15 +59,13 @@ class WholeGpuSizer:
 
     def on_fewest_gpus(self, role: SizedRole, cached_sequences: int, fill: float) -> SizedRole | None:
         """Returns the role with the fewest workers, or the least tensor parallelism, that fit. None if nothing fits."""
-        role = role.with_sizes(gpus=1)
+        role = role.with_sizes(gpus=1)  # Each rank gets a whole GPU.
         if role.kind == "learner":
             return self._with_fewest_workers(role, fill)
         capacity = self.capacities[str(role)]
         for size in possible_tensor_parallel_sizes(role, capacity, self.hardware):
             option = role.with_sizes(tensor_parallel=size) if role.is_vllm else role
-            if min_allocated_gb_per_rank(option, capacity, cached_sequences) <= engine_or_scorer_budget_gb(
-                option, capacity, fill
-            ):
+            if _fits_for_serving(option, capacity, cached_sequences, fill):
                 return option
         return None
 
@@ -90,19 +95,19 @@ class WholeGpuSizer:
         The lowest fill at which anything fits is used. More workers need not fit where fewer do: at ZeRO stage 0, a
         second worker adds a buffer.
         """
+        fewest_workers = learner.workers_or_replicas
         for fill in FILLS:
-            for workers in range(most_workers, learner.workers_or_replicas - 1, -1):
+            for workers in range(most_workers, fewest_workers - 1, -1):
                 fastest = self._fastest_learner(learner.with_sizes(workers=workers), fill)
                 if fastest:
                     return fastest
-        raise AssertionError(
-            f"The {learner} was found to fit with {learner.workers_or_replicas} workers, and does not."
-        )
+        raise AssertionError(f"The {learner} was found to fit with {fewest_workers} workers, and does not.")
 
     def _fastest_learner(self, learner: SizedRole, fill: float) -> SizedRole | None:
         """Returns the fastest option among those that fit with the fewest savings, or None if no option fits.
 
-        *Savings* are settings that trade time for memory, such as `tiled_mlp`. Ties go to the lower ZeRO stage.
+        *Savings* are settings that trade time for memory, such as `tiled_mlp`. The options come in one list for each
+        set of savings, fewest savings first. Within a list, lower ZeRO stages come first, and so win ties.
         """
         for options in learner_options_by_savings(learner):
             fitting_options = [option for option in options if self._fits(option, fill)]
@@ -116,19 +121,16 @@ class WholeGpuSizer:
 
     def _fits(self, learner: SizedRole, fill: float) -> bool:
         capacity = self.capacities[str(learner)]
-        return peak_memory_per_rank(learner).total_gb <= capacity.allowed_gpu_gb(fill) and offload_fits_on_host(
-            learner, capacity
-        )
+        fits_on_gpu = peak_memory_per_rank(learner).total_gb <= capacity.allowed_gpu_gb(fill)
+        return fits_on_gpu and offload_fits_on_host(learner, capacity)
 
 
 def whole_gpu_count(roles: Sequence[SizedRole]) -> int:
-    """Returns the GPUs that roles with whole GPUs take in all. Of roles that never run together, the larger counts."""
+    """Returns the GPUs that roles with whole GPUs take in all. Of roles in one place, the larger counts."""
 
-    def gpus_of(role: SizedRole) -> int:
-        return role.workers_or_replicas * role.tensor_parallel
-
-    largest_roles = largest_in_each_place(roles, gpus_of).values()
-    return sum(gpus_of(role) for role in largest_roles)
+    # Roles that never run together, such as a reward model's learner and its scorer, have the same *place*.
+    largest_by_place = largest_in_each_place(roles, size_of=lambda role: role.rank_count)
+    return sum(role.rank_count for role in largest_by_place.values())
 
 
 def engine_or_scorer_budget_gb(role: SizedRole, capacity: Capacity, fill: float) -> float:
@@ -151,13 +153,17 @@ def first_tied_for_fastest(options: Sequence[Option], seconds_of: Callable[[Opti
     return tied_options[0]
 
 
+def _fits_for_serving(role: SizedRole, capacity: Capacity, cached_sequences: int, fill: float) -> bool:
+    """Returns whether an engine or a scorer, with its smallest batch, fits on a GPU that it has to itself."""
+    least_gb = min_allocated_gb_per_rank(role, capacity, cached_sequences)
+    return least_gb <= engine_or_scorer_budget_gb(role, capacity, fill)
+
+
 def _fill_for_serving(role: SizedRole, capacity: Capacity) -> float:
     """Returns the lowest fill that gives an engine an ample cache, or else the lowest at which it fits at all."""
     for cached_sequences in (AMPLE_CACHED_SEQUENCES, 1):  # A fuller GPU is better than a starved cache.
         for fill in FILLS:
-            if min_allocated_gb_per_rank(role, capacity, cached_sequences) <= engine_or_scorer_budget_gb(
-                role, capacity, fill
-            ):
+            if _fits_for_serving(role, capacity, cached_sequences, fill):
                 return fill
     return HIGHEST_FILL
 

@@ -1,8 +1,12 @@
 """What one training step asks of each role, in tokens and in FLOPs.
 
 A *role* is a group of processes that do the same work, such as the policy's learner or the judge's engines. A *scorer*
-is a role that runs an encoder or a reward model. A *row* is one example of the dataset. These estimates are made before
-any row is read, so the lengths of prompts and replies are guesses.
+is a role that runs an encoder or a reward model. `role.shape` holds the dimensions of a role's model, and
+`role.main_stage` says whether the run trains by RL, SFT or DPO. An *alias* is a further name under `models` for the
+same model.
+
+A *row* is one example of the dataset. These estimates are made before any row is read, so the lengths of prompts and
+replies are guesses.
 """
 
 import math
@@ -25,7 +29,7 @@ FP32_FLOP_COST = 8  # The tensor cores are not used.
 
 @dataclass(frozen=True)
 class AssumedLengths:
-    """The lengths that the plan assumes."""
+    """The lengths that the estimates assume."""
 
     prompt_tokens: int = 500
     """The tokens of a prompt."""
@@ -110,6 +114,7 @@ class Workload:
 
         group_size = self.settings.batch.group_size
         prompt_tokens = self._prompt_tokens(role.max_sequence_tokens)
+        # With several policies, each sequence has one reply from each.
         reply_tokens = sum(
             self._group_sampled(policy, role.max_sequence_tokens).mean_sampled_tokens for policy in self.policies
         )
@@ -117,7 +122,7 @@ class Workload:
         if role.kind == "scorer" or is_teacher:  # Either reads each whole sequence, and writes nothing.
             return SequenceGroup(group_size, shared_prefix_tokens=0, own_input_tokens=prompt_tokens + reply_tokens)
 
-        # Any other model is a judge. A row's verdicts come from one replica, which computes the shared part once.
+        # Any other model is a judge. It is assumed to compute the part that a row's verdicts share only once.
         verdict_tokens = min(self.lengths.verdict_tokens, self.settings.models[name].sampling.max_tokens)
         return SequenceGroup(
             group_size,
@@ -130,9 +135,8 @@ class Workload:
     def _group_sampled(self, policy: str, max_sequence_tokens: int) -> SequenceGroup:
         """Returns the replies that `policy` writes to one row, if a sequence may have `max_sequence_tokens` tokens."""
         prompt_tokens = self._prompt_tokens(max_sequence_tokens)
-        longest_reply_tokens = min(
-            self.settings.models[policy].sampling.max_tokens, max_sequence_tokens - prompt_tokens
-        )
+        max_tokens = self.settings.models[policy].sampling.max_tokens
+        longest_reply_tokens = min(max_tokens, max_sequence_tokens - prompt_tokens)
         return SequenceGroup(
             self.settings.batch.group_size,
             shared_prefix_tokens=prompt_tokens,
@@ -142,7 +146,7 @@ class Workload:
         )
 
     def _prompt_tokens(self, max_sequence_tokens: int) -> int:
-        """Returns the assumed length of a prompt, which leaves at least half of the context for the reply."""
+        """Returns the assumed length of a prompt, which leaves at least half of a sequence for the reply."""
         return min(self.lengths.prompt_tokens, max_sequence_tokens // 2)
 
 
@@ -181,9 +185,8 @@ def no_grad_passes_per_step(role: SizedRole) -> int:
         return passes + 1
     if settings.kl.coef and settings.kl.in_reward:  # For the policy's side of the penalty in the reward.
         passes += 1
-    if (
-        updates_per_pass(role) * training_passes_per_step(role) > 1
-    ):  # Later updates need the log-probs from before the first.
+    updates_per_step = updates_per_pass(role) * training_passes_per_step(role)
+    if updates_per_step > 1:  # Later updates need the log-probs from before the first.
         passes += 1
     return passes
 
@@ -191,9 +194,8 @@ def no_grad_passes_per_step(role: SizedRole) -> int:
 def expert_parameters(role: SizedRole) -> float:
     """Returns the number of parameters in all routed experts. This is 0 unless the model is a mixture of experts."""
     shape = role.shape
-    idle_parameters = (
-        shape.parameters - shape.active_parameters
-    )  # These are in the experts that one token does not visit.
+    # The active parameters are those that one token uses. The idle ones are in the experts that it does not visit.
+    idle_parameters = shape.parameters - shape.active_parameters
     if not idle_parameters:
         return 0
     return idle_parameters / idle_expert_share(role)

@@ -122,11 +122,8 @@ def on(job, gpus, gpu_memory_gb=80, **cluster):
 
 def filled_gb(engines, gpu_gb):
     """What vLLM takes without a fixed cache: its share of the GPU, 1.5 GB of runtime, and a sync's buffers."""
-    return (
-        engines.model_settings.gpu_memory_utilization * gpu_gb
-        + 1.5
-        + peak_memory_per_rank(engines).gb_by_part.get("buffers", 0)
-    )
+    buffers_gb = peak_memory_per_rank(engines).gb_by_part.get("buffers", 0)
+    return engines.model_settings.gpu_memory_utilization * gpu_gb + 1.5 + buffers_gb
 
 
 def assert_names(message, *facts):

@@ -58,9 +58,8 @@ def physical_floor_s(plan, config, gb):
     rounds = max(sampled / (engines.workers_or_replicas * model.sequences_at_once), longest / (settings.staleness + 1))
     weights_read = rounds * 2 * active / engines.tensor_parallel
     token_bytes = layers * 2 * max(key_heads // engines.tensor_parallel, 1) * head_dim * 2
-    cache_read = (
-        sampled / engines.workers_or_replicas * (longest / 8) * token_bytes
-    )  # Half of a mean reply, for each token.
+    # Each token reads the cache of half of a mean reply.
+    cache_read = sampled / engines.workers_or_replicas * (longest / 8) * token_bytes
     sampling_s = (weights_read + cache_read) / bytes_per_s
 
     can_overlap = settings.staleness and not plan.colocate and engines.gpus_per_rank == 1
