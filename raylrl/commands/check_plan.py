@@ -47,7 +47,6 @@ def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: C
     if cluster.gpus or options.plan:
         default_name = f"{job.spec.code.name}-{cluster.gpus}gpu.yaml"
         file = Path(options.plan or default_name).expanduser()
-        # `job.user_settings` has the settings that the user gave, and `plan.changes` has those that the plan chose.
         asked_and_planned = deep_merge(job.user_settings, {"profile": job.settings.profile}, plan.planned_settings)
         without_secrets = mask_job_secrets(job, asked_and_planned)
         _write_config(file, without_secrets, plan.gpus_available)

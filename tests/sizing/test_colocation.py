@@ -109,12 +109,8 @@ def test_the_estimate_matches_a_step_worked_out_by_hand_and_reaches_the_run(fold
 def test_further_engines_get_gpus_of_their_own_and_a_reward_model_takes_turns_too(folders):
     job = one_policy(folders["1.5B"], "learner.workers=2", "replicas=3")
     holders, engines, _ = training_run_resources(job.with_settings(plan_on(job, 4, colocate=True).planned_settings))
-    assert (holders.process_count, holders.gpus_per_process, engines.process_count, engines.gpus_per_process) == (
-        2,
-        1,
-        1,
-        1,
-    )
+    assert (holders.process_count, holders.gpus_per_process) == (2, 1)
+    assert (engines.process_count, engines.gpus_per_process) == (1, 1)
     job = with_reward_model(folders, "1.5B")
     assert total_gpus(training_run_resources(job.with_settings(plan_on(job, 2, colocate=True).planned_settings))) == 2
 
