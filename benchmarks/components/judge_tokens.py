@@ -153,7 +153,7 @@ async def score_step(job, rows, groups, replicas):
     worker = RolloutWorker(job.spec, PoolClient(job.settings))
     worker.job.adopt_chats({"judge": job.chat("judge")})
     # In a run, the driver's heartbeat tells a worker which replicas each model has.
-    worker.pools.heartbeat(version=0, roster={"judge": replicas}, with_busy_spans=False)
+    worker.pools.heartbeat(roster_version=0, roster={"judge": replicas}, with_busy_spans=False)
 
     async def score_group(row, texts):
         replies = [Reply("policy", text, finish_reason="stop") for text in texts]

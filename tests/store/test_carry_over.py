@@ -175,7 +175,7 @@ def test_a_retired_row_stays_so_though_its_messages_keep_more_fields(words, tmp_
     retired = [row_hash({"prompt": said("question 2"), "answer": "2"})]
     as_stored_then(begun(*words)[0], {"data.train": range(4)}, range(4), None, retired=retired)
     run, data = begun(*words)
-    assert numbers(filter(RetiredRows(run.job, run.state.retired).has, data.train)) == [2]
+    assert numbers(filter(RetiredRows(run.job, run.state.retired).is_retired, data.train)) == [2]
 
 
 def test_a_fork_with_another_seed_shuffles_only_the_rest_of_the_warm_up(words, tmp_path):
