@@ -88,7 +88,7 @@ async def place_and_check(case, model_folders):
 
     with patch("raylrl.rollout.rollouts.ModelPools", EmptyPools):
         rollouts = Rollouts(job, job.roles)
-    turn_gpus = rollouts.pools.turn_gpus
+    turn_gpus = rollouts.pools.colocated_gpus
     learners = {name: EmptyLearner(name, job.settings, [], turn_gpus=turn_gpus) for name in job.task.policies}
     try:
         async with rollouts:

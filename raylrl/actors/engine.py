@@ -180,7 +180,7 @@ class Engine(SleepableService):
 
     async def receive(self, version: int, delivery: Delivery) -> None:
         """Loads new weights from the transport that `delivery` names. Requests in flight keep their caches."""
-        self._check_awake("load weights", only_weights=True)
+        self._check_weights_on_device("load weights")
         tensors = await self.transports.fetch(delivery)  # None means that each process must receive them by itself.
         await self._load_weights(version, delivery if tensors is None else tensors)
         self.version = version

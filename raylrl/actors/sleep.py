@@ -51,14 +51,18 @@ class SleepableService(ABC):
         while not self._awake.is_set():  # The service may be asleep again by the time that a waiter runs.
             await self._awake.wait()
 
-    def _check_awake(self, action: str, *, only_weights: bool = False) -> None:
-        """Raises unless the service is awake or, with `only_weights`, at least has its weights on the device.
+    def _check_awake(self, action: str) -> None:
+        """Raises unless the service is wholly awake.
 
         `action` says what the service was asked to do, for the error's message.
         Working while asleep would crash on a GPU, and might pass unseen on a CPU.
         """
-        is_ready = self._has_weights if only_weights else self._awake.is_set()
-        if not is_ready:
+        if not self._awake.is_set():
+            raise RunError(f"A role that is asleep was asked to {action}.")
+
+    def _check_weights_on_device(self, action: str) -> None:
+        """Raises as `_check_awake` does, but lets a service pass that has its weights back and no cache yet."""
+        if not self._has_weights:
             raise RunError(f"A role that is asleep was asked to {action}.")
 
     @abstractmethod

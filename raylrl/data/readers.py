@@ -28,7 +28,7 @@ from raylrl.data.formats import BATCH_ROWS, read_file
 from raylrl.data.record import HELD_OUT_NAME, Record, numbered_records
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import Store, is_url, join_path
-from raylrl.models.files import file_or_weights_digest
+from raylrl.models.files import sha256_of_file
 from raylrl.records import digest
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".arrow", ".gz")
@@ -88,7 +88,7 @@ def content_digest(source: str, revisions: Mapping[str, str], *, min_bytes: int)
             return _digest_of_hub_commit(source, revisions)
         has_only_regular_files = all(file.path.is_file() for file in files)
         if has_only_regular_files and sum(file.path.stat().st_size for file in files) >= min_bytes:
-            return digest([(file.name, file.sheet, file_or_weights_digest(str(file.path))) for file in files])
+            return digest([(file.name, file.sheet, sha256_of_file(file.path)) for file in files])
     return None
 
 

@@ -25,7 +25,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import deep_merge
 from raylrl.learner.precision import MasterWeights, dither_
 from raylrl.liveness import record_progress
-from raylrl.models.files import file_or_weights_digest
+from raylrl.models.files import digest_if_local_path
 from raylrl.models.gpu_allocator import prepare_allocator
 from raylrl.models.weights import compute_dtype, stored_dtype, trained_shapes, trained_tensors
 from raylrl.records import derive_seed
@@ -176,7 +176,7 @@ class ZeroModel(ABC):
     def _dither_master_weights(self, folder: Path) -> None:
         """Moves the master weights slightly off bf16's grid, so that small updates reach the model from the start."""
         # The seed is a digest of the model's files. So if a trained model is trained further, it gets new offsets.
-        model_seed = file_or_weights_digest(str(folder))
+        model_seed = digest_if_local_path(str(folder))
         for fragment in self.fragments():
             seed = derive_seed(model_seed, fragment.name)
             dither_(fragment.master_weights().values, fragment.start, seed)

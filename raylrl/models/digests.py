@@ -22,13 +22,15 @@ from raylrl.models.files import (
     CONFIG_AND_TOKENIZER_FILES,
     EXPORT_METADATA_FILE,
     base_location,
+    digest_if_local_path,
     export_metadata,
     fetch_base_and_adapter,
-    file_or_weights_digest,
     has_weights,
     is_weight_file,
     private_cache_folder,
     sampled_digest,
+    sampled_weights_digest,
+    sha256_of_file,
     tokenizer_folder,
     weight_files,
 )
@@ -87,7 +89,7 @@ def model_digests(model: ModelSettings) -> Digests:
 
     if model.chat_template:
         # If the setting names a file, the file's contents are digested. Otherwise the setting's own text is.
-        digests[TEMPLATE_PART] = file_or_weights_digest(model.chat_template) or digest(model.chat_template)
+        digests[TEMPLATE_PART] = digest_if_local_path(model.chat_template) or digest(model.chat_template)
     else:
         template_files = _matching_files(folder, TEMPLATE_FILES)
         digests[TEMPLATE_PART] = digest([_names_and_digests(template_files), template_in_config])
@@ -170,7 +172,7 @@ def file_digest(file: Path) -> str:
     real_file = file.resolve()
     status = file.stat()
     if status.st_size < REMEMBERED_BYTES:
-        return str(file_or_weights_digest(str(file)))
+        return sha256_of_file(file)
     if real_file.parent.name == "blobs" and SHA256_IN_HEX.fullmatch(real_file.name):
         return real_file.name  # The hub's cache names a large file by its SHA-256.
 
@@ -178,7 +180,7 @@ def file_digest(file: Path) -> str:
     cache_key = digest([str(real_file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     with suppress(OSError):  # The digest may not be cached yet.
         return (private_cache_folder("digests") / cache_key).read_text()
-    sha256 = str(file_or_weights_digest(str(file)))
+    sha256 = sha256_of_file(file)
     with suppress(OSError):
         write_atomically(private_cache_folder("digests") / cache_key, sha256.encode())
     return sha256
@@ -193,7 +195,7 @@ def _base_digests(base: Path, location: str) -> Digests:
         sizes = {name: entry.size for name, entry in bucket.list_entries().items() if is_weight_file(name)}
         digests[SAMPLED_WEIGHTS_PART] = sampled_digest(sizes, bucket.open_seekable)
     elif has_weights(base):
-        digests[SAMPLED_WEIGHTS_PART] = str(file_or_weights_digest(str(base)))
+        digests[SAMPLED_WEIGHTS_PART] = sampled_weights_digest(base)
     if has_weights(base):
         digests[WEIGHTS_PART] = digest(_names_and_digests(weight_files(base)))
     return digests

@@ -336,7 +336,7 @@ def _shards_listed_in(index_file: Path) -> list[Path]:
     return sorted({index_file.parent / shard_name for shard_name in shard_by_tensor.values()})
 
 
-def file_or_weights_digest(path: str | None) -> str | None:
+def digest_if_local_path(path: str | None) -> str | None:
     """Returns a file's SHA-256, or a digest of samples from a folder's weights, or None if `path` does not exist."""
     if not path:
         return None
@@ -345,10 +345,19 @@ def file_or_weights_digest(path: str | None) -> str | None:
     if not os.path.exists(local_path):  # noqa: PTH110
         return None
     if local_path.is_file():
-        with local_path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    sizes = {file.name: file.stat().st_size for file in local_path.glob("*") if is_weight_file(file.name)}
-    return sampled_digest(sizes, lambda name: (local_path / name).open("rb"))
+        return sha256_of_file(local_path)
+    return sampled_weights_digest(local_path)
+
+
+def sha256_of_file(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def sampled_weights_digest(folder: Path) -> str:
+    """Returns a digest of small samples from the folder's files of weights."""
+    sizes = {file.name: file.stat().st_size for file in folder.glob("*") if is_weight_file(file.name)}
+    return sampled_digest(sizes, lambda name: (folder / name).open("rb"))
 
 
 def sampled_digest(sizes: Mapping[str, int], open_file: Callable[[str], AbstractContextManager[BinaryIO]]) -> str:

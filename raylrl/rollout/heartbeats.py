@@ -64,7 +64,7 @@ class Heartbeats:
             lines += report.stalls
         return list(dict.fromkeys(lines))
 
-    def take_judge_tokens(self) -> int:
+    def take_frozen_model_tokens(self) -> int:
         """Returns the tokens that frozen models have read and written since the last call of this method."""
         tokens = self._judge_tokens
         self._judge_tokens = 0

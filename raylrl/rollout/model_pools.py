@@ -52,7 +52,7 @@ class ModelPools:
         self._untrained_reward_models: set[str] = set()
         self._start_errors: dict[str, Exception] = {}
         self.running: dict[str, Pool] = {}
-        self.turn_gpus = TurnGpus(job, self.roles)
+        self.colocated_gpus = TurnGpus(job, self.roles)
         """The GPUs on which roles take turns, under colocation."""
         self.survived_restart = False
         """Whether the pools stayed up when a learner failed. A new learner then fits where the failed one was."""
@@ -70,12 +70,14 @@ class ModelPools:
         if name == self._task.reward_model and not is_reward_model(self._settings.models[name]):
             self._untrained_reward_models.add(name)
             return None
-        if not self.turn_gpus.are_ready_for(name):
+        if not self.colocated_gpus.are_ready_for(name):
             return None
         service = self.replica_recipe(name)
         replica_count = service.resources.process_count if service.resources else 1
-        shared_gpus_of_replicas = self.turn_gpus.gpus_by_replica(name)
-        self.running[name] = Pool(service, replica_count, self._settings, shared_gpus_of_replicas, self.turn_gpus.turns)
+        shared_gpus_of_replicas = self.colocated_gpus.gpus_by_replica(name)
+        self.running[name] = Pool(
+            service, replica_count, self._settings, shared_gpus_of_replicas, self.colocated_gpus.turns
+        )
         return self.running[name]
 
     def set_demand(self, demand: Counter[str]) -> None:
@@ -107,7 +109,7 @@ class ModelPools:
             if pool and pool.colocated_gpus_by_replica:
                 oldest_step_by_pool[pool] = step
         try:
-            self.turn_gpus.turns.offer(oldest_step_by_pool)
+            self.colocated_gpus.turns.offer(oldest_step_by_pool)
         except RunError as error:
             if self.roles.is_training:  # The error then reaches the run's supervisor, which starts the run again.
                 raise
@@ -127,7 +129,7 @@ class ModelPools:
         """Stops every pool, and gives back the shared GPUs."""
         for name in list(self.running):
             self.stop(name)
-        self.turn_gpus.release()
+        self.colocated_gpus.release()
 
     async def prepare_for_restart(self) -> bool:
         """Readies the pools for new learners and rollout workers. Returns False if the pools must start anew too."""
@@ -136,7 +138,7 @@ class ModelPools:
             # A new client starts in a moment.
             if name != SANDBOX_ROLE_NAME and self._settings.models[name].url:
                 self.stop(name)
-        self.survived_restart = await self.turn_gpus.turns.have_switches_succeeded()
+        self.survived_restart = await self.colocated_gpus.turns.have_switches_succeeded()
         return self.survived_restart
 
     def set_model(self, name: str, model: ModelSettings) -> None:

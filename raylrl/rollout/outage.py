@@ -42,18 +42,18 @@ class OutageWatch:
         self._steps_skipped_in_a_row = 0
         self._has_trained = False
 
-    def observe(self, outages: Mapping[str, str], policies: Collection[str]) -> None:
+    def record_and_raise_if_down_too_long(self, outages: Mapping[str, str], *, exempt_models: Collection[str]) -> None:
         """Records which judges are down at present, and tells the user when a judge goes down or comes back.
 
         `outages` has the cause for each pool that is down, by the pool's name. Any model that is not one of the
-        `policies` counts as a judge. Raises if a judge behind a URL has been down for longer than `judge_outage_s`.
+        `exempt_models` counts as a judge. Raises if a judge behind a URL is down for longer than `judge_outage_s`.
         """
         models = self._settings.models
         limit_s = self._settings.judge_outage_s
         now = time.monotonic()
         if outages:
             self.last_outage_at = now
-        down_judges = {name: cause for name, cause in outages.items() if name in models and name not in policies}
+        down_judges = {name: cause for name, cause in outages.items() if name in models and name not in exempt_models}
 
         for name in self._down_since_by_judge.keys() - down_judges.keys():
             down_since = self._down_since_by_judge.pop(name)

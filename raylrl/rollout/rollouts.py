@@ -186,7 +186,7 @@ class Rollouts:
         `learners` has, by model, the function that places the model's learner.
         """
         await self._make_room(resources)
-        await self.pools.turn_gpus.wait_until_reserved()
+        await self.pools.colocated_gpus.wait_until_reserved()
         unplaced_roles = []
         for role in resources:
             if role.learner_name or (role.pool_name and role.pool_name not in self.pools.running):
@@ -241,7 +241,7 @@ class Rollouts:
     async def start_pool(self, name: str) -> list[Replica]:
         """Starts a pool without waiting for its first use. Returns its replicas once they have loaded."""
         if self.job.settings.is_colocated(name):
-            await self.pools.turn_gpus.wait_until_reserved()
+            await self.pools.colocated_gpus.wait_until_reserved()
         pool = self.pools.get_or_start(name)  # A reward model that is not trained yet has no pool.
         replicas = await pool.wait_until_started() if pool else []
         await self._heartbeats.beat()  # This tells the workers of the new replicas at once.
@@ -290,24 +290,24 @@ class Rollouts:
         """Raises if a pool has no replica left, or if a judge has been down for too long. Call it regularly."""
         for pool in self.pools.running.values():
             pool.serving_replicas()  # This raises if the pool has failed for good.
-        self.pools.turn_gpus.raise_if_failed()
+        self.pools.colocated_gpus.raise_if_failed()
         self._heartbeats.raise_if_failed()
         outages = {name: pool.outage_cause for name, pool in self.pools.running.items() if pool.outage_cause}
-        self.outages.observe(outages, self.job.task.policies)
+        self.outages.record_and_raise_if_down_too_long(outages, exempt_models=self.job.task.policies)
 
     @property
     def reserved_gpu_count(self) -> float:
         """How many GPUs the pools have at present, including the GPUs on which roles take turns."""
         unshared_gpus = sum(pool.reserved_gpu_count for pool in self.pools.running.values())
-        return self.pools.turn_gpus.reserved_gpu_count + unshared_gpus
+        return self.pools.colocated_gpus.reserved_gpu_count + unshared_gpus
 
     def describe_stalls(self) -> list[str]:
         """Returns a line for the user on each wait in a worker that has lasted too long."""
         return self._heartbeats.describe_stalls()
 
-    def take_judge_tokens(self) -> int:
+    def take_frozen_model_tokens(self) -> int:
         """Returns the tokens that frozen models have read and written since the last call of this method."""
-        return self._heartbeats.take_judge_tokens()
+        return self._heartbeats.take_frozen_model_tokens()
 
     async def take_busy_spans(self) -> BusySpans:
         """Returns when each replica had a request in flight from any worker, since the last call of this method."""

@@ -24,8 +24,8 @@ from raylrl.models.digests import SAMPLED_WEIGHTS_PART, WEIGHTS_PART, file_diges
 from raylrl.models.files import (
     CONFIG_AND_TOKENIZER_FILES,
     base_location,
+    digest_if_local_path,
     fetch_base_and_adapter,
-    file_or_weights_digest,
     hub_commits,
 )
 from raylrl.rows.validation import has_pure_checks
@@ -125,7 +125,7 @@ def _installed_code() -> object | None:
     if last_change > psutil.Process().create_time():
         return None
     package_versions = sorted({record.name for record in package_records})  # Such as "numpy-2.1.0.dist-info".
-    return sys.version, package_versions, [file_or_weights_digest(str(file)) for file in source_files]
+    return sys.version, package_versions, [digest_if_local_path(str(file)) for file in source_files]
 
 
 def _length_inputs(job: Job, length_check: object) -> object:
@@ -148,7 +148,7 @@ def _tokenizer_inputs(model: ModelSettings) -> object:
             continue
         for pattern in TOKENIZER_FILE_PATTERNS:
             for file in sorted(folder.glob(pattern)):
-                file_digests.append((file.name, file_or_weights_digest(str(file))))
-    template_digest = file_or_weights_digest(model.chat_template)  # This is None unless the setting names a file.
+                file_digests.append((file.name, digest_if_local_path(str(file))))
+    template_digest = digest_if_local_path(model.chat_template)  # This is None unless the setting names a file.
     contents = [file_digests, template_digest]
     return [contents, model.model_dump(include=SETTINGS_THAT_SHAPE_PROMPTS), model.sampling.max_tokens]

@@ -143,7 +143,7 @@ def is_sized_by_pinned_utilization(role: SizedRole) -> bool:
     return is_sized_by_utilization(role) and _is_utilization_pinned(role)
 
 
-def has_fixed_cache_or_pinned_utilization(role: SizedRole) -> bool:
+def has_preset_vllm_memory(role: SizedRole) -> bool:
     """Returns whether the role is vLLM, with settings that already say how much memory it is to take."""
     if not role.is_vllm:
         return False

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from raylrl.cluster.gpu_memory import GB
 from raylrl.errors import UsageError
-from raylrl.sizing.capacity import Capacity, has_fixed_cache_or_pinned_utilization
+from raylrl.sizing.capacity import Capacity, has_preset_vllm_memory
 from raylrl.sizing.learner_memory import offloaded_bytes_per_worker
 from raylrl.sizing.memory import bytes_moved_on_sleep, peak_memory_per_rank
 from raylrl.sizing.proposal import Planner
@@ -108,7 +108,7 @@ def _sized_alone(planner: Planner, role: SizedRole, gpus: int, learner: SizedRol
     if learner and role.is_policy:
         if "replicas" not in role.pinned_settings:  # A policy's engines use the same GPUs as its learner.
             gpus = learner.workers_or_replicas
-        if not role.shape.uses_lora and not has_fixed_cache_or_pinned_utilization(role):
+        if not role.shape.uses_lora and not has_preset_vllm_memory(role):
             # While the learner sends its new weights to the engines, a GPU holds the weights of both. Under LoRA only a
             # small adapter is sent, and engines whose memory the user has set are taken as they are.
             held_during_sync_gb += peak_memory_per_rank(learner).gb_by_part["weights"]

@@ -99,7 +99,9 @@ class Planner:
                     if proposal:
                         proposals.append(proposal)
                 if proposals:
-                    proposals.sort(key=self._sharing_roles_s)  # In a tie, the least busy roles are the ones to share.
+                    proposals.sort(
+                        key=self._busy_seconds_of_sharing_roles
+                    )  # In a tie, the least busy roles are the ones to share.
                     return first_tied_for_fastest(proposals, self._timer.step_s)
         return None
 
@@ -127,8 +129,13 @@ class Planner:
 
     @cached_property
     def _allocator(self) -> SpareGpuAllocator:
-        has_policy = any(role.is_policy for role in self.roles)
-        return SpareGpuAllocator(self.hardware, self.cpu_role_resources, self._sizer, self._timer, has_policy)
+        return SpareGpuAllocator(
+            self.hardware,
+            self.cpu_role_resources,
+            self._sizer,
+            self._timer,
+            batch_limits_rows_at_once=any(role.is_policy for role in self.roles),
+        )
 
     def _sharing_choices(self) -> Iterator[list[list[SizedRole]]]:
         """Yields the possible sets of roles that share GPUs, in lists of sets with equally many places.
@@ -192,6 +199,6 @@ class Planner:
             self.first_placement_error = shortfall
         return not shortfall
 
-    def _sharing_roles_s(self, roles: list[SizedRole]) -> float:
+    def _busy_seconds_of_sharing_roles(self, roles: list[SizedRole]) -> float:
         """Returns how long those of `roles` that share a GPU work on a step, in sum."""
         return sum(self._timer.role_time(role).latency_s for role in roles if has_gpu_fraction(role))

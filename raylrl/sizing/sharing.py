@@ -22,7 +22,7 @@ from raylrl.cluster.placement import ROUNDING_TOLERANCE
 from raylrl.sizing.capacity import (
     Capacity,
     allocated_gb_per_rank,
-    has_fixed_cache_or_pinned_utilization,
+    has_preset_vllm_memory,
     offload_fits_on_host,
 )
 from raylrl.sizing.engine_memory import longest_sequence_cache_bytes
@@ -262,7 +262,7 @@ def _with_caches(
     needed_gb_by_role = dict(option.needed_gb_by_role)
     all_engines = [role for role in option.roles if role.kind == "engines"]
     # Engines whose settings fix their memory go first, so that the other engines can divide what is left.
-    all_engines.sort(key=has_fixed_cache_or_pinned_utilization, reverse=True)
+    all_engines.sort(key=has_preset_vllm_memory, reverse=True)
     # This is each engine's KV cache for one token. An engine is removed from the table once it is sized, so that it
     # gets no share of the remaining spare memory.
     bytes_per_token = {

@@ -44,8 +44,8 @@ class SpareGpuAllocator:
     """The needs of the roles without a GPU, which must find room on the same nodes."""
     sizer: WholeGpuSizer
     timer: StepTimer
-    has_policy: bool
-    """Whether a policy is among the roles that are planned, so that a step's batch limits the work."""
+    batch_limits_rows_at_once: bool
+    """Whether a step's batch limits the rows in flight, as it does if a policy is among the planned roles."""
     _timed_roles: dict[tuple[str, int, int], tuple[SizedRole, RoleTime]] = field(default_factory=dict, init=False)
     """A cache of sized and timed roles. Its keys are a role's name, its tensor parallelism, and its process count."""
 
@@ -115,7 +115,7 @@ class SpareGpuAllocator:
             return role.model_settings.max_replicas
 
         rows_at_once = settings.rollout.concurrency
-        if self.has_policy:
+        if self.batch_limits_rows_at_once:
             steps_at_once = settings.staleness + 1
             rows_at_once = min(rows_at_once, settings.batch.prompts * steps_at_once)
         if role.is_policy:  # All of a policy's replies to one row come from one engine.

@@ -22,7 +22,7 @@ from raylrl.sizing.capacity import (
     FILLS,
     HIGHEST_FILL,
     Capacity,
-    has_fixed_cache_or_pinned_utilization,
+    has_preset_vllm_memory,
     offload_fits_on_host,
 )
 from raylrl.sizing.engine_options import (
@@ -135,7 +135,7 @@ def whole_gpu_count(roles: Sequence[SizedRole]) -> int:
 
 def engine_or_scorer_budget_gb(role: SizedRole, capacity: Capacity, fill: float) -> float:
     """Returns the memory that an engine or a scorer may take on a GPU that it has to itself."""
-    if has_fixed_cache_or_pinned_utilization(role):
+    if has_preset_vllm_memory(role):
         if fill == HIGHEST_FILL:  # A size that the user has set may fill more of the GPU than a plan would.
             return capacity.allowed_gpu_gb(fill=1)
         return capacity.allowed_gpu_gb(fill)

@@ -24,7 +24,7 @@ from raylrl.config.kinds import Kind, setting_leaves
 from raylrl.config.models import ModelSettings
 from raylrl.errors import StorageError, UsageError
 from raylrl.models.digests import ADAPTER_PART, TEMPLATE_PART, WEIGHTS_PART, Digests, changed_parts, model_digests
-from raylrl.models.files import file_or_weights_digest
+from raylrl.models.files import digest_if_local_path
 from raylrl.records import digest
 from raylrl.tasks.job import Job
 
@@ -110,7 +110,7 @@ def _fingerprints(name: str, model: ModelSettings) -> dict[str, str]:
     """Returns an input for each of the model's settings that names a file or folder on this disk."""
     inputs = {}
     for setting in PART_NAMED_BY_SETTING:
-        file_fingerprint = file_or_weights_digest(getattr(model, setting))
+        file_fingerprint = digest_if_local_path(getattr(model, setting))
         if file_fingerprint:
             inputs[f"models.{name}.{setting}"] = file_fingerprint
     return inputs

@@ -62,7 +62,7 @@ class _Attempt:
 
     def __init__(self) -> None:
         self.has_set_alarm = False
-        self.has_set_handler = False
+        self.tried_to_set_handler = False
         self.thread_ids = {threading.get_ident()}
         """The event loop's thread, and the thread that the call is given."""
 
@@ -79,7 +79,7 @@ class _Attempt:
         text = " ".join(str(part) for part in parts if isinstance(part, str | BaseException))
         # Python's error says "signal only works in main thread", and SQLite's ends with "this is thread id N". A tool
         # may return a page that only quotes those words, so the call must also have set a handler, or N must be ours.
-        if self.has_set_handler and "main thread" in text:
+        if self.tried_to_set_handler and "main thread" in text:
             return "it sets a signal handler"
         if any(f"this is thread id {thread_id}" in text for thread_id in self.thread_ids):
             return "it uses a SQLite connection that another thread has opened"
@@ -258,7 +258,7 @@ def _patched_signal(signal_number: int, handler: Any) -> Any:
     """
     attempt = _attempt_off_main_thread()
     if attempt is not None:
-        attempt.has_set_handler = True
+        attempt.tried_to_set_handler = True
         if signal_number in ALARM_SIGNALS:
             callers_frames = _frames_of_users_call(sys._getframe(1))
             # Some code catches Python's `ValueError` and still does its work. This reads the source to tell.
@@ -307,7 +307,7 @@ def _stop_if_alarm_is_needed(attempt: _Attempt, seconds: float) -> None:
 
     Zero seconds only cancels an alarm, and a thread has none to cancel.
     """
-    if seconds and not attempt.has_set_handler:
+    if seconds and not attempt.tried_to_set_handler:
         _stop_at_alarm(attempt)
 
 

@@ -62,9 +62,9 @@ def free_text_pattern(character_class: str, fixed_text: str, max_tokens: int) ->
     return character_class + "{0," + str(max_characters) + "}"
 
 
-def thinking_pattern(ending: str, max_tokens: int) -> str:
-    """Returns a pattern for reasoning between <think> tags, which leaves room in `max_tokens` for the text `ending`."""
-    reasoning = free_text_pattern(THINKING_CHARACTER, f"<think></think>{ending}", max_tokens)
+def thinking_pattern(leave_room_for: str, max_tokens: int) -> str:
+    """Returns a pattern for reasoning between <think> tags, short enough that `leave_room_for` fits after it."""
+    reasoning = free_text_pattern(THINKING_CHARACTER, f"<think></think>{leave_room_for}", max_tokens)
     return f"<think>{reasoning}</think>"
 
 

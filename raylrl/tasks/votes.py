@@ -54,7 +54,7 @@ class VoteFormat:
 
     def pattern(self, max_tokens: int) -> str:
         """Returns a regular expression that matches only votes that fit in `max_tokens`."""
-        reasoning = thinking_pattern(ending="\n\\boxed{A}", max_tokens=max_tokens)
+        reasoning = thinking_pattern(leave_room_for="\n\\boxed{A}", max_tokens=max_tokens)
         return reasoning + r"\n\\boxed\{[AB]\}"
 
     def schema(self) -> dict[str, Any] | None:

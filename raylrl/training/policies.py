@@ -144,7 +144,7 @@ class Policies:
         async with self.checkpointer.blocking_checkpoints():
             with (
                 self._rollouts.autoscaler.counting_as_learning(),
-                self._rollouts.pools.turn_gpus.turns.suspending_pool_wakeups(),
+                self._rollouts.pools.colocated_gpus.turns.suspending_pool_wakeups(),
             ):
                 yield
 
@@ -166,7 +166,7 @@ class Policies:
 
     async def new_reward_learner(self, name: str) -> LearnerGroup:
         """Returns a learner for the reward model `name`, not yet started. It stops with the policies at the latest."""
-        learner = LearnerGroup(name, self._run.settings, stop_ids=None, turn_gpus=self._rollouts.pools.turn_gpus)
+        learner = LearnerGroup(name, self._run.settings, stop_ids=None, turn_gpus=self._rollouts.pools.colocated_gpus)
         return await self._exit_stack.enter_async_context(learner)
 
     async def point_scorer_at_trained_weights(self, name: str) -> None:

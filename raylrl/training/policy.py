@@ -33,7 +33,7 @@ class Policy:
         self.name = name
         self.job = rollouts.job
         self._rollouts = rollouts
-        self._turn_gpus = rollouts.pools.turn_gpus  # The GPUs on which colocated learners and engines alternate.
+        self._turn_gpus = rollouts.pools.colocated_gpus  # The GPUs on which colocated learners and engines alternate.
         self.has_engines = self.job.roles.has_pool(name)
         """Whether anything samples from this model. Under SFT and DPO, nothing does."""
         self.kl_coef = self.job.settings.kl.coef

@@ -56,8 +56,8 @@ class Supervisor:
             raise
         finally:
             await _cancel(tasks)
-            # From now on the run holds no GPUs. `take_judge_tokens` returns the tokens used since its last call.
-            self._run.budget.record_usage(gpus_held=0, judge_tokens=self._rollouts.take_judge_tokens())
+            # From now on the run holds no GPUs. `take_frozen_model_tokens` returns the tokens used since its last call.
+            self._run.budget.record_usage(gpus_held=0, judge_tokens=self._rollouts.take_frozen_model_tokens())
 
     async def _stop_and_save(self, tasks: list[asyncio.Task[None]]) -> None:
         await _cancel(tasks)
@@ -84,7 +84,7 @@ class Supervisor:
             await asyncio.sleep(WATCH_EVERY_S)
             learners = list(self._policies.learners().values())
             gpus_held = self._rollouts.reserved_gpu_count + sum(learner.gpus for learner in learners)
-            self._run.budget.record_usage(gpus_held=gpus_held, judge_tokens=self._rollouts.take_judge_tokens())
+            self._run.budget.record_usage(gpus_held=gpus_held, judge_tokens=self._rollouts.take_frozen_model_tokens())
             self._report_stalls()
 
             self._rollouts.raise_if_failed()  # A role may have no actor left, or a judge may have been down too long.

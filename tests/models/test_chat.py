@@ -1,6 +1,6 @@
 import pytest
 
-from raylrl.commands.selftest.tiny import BOS, EOS, VOCABULARY, save, tiny_model
+from raylrl.commands.selftest.tiny import BOS, EMBEDDING_ROWS, EOS, save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.models.chat import Chat
@@ -47,7 +47,7 @@ def test_a_next_turn_extends_the_tokens_as_the_template_would(llama, finished):
 
 def test_spare_vocabulary_rows_decode_to_nothing(llama):
     chat = chat_of(llama)
-    assert chat.decode([VOCABULARY - 1, *chat.encode_reply("dry")]) == "dry"
+    assert chat.decode([EMBEDDING_ROWS - 1, *chat.encode_reply("dry")]) == "dry"
 
 
 def test_the_checkpoints_own_stop_tokens_count_and_its_context_bounds_ours(tmp_path):

@@ -12,7 +12,7 @@ from raylrl.commands.selftest.tiny import random_groups, save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.models import digests
-from raylrl.models.files import file_or_weights_digest
+from raylrl.models.files import digest_if_local_path
 from raylrl.models.merge import merged_model_folder
 from raylrl.records import Batch
 from raylrl.rows.cache_keys import preparation_digest
@@ -104,7 +104,7 @@ async def test_a_fork_may_name_another_template_and_may_not_inherit_an_edited_on
 
 async def test_a_checkpoint_of_an_earlier_release_resumes_and_has_its_weights_checked(raylrl, base, tmp_path):
     run = await trained(base, tmp_path / "run")
-    inputs = {"task": "brevity", "models.policy.path": file_or_weights_digest(str(base))}
+    inputs = {"task": "brevity", "models.policy.path": digest_if_local_path(str(base))}
     edit_json(run / "checkpoints/step-000001/checkpoint.json", lambda content: content.update(inputs=inputs))
     assert run_of(job_on(base, run)).changes == [] and raylrl("export", run).status == 0
     change_weights(base)

@@ -21,7 +21,7 @@ BOS = 0
 EOS = 1
 FIRST_ORDINARY_ID = len(SPECIAL_TOKENS)
 MAX_TOKENIZER_SIZE = 320
-VOCABULARY = 384  # The model's embedding has spare rows beyond the tokenizer's, as many real ones do.
+EMBEDDING_ROWS = 384  # The model's embedding has spare rows beyond the tokenizer's, as many real ones do.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -54,7 +54,7 @@ def tiny_tokenizer(corpus: str = CORPUS) -> Any:
 def tiny_model(kind: str = "llama", **changes: Any) -> Any:
     """Returns a random model whose transformers `model_type` is `kind`. `changes` override settings in its config."""
     default_settings = {
-        "vocab_size": VOCABULARY,
+        "vocab_size": EMBEDDING_ROWS,
         "hidden_size": 64,
         "intermediate_size": 96,
         "num_hidden_layers": 2,
@@ -103,7 +103,7 @@ def random_groups(sizes: Sequence[int] = (3, 2, 4), seed: int = 0, **fields: Any
     rng = np.random.default_rng(seed)
 
     def random_ids(length: Any) -> np.ndarray:
-        return rng.integers(FIRST_ORDINARY_ID, VOCABULARY, length)
+        return rng.integers(FIRST_ORDINARY_ID, EMBEDDING_ROWS, length)
 
     system_prompt = random_ids(length=6)
     examples = []

@@ -120,7 +120,7 @@ def _texts_of(action: JointAction) -> list[str]:
     return [reply.answer for reply in action.replies.values()]
 
 
-def required_text(value: object, field: str) -> str:
+def joined_nonempty_text(value: object, field: str) -> str:
     """Returns `value` as one text, with a list of sentences joined by spaces.
 
     Raises `ValueError`, which names `field`, if the value is empty, or is neither a text nor a list of texts.
