@@ -44,6 +44,7 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     asked = task_arguments.asked
     earlier = task_arguments.earlier
     stored_settings = earlier.settings if earlier else {}
+    # A run's stored config has a mask in place of each secret, and the user may have passed such a file.
     check_nothing_is_masked(asked, task_arguments.task_type.settings_type, task_arguments.source_types)
 
     profile = requested_profile(asked.get("profile") or stored_settings.get("profile"))

@@ -48,7 +48,7 @@ def main(job: Job, options: TryOptions) -> None:
     items = _pick_rows(job, rows_per_source=options.rows)
     roles = job.serving_roles()
     check_models_can_load(job, roles)
-    job = fit_to_gpus(job, roles)
+    job = fit_to_gpus(job, roles)  # This fills in the settings that size each model for the GPUs at hand.
     run_with_pools(job, roles, lambda pools: _try_rows(job, items, pools, options))
 
 
@@ -120,7 +120,8 @@ async def _score_again(worker: RolloutWorker, item: Item, episode: Episode) -> l
     if not episode.replies:
         return []
     # Each reply is turned into a sample, the line of JSON that a run stores for it, and then rebuilt from that. The
-    # rebuilt copy has nothing that the old reward function set.
+    # rebuilt copy has nothing that the old reward function set. The copies are grouped by model, and
+    # `pair_samples_with_replies` puts them back in the order of the samples.
     step = 0
     samples = [json.loads(json_line(reply_fields(step, episode, reply))) for reply in episode.replies]
     copies = replies_from_samples(samples)

@@ -52,7 +52,7 @@ def sample_first_lines(lines: Iterator[Line]) -> list[Line]:
 
 
 def find_header(sample: list[Line], columns: Columns) -> Line:
-    """Returns the line that names most of the task's `columns`.
+    """Returns the line that names more of the task's `columns` than any other does.
 
     If no line names enough of them, this returns the first line that has as many cells as most lines have. That passes
     over a title, which has fewer cells.
@@ -92,7 +92,7 @@ def table_records(
     plain_id_names = {normalize_name(name) for name in ID_COLUMNS}
     columns = []
     for name in names:
-        # Numbers and booleans are parsed only on request, but in a column of ids they always are.
+        # Numbers and booleans are parsed only with the option `typed_cells`, but in a column of ids they always are.
         is_typed = options.typed_cells or normalize_name(name) in plain_id_names
         columns.append(ColumnParser(is_typed, in_workbook=in_workbook))
 
@@ -111,7 +111,7 @@ def table_records(
             for column, cell in zip(columns, line.cells, strict=False):
                 column.observe(cell, line.number)
     for name, column in zip(names, columns, strict=True):
-        if name and column.became_text_at:
+        if name and column.became_text_at:  # The cell on that line could not be parsed, though earlier ones could.
             say(
                 f'{source}: all of the column "{name}" is read as text, because its cell in {place_kind} '
                 f"{column.became_text_at} is."
@@ -150,7 +150,10 @@ def _body_lines(lines: Iterator[Line], header: Line, totals_line: Line | None) -
 
 
 def _parse_row(names: list[str], columns: list[ColumnParser], cells: list[str]) -> dict[str, Any]:
-    """Returns a line's row, without the columns that have no name. It is a `TableRow` if any cell was parsed."""
+    """Returns a line's row, without the columns that have no name.
+
+    If any cell was parsed, the row is a `TableRow`: a dictionary that also keeps the text of each parsed cell.
+    """
     row = {}
     texts_of_parsed_cells = {}
     for name, column, cell in zip(names, columns, cells, strict=True):

@@ -119,15 +119,15 @@ class ChunkedHead(nn.Module):
         self.stop_ids = stop_ids
         self.scale = scale
         self.softcap = softcap
-        # `compile_head` may replace these two with compiled versions.
+        # raylrl.learner.compiled_head may replace these two with compiled versions.
         self.summarize_chunk: Callable[..., Tensor] = summarize_chunk
         self.chunk_gradient: Callable[..., Tensor] = chunk_gradient
 
     def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
         """Returns the log-prob of each of the pack's targets and the entropy there, each [trained].
 
-        `hidden` is [trained, width]. If the pack has a `replay`, the targets' log-probs under the sampler's top-k,
-        top-p and repetition penalty are computed too, and are stored in that replay.
+        `hidden` is [trained, width]. A pack may have a `replay`, which holds the sampler's top-k, top-p and repetition
+        penalty. The targets' log-probs under those settings are then computed too, and are stored in the replay.
         """
         if pack.replay:
             logits_of = partial(self._whole_logits, hidden, pack)

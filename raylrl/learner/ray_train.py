@@ -120,6 +120,6 @@ class LearnerJob:
         return ScalingConfig(
             num_workers=required.process_count,
             use_gpu=required.gpus_per_process > 0,
-            resources_per_worker=required.bundle,
+            resources_per_worker=required.bundle,  # This is the placement group's bundle for one process.
             label_selector=label_selector,
         )

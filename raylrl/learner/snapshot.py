@@ -5,7 +5,8 @@ moments, and the reference weights of the KL penalty. Each rank saves *slices*, 
 tensors. As each slice records where it belongs, a checkpoint can be restored by any number of ranks, at any ZeRO stage.
 
 A *fragment* is the part of one tensor's master weights that this rank's optimizer holds. A *shard* is one file of a
-checkpoint, and a `SavedModel` lists its shards as `parts`. A checkpoint's folder is on disk or in a bucket.
+checkpoint, and a `SavedModel` lists its shards as `parts`. Its `updates` has Adam's step count for each tensor. A
+checkpoint's folder is on disk or in a bucket.
 """
 
 import math
@@ -88,7 +89,10 @@ def _slices_to_save(
 
 
 def _moment_slices(model: ZeroModel, fragments: list[Fragment], moment: ShardKind) -> list[Slice]:
-    """Returns a view of one of Adam's moments for each fragment, which is this rank's part of one tensor."""
+    """Returns a view of one of Adam's moments for each fragment.
+
+    One tensor of Adam's state may span many fragments, and `view_in` picks out the elements of one.
+    """
     return [fragment.view_in(model.adam_state(fragment)[moment]) for fragment in fragments]
 
 

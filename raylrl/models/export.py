@@ -2,6 +2,8 @@
 
 Beside the usual files, an export has a metadata file, raylrl.json. That file records how the model was prompted in
 training, and its *start*, which is the model that its training began with.
+
+A model's *merged folder* has its full weights before this training, with any starting adapter or new tokens merged in.
 """
 
 import json
@@ -60,9 +62,10 @@ def write_export(
     system_prompt = str(metadata.get("system_prompt") or "")
     tokenizer = Chat(name, settings).tokenizer_with_default_system_prompt(system_prompt)
 
-    metadata["is_raw"] = settings.chat_template == "none"
+    metadata["is_raw"] = settings.chat_template == "none"  # A raw model is prompted with plain text.
     metadata["chat_template_kwargs"] = settings.chat_template_kwargs
-    # Any "start" holds the start's `path` and `adapter`. Digests that the caller gives override those computed here.
+    # The caller may give the start's `path` and `adapter` as metadata["start"]. Otherwise they are those of `settings`.
+    # Digests that the caller gives override those computed here.
     start_settings = settings.model_copy(update=metadata.get("start"))
     metadata[START_DIGESTS_KEY] = model_digests(start_settings) | metadata.get(START_DIGESTS_KEY, {})
     metadata[START_REVISIONS_KEY] = settings.revisions
@@ -167,7 +170,7 @@ def _upload_position(file_name: str) -> int:
 def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base_name: str, folder: Path) -> None:
     """Saves `weights` as a peft adapter whose config names `base_name` as its base model."""
     model = meta_device_model(merged_model_folder(settings))
-    peft_config = set_trainable_parameters(model, settings)
+    peft_config = set_trainable_parameters(model, settings)  # This adds the LoRA layers, and returns their config.
     peft_config.base_model_name_or_path = base_name
     peft_config.revision = settings.revisions.get(base_name)
     weights = _add_text_model_names(model, peft_config, weights)

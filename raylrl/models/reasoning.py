@@ -37,7 +37,7 @@ def with_reasoning_in_own_field(message: Message, prompt: str = "") -> Message:
     """
     if message["role"] != "assistant" or "reasoning_content" in message or "</think>" not in message["content"]:
         return message
-    parts = REASONING_THEN_ANSWER.fullmatch(message["content"])
+    parts = REASONING_THEN_ANSWER.fullmatch(message["content"])  # This matches "<think>reasoning</think>answer".
     if not parts and ENDS_WITH_OPEN_THINK_TAG.search(prompt):
         parts = REASONING_THEN_ANSWER.fullmatch("<think>" + message["content"])
     if not parts:

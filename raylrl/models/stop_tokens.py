@@ -43,7 +43,8 @@ def _end_of_turn_id(template: ChatTemplate, tokenizer: Any) -> int | None:
     are_special = [token_id in added_tokens and added_tokens[token_id].special for token_id in closing_ids]
     if not closing_ids or not are_special[0]:
         return None
-    # Where one token closes the text and the very next one closes the turn, only the latter ends a whole reply.
+    # Some templates end a reply with several special tokens, such as one for the end of its text and then one for the
+    # end of the turn. The reply is whole only after the last of them.
     if all(are_special) and _closes_every_reply(template, closing_text):
         return int(closing_ids[-1])
     return int(closing_ids[0])

@@ -56,7 +56,7 @@ class Progress:
             self._log(text)
 
     def show_step(self, step: int, steps: int, value: float | None, step_s: float, name: str = "reward") -> None:
-        """Shows that `step` of `steps` is done after `step_s` seconds, with the `value` of the metric `name`."""
+        """Shows that `step` of `steps` is done and took `step_s` seconds, with the `value` of the metric `name`."""
         self._recent_step_seconds.append(step_s)
         seconds_left = (steps - step) * sum(self._recent_step_seconds) / len(self._recent_step_seconds)
         value_text = "none" if value is None else f"{value:.3f}"

@@ -146,6 +146,7 @@ class Report:
         estimated_step_s = self._run.job.estimated_step_s
         if estimated_step_s:
             metrics["time/estimated_step_s"] = estimated_step_s
+        # A task names its own metrics and counters. One whose name is taken already gets another name.
         for name in self._policies:
             metrics |= policy_metrics(name, episodes, step, taken=[*metrics, *measured])
         metrics = with_episode_counters({**metrics, **phase_metrics, **measured}, episodes)

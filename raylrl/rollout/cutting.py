@@ -57,7 +57,8 @@ def cut_to_fit(
     if best is None:  # Even the deepest cut does not fit, so the messages stay whole.
         return cut_and_encode(longest_length)
 
-    # A binary search finds about the most characters for which the messages take half of the spare room.
+    # `spare_tokens` is half of the room that the deepest cut leaves. A binary search finds about the most characters
+    # that each message can keep without using more than that.
     spare_tokens = (room - len(best.ids)) // 2
     target_tokens = len(best.ids) + spare_tokens
     low = 0

@@ -40,7 +40,7 @@ class EpisodeState:
         self.truncates_on_overflow = False
         """Whether a trajectory that fills its context just ends, in place of raising `ContextOverflow`.
 
-        The worker sets this when it runs a row again because the task let that error escape.
+        The rollout worker sets this when it runs a row again because the task let that error escape.
         """
 
         self.policy_replies: list[Reply] = []

@@ -1,8 +1,11 @@
 """Checks the replies that a task's `rollout` or `evaluate` returned, and puts them in the form that training expects.
 
-A trajectory of several turns is returned as its last turn, whose `earlier` lists the turns before it.
+A trajectory of several turns is returned as its last turn, whose `earlier` lists the turns before it. Its `turns`
+are those and the last turn itself.
 
-A reply's `reward` is what is logged. Its `credit`, if the task sets one, is trained on in place of the reward.
+A reply's `reward` is what is logged. Its `credit`, if the task sets one, is trained on in place of the reward. Three
+fields each hold a reason, or None: `dropped` says why the reply is not trained on, `failure` why it could not be scored
+through its own fault, and `judge_failure` why a judge gave no usable answer.
 """
 
 import math

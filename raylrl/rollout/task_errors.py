@@ -55,8 +55,9 @@ def _as_task_error(error: BaseException, hook: str, item: Item) -> TaskError:
 def _wrapped_playback_refusal(error: BaseException) -> CannotPlayBack | None:
     """Returns a `CannotPlayBack` that was being handled when `error` was raised, however far back, or None.
 
-    raylrl raises that error when given replies cannot stand in for sampled ones. An agent framework may catch it
-    and raise an error of its own, which should not be reported as a bug in the task.
+    raylrl raises that error when it runs a task on saved replies in place of a model, and the task asks for something
+    that those replies lack. An agent framework may catch it and raise an error of its own, which should not be reported
+    as a bug in the task.
     """
     errors = flatten_exception_group(error)
     for candidate in errors:  # The list grows as this loop runs.

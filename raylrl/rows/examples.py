@@ -82,7 +82,7 @@ def offline_examples(job: Job, row: Row) -> dict[str, list[Example]]:
         examples_by_model[name] = []
         for conversation in conversations:
             example = tokenize_demonstration(job, name, conversation)
-            if example is not None:
+            if example is not None:  # Without a `limit`, this is always true.
                 examples_by_model[name].append(example)
     return examples_by_model
 

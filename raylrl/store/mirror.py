@@ -102,7 +102,7 @@ class Mirror:
                 say(message)  # The run's own error matters more, so this one is not raised over it.
 
     def begin_last_upload(self) -> None:
-        """Has the thread upload everything at once, and then end."""
+        """Wakes the thread, which uploads every file that has changed, and then ends. This does not wait for it."""
         self._has_ended.set()
 
     def _upload_until_ended(self) -> None:

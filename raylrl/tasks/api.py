@@ -11,7 +11,8 @@ A task turns a row of data into scored replies. It knows nothing of Ray, devices
 
 A policy is a model that is trained. A group is a set of replies whose rewards are compared with each other to give
 their advantages. A trajectory is a conversation of several turns that has one reward, and is represented by its last
-reply. An episode is all that one call of `rollout` produces. A source is a file or data set of rows.
+reply. An episode is all that one call of `rollout` produces. A source is a file or data set of rows. A
+reply's `answer` is its text without any reasoning. An attempt of an agent is one run of the user's agent on one row.
 
 A hosted model is one whose weights raylrl loads itself, and a remote model is one behind a URL. A verdict is a judge's
 answer. The warm-up is an optional SFT stage before RL. A profile is a named set of default settings for one kind of
@@ -259,10 +260,11 @@ class Context(Protocol):
     async def in_thread(
         self, function: Callable[..., Any], *arguments: Any, timeout_s: float | None = None, keeps_thread: bool = False
     ) -> Any:
-        """Runs your own plain or async function as a tool is run, and returns its result.
+        """Runs your own blocking or async function without holding up other episodes, and returns its result.
 
-        The function runs in this process, where it keeps its state. With `keeps_thread`, the methods of the object that
-        it returns later run on the thread that made the object. Raises `SandboxFailure` after `timeout_s`.
+        The function runs in this process, where it keeps its state. With `keeps_thread`, later calls to the methods of
+        the object that it returns run on the thread that made the object, as an SQLite connection needs. Raises
+        `SandboxFailure` after `timeout_s`.
         """
 
     def count(self, name: str) -> None:
@@ -299,7 +301,10 @@ class Task:
     prompts: Mapping[str, str]
     """The texts from `prompt_folder`, by name."""
     functions: Mapping[str, UserFunction]
-    """The functions that `Settings.named_functions` lists, each under its `./file.py:function` text."""
+    """The functions that settings such as `loss.custom` name, by their `./file.py:function` text.
+
+    `Settings.named_functions` decides which settings those are.
+    """
 
     async def rollout(self, row: Row, ctx: Context) -> Sequence[Reply]:
         """Samples and scores replies for one row. Returns the replies to train on, with their rewards set."""
@@ -362,7 +367,10 @@ class Task:
         return None if row.get("id") is None else str(row["id"])
 
     def asked_in(self, row: Row) -> object:
-        """Returns what the row asks, as text, messages or any JSON value. Rows that ask the same count as one row.
+        """Returns what the row asks, as text, messages or any JSON value. This is how raylrl recognises a row.
+
+        Rows that ask the same count as the same row when rows are held out, checked for overlap with `data.eval`, or
+        dropped as solved.
 
         In messages, only the roles, texts and tool calls count. The default is the row's first prompt or, if it has
         none, its columns.
@@ -403,7 +411,10 @@ class Task:
         return False
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
-        """Returns the training rows that a raw row gives. Call `ctx.count("failed")` for each row that fails."""
+        """Returns the training rows that a raw row gives.
+
+        Call `ctx.count("failed")` for each training row that could not be made.
+        """
         return [row]
 
     def preparation_inputs(self) -> object:

@@ -79,7 +79,8 @@ async def ask_for_finished_verdicts(query: ChatQuery, ask: Callable[[ChatQuery],
     with a short bound.
     """
     pattern = query.pattern or ""
-    # A query without a `verdict_format` has a task's own pattern, which is sent unchanged.
+    # A `verdict_format` is the shape that raylrl requires of a verdict, such as a rubric's JSON object. A query without
+    # one has a task's own pattern, which is sent unchanged.
     bound = LENGTH_BOUND.search(pattern) if query.verdict_format else None
     if bound is None or int(bound["characters"]) <= BRIEF_REASONING_CHARACTERS:
         return await ask(query)

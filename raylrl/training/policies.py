@@ -50,7 +50,7 @@ class Policies:
         self.is_started = False
         """Whether every role has loaded, and the learners hold the weights of the last checkpoint."""
         self.is_finishing = False
-        """Whether the last checkpoint and the export have begun. A spent budget does not interrupt those."""
+        """Whether the last checkpoint and the export have begun. Reaching a `budget.*` limit does not stop those."""
 
     async def __aenter__(self) -> Self:
         for policy in self:
@@ -124,7 +124,7 @@ class Policies:
         await self.checkpointer.restore(policy.name)
         if self._is_in_main_stage():
             await policy.sync_weights(version=self._run.state.step)
-        elif self._run.stage is not Stage.WARMUP:
+        elif self._run.stage is not Stage.WARMUP:  # The run is training its reward model, before any RL step.
             await policy.sync_weights(version=0)
 
     def _is_in_main_stage(self) -> bool:
@@ -144,7 +144,7 @@ class Policies:
         async with self.checkpointer.blocking_checkpoints():
             with (
                 self._rollouts.autoscaler.counting_as_learning(),
-                self._rollouts.pools.colocated_gpus.turns.suspending_pool_wakeups(),
+                self._rollouts.pools.colocated_gpus.turns.suspending_pool_wakeups(),  # This keeps the colocated GPUs.
             ):
                 yield
 
@@ -184,7 +184,8 @@ class Policies:
         # The check may raise. It is skipped in a run without checkpoints, where that would lose the trained weights.
         if self._run.settings.checkpoint.every:
             await asyncio.to_thread(self._check_models_are_unchanged)
-        input_digests = self._run.new_checkpoint().inputs  # Digests of the files that the run began with.
+        # These are digests of the files that the run began with. `new_checkpoint` only builds a record, in memory.
+        input_digests = self._run.new_checkpoint().inputs
         exports = []
         for policy in self:
             metadata: dict[str, object] = {

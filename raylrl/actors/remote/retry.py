@@ -38,7 +38,7 @@ class RetryPolicy:
             try:
                 result = await model_call()
             except ModelFailure as error:
-                if error.kind not in CAUSED_BY_OUTAGE:
+                if error.kind not in CAUSED_BY_OUTAGE:  # These kinds, such as "timeout", may mean an outage.
                     raise
                 was_down = await self._wait_out_any_outage()
                 if not was_down:

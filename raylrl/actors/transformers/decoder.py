@@ -83,7 +83,8 @@ class Decoder:
     def admit(self, groups: Sequence[Sequence[Stream]]) -> None:
         """Prefills each group's prompt once, samples first tokens, and adds the unfinished streams to the batch.
 
-        A stream that was interrupted continues from the tokens that it has, and must be passed as a group of its own.
+        A stream may have tokens already, if it lost its keys and values when the engine slept. It continues from those
+        tokens, and must be passed as a group of its own.
         """
         new_rows: list[Any] = []  # For each group, its prefilled prompt and its number of unfinished streams.
         # In sorted order, prompts with a common start follow one another, and so find it in the prefix cache.

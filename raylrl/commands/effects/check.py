@@ -9,7 +9,9 @@ default, or a setting that an earlier run stored, is never refused. One config o
 so a key that plainly belongs to another of them is only listed.
 
 A *job* is a task with its settings, and a `Usage` is a job with its command and what the user gave. A *profile* is the
-set of defaults for one size of hardware. A *table* is a setting that holds a dictionary, such as `engine_kwargs`.
+set of defaults for one size of hardware. A *table* is a setting that holds a dictionary, such as `engine_kwargs`. A
+key's *path* is its parts, such as ("kl", "coef"). The *earlier run* is the one that the command resumes, starts from or
+scores again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -98,7 +100,7 @@ def _error_message(refusals_by_key: dict[str, str]) -> str:
 def _deliberate_keys(usage: Usage) -> list[str]:
     """Returns the keys that the user gave with a value from which they would expect an effect."""
     # The file may be a run's config.yaml, which spells out the defaults of that run's profile. A word may have chosen
-    # another profile, so the defaults of both count as defaults.
+    # another profile, so the defaults of both count as defaults. Every known profile is in `GPUS_NEEDED_BY_PROFILE`.
     named_profiles = {usage.job.settings.profile, str(usage.given.from_file.get("profile"))}
     default_trees = [
         _run_defaults(usage.job, profile) for profile in named_profiles if profile in GPUS_NEEDED_BY_PROFILE

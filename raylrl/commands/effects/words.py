@@ -21,7 +21,8 @@ class Word(NamedTuple):
 def describe_replaced_words(words: Sequence[str]) -> list[str]:
     """Returns a phrase, such as "the earlier reward", for each reward, tool or source that a later word replaces.
 
-    Raises if the two words stand side by side, as then they were meant as a list. Also raises for two config files.
+    Raises if a word directly follows the one that it replaces, as the two were then meant as a list. Also raises for
+    two config files.
     """
     parsed_words = [Word(*word.removeprefix("--").split("=", 1)) for word in words]
     config_files = {word.value for word in parsed_words if word.key == "config"}

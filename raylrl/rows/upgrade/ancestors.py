@@ -57,6 +57,7 @@ def rows_trained_without_record(
         if not rule["fraction"]:  # The ancestor held nothing out, so its rule says nothing about these rows.
             return None
         sources_of_ancestor = [SourceWithJob(job, source) for source in sources]
+    # The rule ranks a source's conversations by a hash, and holds out those with the lowest ranks.
     trained_parts = []
     for reading_job, source in sources_of_ancestor:
         trained_parts.extend(divide_by_rank(reading_job, [source], rule).trained)
@@ -131,10 +132,12 @@ def _read_again(job: Job, folder: str, checkpoint: Checkpoint, key: str) -> Sour
                 data_settings[name] = value
         data_settings["train"] = str(file)
         data_settings["eval"] = None
-        # A spec has a task's code and settings, and `build` makes the task from them.
+        # A spec has a task's code and settings, and `build` makes the task from them. Its `sources` have the specs of
+        # the job's named sources, which the new job does not read.
         spec = replace(job.spec, settings=job.spec.settings | {"data": data_settings}, sources={})
         reading_job = Job(spec.build(), spec)
         source = read_source(reading_job, DATA_TRAIN_KEY, length_check=None)
+        # Raw rows are not the ones that were trained on, as the task first turns them into training rows.
         if source.rows_digest == checkpoint.inputs[key] and not source.raw_row_count:
             return SourceWithJob(reading_job, source)
     return None

@@ -25,7 +25,8 @@ class UpgradedState(NamedTuple):
     earlier_counts: dict[str, int]
     """The earlier release's counts of rows, under the names by which run.json keeps them.
 
-    They must outlast this start of the run, which may rewrite run.json and then end before it saves a checkpoint.
+    They are written to run.json again whenever it is rewritten. If the run then ends before it saves a checkpoint, the
+    next resume needs them to repeat this upgrade.
     """
 
 
@@ -51,6 +52,7 @@ def _had_other_valid_rows(run: Run, earlier_run: EarlierRun, sources: Sequence[S
         valid_then = earlier_run.valid_count_then(source)
         if valid_then is not None and valid_then != len(source.items):
             return True
+    # `max_skipped_count` is an upper bound on how many of the source's rows the earlier release left out.
     has_skipped_any = any(source.skipped_count or earlier_run.max_skipped_count(source) for source in sources)
     if not has_skipped_any:
         return False
@@ -68,11 +70,12 @@ def _with_carried_over_rows(state: RunState, run: Run, earlier_run: EarlierRun, 
     """
     settings = run.settings
     train, eval_sets = train_and_eval_sources(sources)
+    # `trained_before` identifies every row that the run may have trained on so far.
     division, trained_before = carry_over_division(run.job, earlier_run, train, eval_sets)
     rule = Split(
         fraction=earlier_run.rule["fraction"],
         seed=earlier_run.rule["seed"],
-        by="spelling",  # Rows are ranked by their exact text.
+        by="spelling",  # A hash of a row's exact text decides whether the row is held out.
         sample_seed=settings.seed,  # This draws the rows to evaluate, if more than `eval.max_rows` are held out.
         carried_over=division.to_record(),
     )

@@ -45,7 +45,10 @@ class Gsm8k(Task):
         return row
 
     def asked_in(self, row: Row) -> object:
-        """Returns what identifies the row. Our instruction is left out, so that editing it changes no identity."""
+        """Returns what raylrl recognises the row by, as when it chooses the rows to hold out for evaluation.
+
+        The task's instruction is left out, so that a row is still the same row after the instruction is edited.
+        """
         return _conversation(row["question"], row)
 
 
@@ -65,7 +68,7 @@ def _final_answer(row: Row) -> str:
 
 
 async def _set_reward(reply: Reply, right_answer: str, ctx: Context) -> None:
-    # The last number of a reply that was cut off is not its answer, unless it is marked as the answer.
+    # The last number of a reply that was cut off is not its answer, unless \boxed{} or "####" marks it.
     if reply.truncated and not has_marked_answer(reply.answer):
         is_right = False
     else:

@@ -3,8 +3,8 @@
 Every row here already has a `prompt` column. To *teach* an answer is to train on its tokens. A conversation's *closing
 answers* are the assistant's turns at its very end.
 
-`tools_messages` is a list with the one message that offers the run's tools, or is empty. `has_no_template` says that
-the policy has no chat template.
+`tools_messages` is a list with one message that describes the run's tools to the model, or is empty if the run has no
+tools. `has_no_template` says that the policy has no chat template. A row's *options* are arguments for that template.
 """
 
 from typing import Any
@@ -67,6 +67,7 @@ def demonstrations_in(
     completion = answer_turns(row, "completion")
     messages = prompt + completion
     first_taught_index = len(prompt)
+    # Only a prompt that is plain text has the turns of `history` put before it.
     if every_answer and completion and isinstance(row["prompt"], str) and history_turns(row):
         first_taught_index = 1  # A conversation's first message has no prompt before it, so it is never taught.
 

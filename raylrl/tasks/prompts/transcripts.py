@@ -1,8 +1,10 @@
 """Turns a reply into what a reward function or a reward model is shown: all that followed the first prompt.
 
-A reply of several turns is represented by its last turn, whose `prompt` and `prompt_ids` hold all the turns before. A
-*prefill* is text that a turn was made to begin with. It stands at the end of that turn's prompt, with the role
-"prefill".
+A reply here is one rollout, which may have several of the model's turns, each with a prompt of its own. It is
+represented by its last turn, whose `prompt` and `prompt_ids` hold all the turns before, and whose `turns` lists them
+all, itself included.
+
+A *prefill* is text that a turn was made to begin with. It ends that turn's prompt, with the role "prefill".
 """
 
 from dataclasses import dataclass, replace

@@ -32,7 +32,7 @@ KEPT_MESSAGE_FIELDS = (
     "tool_call_id",
     "tools",
     "chat_template_kwargs",
-    "is_templated",
+    "is_templated",  # This marks text that has been through the chat template already.
 )
 TRUE_LABELS = ("true", "yes", "y", "t", "1", "1.0")
 FALSE_LABELS = ("false", "no", "n", "f", "0", "0.0", "", "none")
@@ -182,7 +182,9 @@ class Rlaif(Task):
     def unread_settings(self, command: str) -> list[Unread]:
         """Returns the settings that would have no effect.
 
-        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        Setting one is an error only if its `Unread` has a *refusal*, which is the error's text. Otherwise the user gets
+        only a note. `causes` are the settings that make it ineffective. An `Unread` with `unless_column` applies only
+        if no row has a value in that column.
         """
         settings = self.settings
         unread = []
