@@ -34,8 +34,8 @@ def cpu_threads_per_process(settings: Settings, model_name: str, process_count: 
     usable_cpus = _usable_cpus()
     physical_cores = psutil.cpu_count(logical=False) or usable_cpus
     cores_of_model = round(min(usable_cpus, physical_cores) * settings.models[model_name].cpu_share)
-    # With `staleness` above 0, sampling runs ahead of training, so each of the two gets half of the cores. That is not
-    # so if they are colocated, and alternate. `colocate` can also be "auto", which on CPUs means False.
+    # With `staleness` above 0, sampling runs ahead of training, so each of the two gets half of the cores. With
+    # `colocate=true` they alternate, so each gets all the cores. `colocate=auto` means false on CPUs.
     samples_while_training = settings.staleness > 0 and settings.colocate is not True
     processes_at_once = 2 * process_count if samples_while_training else process_count
     return max(cores_of_model // processes_at_once, 1)

@@ -50,6 +50,7 @@ class StopStrings:
             return self._text_has_stop_string(ids[:length])
 
         # As the length grows, the test gives False, ..., False, True, ..., True. A binary search finds the first True.
+        # If no shorter prefix has a stop string, the search returns `len(ids)`.
         kept_length = bisect_left(range(len(ids)), True, key=prefix_has_stop_string)
         kept_tokens = completion.tokens.first(kept_length)  # This cuts the ids together with their log-probs.
         return replace(completion, finish_reason="stop", tokens=kept_tokens)

@@ -30,8 +30,8 @@ class LoadLogger(StatLoggerBase):
         if waiting:
             self.load = min(1 + waiting / max(running, 1), MAX_LOAD)
         else:
-            # Without a queue, the load is the share of the KV cache in use. If it were 0, the autoscaler would remove
-            # the engine that it had just added to clear the queue, and the queue would come back.
+            # Without a queue, the load is the share of the KV cache in use. With a load of 0, the autoscaler would
+            # remove the engine that it had just added to clear the queue, and the queue would come back.
             self.load = scheduler_stats.kv_cache_usage
 
     def log_engine_initialized(self) -> None:

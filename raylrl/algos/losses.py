@@ -22,8 +22,8 @@ def token_loss_weights(
 ) -> Tensor:
     """Returns, for each sequence, the weight that each of its tokens has in the batch's loss.
 
-    Every tensor is [sequences]. `lengths` counts each sequence's tokens, and `token_limits` has each sequence's limit
-    of tokens. `groups` numbers the prompts: the replies to one prompt have the same number.
+    Every tensor is [sequences]. `lengths` counts each sequence's tokens, and `token_limits` has each sequence's
+    `max_tokens`. `groups` numbers the prompts: the replies to one prompt have the same number.
     """
     lengths = lengths.float()
     sequence_count = len(lengths)

@@ -47,8 +47,10 @@ def check_fit(resources: Sequence[Resources], inventory: Inventory, settings: Se
     """Returns whether the roles are known to fit. Raises if they cannot fit, and no more nodes will come."""
     lack = describe_shortfall(resources, inventory)
     if not lack:
-        # The later stages must fit too, as when a reward model's scorer has replaced its learner.
+        # A role may be replaced during the run, and its replacement must fit too. For example, a reward model's
+        # learner gives way to the processes that serve that model.
         lack = describe_shortfall([role.later_replacement or role for role in resources], inventory)
+    # `lists_all_nodes` is False if an autoscaler could bring nodes of which nothing is known.
     if lack and inventory.lists_all_nodes and not settings.cluster.wait_for_nodes:
         raise UsageError(
             f"{lack}, or choose a smaller profile. If further nodes are yet to join, set cluster.wait_for_nodes=true."

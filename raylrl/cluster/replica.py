@@ -30,6 +30,7 @@ from raylrl.records import Health
 # This is in effect no limit. If requests that wait for weights could reach it, they would block the weight sync itself.
 MAX_CALLS_AT_ONCE = 100_000
 DRAIN_POLL_S = 0.1
+# A "loaded" replica waits for its first weights. A "leaving" one is being removed, and takes no more requests.
 State = Literal["starting", "loaded", "serving", "leaving", "ended"]
 
 
@@ -38,7 +39,7 @@ class SharedGpu:
     """Identifies a GPU that several roles may be on, by taking turns or by having a fraction each."""
 
     number: int | None
-    """Its place among the GPUs on which roles take turns, or None if it is not one of those."""
+    """Its index among the GPUs on which roles take turns, or None if it is not one of those."""
     node: str
     """Ray's id of its node."""
     device_id: str | None
@@ -105,7 +106,8 @@ class ServiceActor:
     async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> SharedGpu | None:
         """Makes the service and starts it. Returns the GPU that Ray has reserved for the actor, if there is one."""
         os.environ.update(environment)
-        leave_uploaded_folder()  # Ray may remove the job's uploaded folder, and imports from within it could then fail.
+        # This changes directory. Ray may remove the job's `working_dir`, and imports could fail from within it.
+        leave_uploaded_folder()
         module_name, _, class_name = import_path.partition(":")
         with gc_paused_for_imports():
             service_class = getattr(import_module(module_name), class_name)
@@ -205,7 +207,7 @@ class Replica:
 
     async def wait_for_node(self, timeout_key: str = "start_s") -> None:
         """Waits until the actor answers, which needs no loaded model, and records the node that it is on."""
-        request = "" if self.node else "waiting for a node"
+        request = "" if self.node else "waiting for a node"  # This describes the wait in messages.
         self.node = await self.wait(self.actor.node.remote(), timeout_key, request)
 
     async def start(self, service: Service) -> None:

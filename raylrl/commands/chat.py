@@ -28,7 +28,7 @@ MAX_TOKENS = 512
 
 
 def main(words: Sequence[str]) -> None:
-    """Chats with the run or export that the first word names. Further words are settings, for the model `policy`."""
+    """Chats with the run or export that the first word names. In further words, its model is `models.policy`."""
     if not words or "=" in words[0]:
         raise UsageError("Name a run or an export: raylrl chat RUN_DIR.")
     export_folder = _find_export(absolute_place(words[0]))
@@ -36,7 +36,7 @@ def main(words: Sequence[str]) -> None:
     job = load_job([*_settings_from_export(export_folder), *user_settings], count_cluster_gpus, command="chat")
 
     roles = job.serving_roles(["policy"])  # Only this model is started, and nothing is trained.
-    job = fit_to_gpus(job, roles)
+    job = fit_to_gpus(job, roles)  # This chooses the GPU counts and memory settings that the user left unset.
     say(f"Talking to {export_folder}. An empty line begins a new conversation, and Ctrl-D ends.")
     # This starts the model, and passes `_talk` the client through which to call it.
     run_with_pools(job, roles, lambda pools: _talk(job, pools))

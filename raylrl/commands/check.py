@@ -136,7 +136,7 @@ class Checks:
             if self.train_items:  # Whether a run can be resumed depends on its rows being the same.
                 row_digests = {source.setting_key: source.rows_digest for source in self.sources}
                 run = Run(self.job, self.output, row_digests)
-                run.rewind_to_latest_checkpoint()
+                run.rewind_to_latest_checkpoint()  # This changes no file. It raises if the run cannot be resumed.
                 finding += f", and a run starts from {run.resume_point()}"
             self.findings.passed(finding)
 
@@ -151,7 +151,10 @@ class Checks:
             self.findings.passed("each one's config and tokenizer load")
 
     def check_warmup(self) -> None:
-        """Builds the batches of the supervised warm-up, if the run has one. Raw rows have no demonstrations yet."""
+        """Builds the batches of the supervised warm-up, if the run has one.
+
+        The warm-up trains on *demonstrations*, the conversations that the task makes of a row. Raw rows have none yet.
+        """
         has_raw_rows = any(source.raw_row_count for source in self.sources)
         if not self.train_items or has_raw_rows:
             return
@@ -182,7 +185,7 @@ class Checks:
             run_on_cluster(self._check_with_ray, self.job.settings, resources)
 
     def _is_for_another_cluster(self) -> bool:
-        """Returns whether the settings only describe the GPUs, which need not be here."""
+        """Returns whether the user gave the GPUs' number and memory, and no `--smoke`. No GPU need then be here."""
         return self.options.is_for_another_cluster(self.job.settings.cluster)
 
     async def _check_with_ray(self) -> None:

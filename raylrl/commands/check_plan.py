@@ -28,7 +28,8 @@ SMALLEST_SHOWN_GB = 0.05  # Anything less would be printed as 0.0.
 def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: Callable[[str], None]) -> Job:
     """Shows the plan, and returns the job with the planned sizes among its settings.
 
-    If the user gave `gpus=N` or `plan=FILE`, the sizes are also written to a file that `config=` accepts.
+    If the user gave `gpus=N` (short for `cluster.gpus`) or `plan=FILE`, the sizes are also written to a file that
+    `config=` accepts.
     """
     plan = plan_for(job)
     if not plan:
@@ -42,7 +43,8 @@ def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: C
 
     cluster = job.settings.cluster
     if cluster.gpu_memory_gb and not options.is_for_another_cluster(cluster):
-        # The plan relied on the GPU memory that the user stated, so the real GPUs must have that much.
+        # The plan relied on the GPU memory that the user stated, so the real GPUs must have that much. A user who
+        # states their number too, and gives no `--smoke`, is planning for another cluster.
         plan.check_against_real_hardware()
     if cluster.gpus or options.plan:
         default_name = f"{job.spec.code.name}-{cluster.gpus}gpu.yaml"

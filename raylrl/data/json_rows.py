@@ -2,6 +2,7 @@
 
 A record is a row together with its place in the file. A file's head is its first million characters or so. An aside is
 a line that is not JSON but is harmless: a comment, or the code fence around an answer that was copied from a chat.
+A fault is a text that says why a row cannot be read.
 """
 
 import json

@@ -54,7 +54,7 @@ class File(NamedTuple):
 
 
 def read_records(source: str, reading: ReadOptions | None = None) -> Iterator[Record]:
-    """Returns the source's records, which are read as they are asked for. Their columns have the file's own names."""
+    """Returns the source's records, which are read as they are asked for. No column is renamed."""
     try:
         return _records_of(source, reading or ReadOptions())
     except OSError as error:

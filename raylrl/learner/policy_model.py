@@ -4,7 +4,8 @@ The model's input is a `Pack`, a micro-batch's sequences in one row. In shapes, 
 that get a loss.
 
 The base class, `ZeroModel`, loads the model and sets up DeepSpeed. `self.module` is the `LogProbModel` that
-`_build_module` returns.
+`_build_module` returns. `_shards` gives this rank's part of each trained tensor, and `_reference` is the copy of those
+parts that `store_reference_weights` made.
 """
 
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ class PolicyModel(ZeroModel):
         value_lr_factor: float | None = None,
     ) -> None:
         # The base class's constructor calls `_build_module` and `_parameter_groups`, which need these two.
-        self._stop_ids = stop_ids
+        self._stop_ids = stop_ids  # The log-probs ban these tokens wherever the sampler's `min_tokens` banned them.
         self._value_lr_factor = value_lr_factor
         super().__init__(folder, settings, device)
         # The fast attention kernel is for CUDA, and FlashAttention does not take fp32.
@@ -66,7 +67,7 @@ class PolicyModel(ZeroModel):
                 self.compile_layers()
 
     def compile_layers(self, compiler: Compiler | None = None) -> None:
-        """Compiles the model's layers, or only their norms, as far as the settings allow and the results are right."""
+        """Compiles the model's layers, or only their norms, if the settings allow it and a trial proves it right."""
         learner = self._settings.learner
         if learner.offload_activations:
             # A compiled layer saves its activations even in a pass that needs no gradients. Each such pass would then
@@ -89,6 +90,7 @@ class PolicyModel(ZeroModel):
     def _build_module(self, model: Any) -> nn.Module:
         for layer in _lora_layers(model):  # Each layer gets a dropout that is off until `adapter_dropout` turns it on.
             layer.lora_dropout[ADAPTER_NAME] = nn.Dropout(0.0)
+        # This finds whether the model can have its sequences packed, and its logits computed a chunk at a time.
         paths = FastPaths.of(model, self._settings.max_model_len)
         module = LogProbModel(model, self._stop_ids, paths, has_values=self._value_lr_factor is not None)
 

@@ -26,13 +26,14 @@ PLACEHOLDER_END = "\ufdd1"
 DUMMY_PREFIX = "\ufdd3"  # See `TextEncoder._dummy_prefix`.
 PLACEHOLDER = re.compile(rf"{PLACEHOLDER_START}(\d+){PLACEHOLDER_END}")
 
-# A text within either of these two limits is tokenised straight away. Of a longer text, only the beginning is tokenised
-# at first, to check that the text is not far too long for the model's context.
+# A text is tokenised straight away if its length is within the first limit, or within the second times the model's
+# context. Of a longer text, only the beginning is tokenised at first, to check that the text is not far too long.
 UNCHECKED_CHARACTERS = 200_000
 UNCHECKED_CHARACTERS_PER_CONTEXT_TOKEN = 8
 CHECKED_PART_GROWTH = 4  # Each check reads this many times as much of the text as the check before it.
 
-BOUNDARY_SEARCH_CHARACTERS = 200  # This is enough for the generation prompt that ends a prompt.
+# How far from a text's end its last special token is looked for. This covers a chat template's generation prompt.
+BOUNDARY_SEARCH_CHARACTERS = 200
 MATCHES_NOTHING = re.compile("(?!)")
 
 

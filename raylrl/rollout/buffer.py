@@ -35,7 +35,7 @@ class Buffer:
       step s - 1 - staleness is done and its weights, if due, are on the engines. A reply then lags the learner by at
       most staleness + sync.every - 1 steps. With staleness=0, this is synchronous training.
     - A slot waits for its row's episode. If the episode has nothing to train on, the slot may try other rows, which
-      are called "refills".
+      are called "refills". The slot then returns the episodes of all the rows that it tried.
     - The training loop waits for the slowest slot of its own step, as dropping late episodes would favour short
       replies. It then waits until no judge is down.
     - With deterministic=true, the training loop also waits for all later steps in flight, so that no reply depends on
@@ -54,7 +54,7 @@ class Buffer:
             rows_in_all,
             self._settings.seed,
             skip=state.rows_trained,
-            earlier_seeds=state.earlier_seeds,
+            earlier_seeds=state.earlier_seeds,  # These shuffled the rows in the runs that this one was forked from.
         )
         self._steps_to_start = enumerate(batches, start=state.step + 1)
         self._steps_in_flight: deque[asyncio.Task[list[Episode]]] = deque()  # The earliest step is first.
@@ -86,6 +86,7 @@ class Buffer:
             await gather_or_cancel(self._steps_in_flight)
         episodes = await self._steps_in_flight.popleft()
         await self._outages.until_judges_are_up()
+        # A step is not trained on if calls failed, and no usable verdict or answer came.
         self.judge_outage_cause = self._outages.record_step(episodes)
         if not self.judge_outage_cause:
             self._slot_filler.retired_rows.note_solved(episodes)
@@ -95,7 +96,8 @@ class Buffer:
     def raise_if_stalled(self, episodes: Sequence[Episode]) -> None:
         """Raises if too many steps in a row have trained nothing. Call it after each step.
 
-        A step trains nothing if the judge gave no usable verdict, or if no group had different rewards.
+        A step trains nothing if the judge gave no usable verdict, or if no group had different rewards. At the last
+        step, this also raises if the judge has stopped answering, or if its outages have let no step train.
         """
         self._outages.raise_if_outage_lasts(at_last_step=self.rows_taken == self._rows_in_all)
         self._slot_filler.raise_if_steps_stay_empty(episodes)

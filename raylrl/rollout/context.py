@@ -6,7 +6,8 @@ conversation of several turns that is rewarded as a whole, and is represented by
 
 A `Job` is the task with its settings. A "pool" is the replicas (Ray actors) that serve one model, or the sandbox. A
 "hosted" model runs in raylrl's own engines, and a "remote" model is behind a URL. A "frozen" model is any model that
-is not being trained, such as a judge.
+is not being trained, such as a judge. An "episode" is one run of the task's code on one row. A "group" is replies that
+share a baseline.
 """
 
 import random
@@ -170,8 +171,8 @@ class ModelClient(Sampler):
 
         `pattern` is a regular expression that a frozen model's replies must match. `max_total_tokens` is the budget
         of a trajectory that starts here, and so caps this first turn. Any other keyword, such as `temperature=0`,
-        replaces that field of the model's sampling settings. Raises `ModelFailure` if the prompt is too long, or if no
-        answer comes.
+        replaces that field of the model's sampling settings. Raises `ModelFailure` if the prompt is too long, or if the
+        model does not respond.
         """
         if max_total_tokens is None:
             return await super().sample(messages, n, pattern=pattern, **sampling)
@@ -209,7 +210,7 @@ class ModelClient(Sampler):
         # Cutting needs the model's tokenizer, which raylrl has only for a hosted model.
         may_cut = not self._is_remote and any(message["role"] in roles_to_cut for message in new_messages)
         if max_total_tokens or may_cut:
-            max_length = trajectory_token_limit(reply, max_total_tokens)
+            max_length = trajectory_token_limit(reply, max_total_tokens)  # This adds the first prompt's length.
             reply_message = dialogue_with_reply(reply, turns=[])[-1]  # This is the reply as an assistant's message.
             # If even the cut messages do not fit, `Sampler.extend` below meets the same error. That method decides
             # what becomes of a trajectory that has filled its context.
@@ -257,5 +258,6 @@ class ModelClient(Sampler):
         the whole attempt as a trajectory, to be scored. All of an episode's attempts form one group.
         """
         self.require_hosted("endpoint")
-        attempt_number = self.episode.next_group()  # This only makes the id unique. The attempts still form one group.
+        # `next_group` is a counter, which here only makes the id unique. It gives the attempt no group of its own.
+        attempt_number = self.episode.next_group()
         return OpenEndpoint(self, trajectory_id=f"{self.episode.episode_id}/{attempt_number}")

@@ -99,7 +99,7 @@ class ReachableVariables:
                 self._variables[variable_id].assign(pickle.loads(other_data[variable_id]))
 
     def _is_user_module(self, module: str | None) -> bool:
-        """Returns whether the module is the user's own code, and not a library."""
+        """Returns whether the module is the user's own code. The package that defines the function always counts."""
         package = _top_package(module)
         return is_in_a_users_folder(package) or package == self._function_package
 

@@ -23,6 +23,7 @@ class SandboxClient:
     """Implements `raylrl.tasks.api.Sandbox`. Each method sends one request to a replica of the sandbox."""
 
     episode: EpisodeState
+    """The task's run on one row. Its `pool_stub` returns a proxy whose methods are remote calls to a replica."""
 
     async def run(self, code: str, files: Mapping[str, str | bytes | Path] | None = None) -> Execution:
         """Runs Python code in a folder that holds only `files`, and returns how it ended and what it wrote.
@@ -45,7 +46,7 @@ class SandboxClient:
         sandbox: SandboxService = self.episode.pool_stub(SANDBOX_ROLE_NAME)
         return await sandbox.run_together(programs)
 
-    # This method is a tool for `act`. The model reads its name, its parameter and its docstring in the prompt.
+    # A task can give this method to a model as a tool. The model reads its name, parameter and docstring in the prompt.
     async def python(self, code: str) -> str:
         """Runs a Python program from scratch, and returns what it prints."""
         result = await self.run(code)

@@ -6,7 +6,8 @@ by their identities. An identity is a digest of what a row asks, which is called
 
 An item is a valid row together with its id. The rows of one conversation are held out together: each conversation has a
 hash, called its rank, and those with the lowest ranks are held out. A *rule*, of the type `Split`, gives the `fraction`
-to hold out, and says what the ranks are made from.
+to hold out, and says what the ranks are made from. Rows are of one conversation if they have the same `session_id`, or
+else the same first user message, unless the task groups them in its own way.
 """
 
 import base64
@@ -105,7 +106,7 @@ class Division:
 
     @property
     def layout(self) -> str:
-        """Returns a digest of which valid rows are trained on."""
+        """Returns a digest of which valid rows are trained on. A resume compares it with the stored one."""
         flags = []
         for part in self.trained:
             flags.extend(part.row_mask.tolist())
@@ -224,7 +225,7 @@ def without_eval_set_overlap(division: Division, identities_of: Callable[[Part],
 
     If an evaluation set and a trained source name the same file or data set, that set removes no rows from that source,
     because the user evidently wants to evaluate on trained rows. `identities_of` returns, for every row of a part's
-    source, the numbers by which rows are compared.
+    source, the number by which rows are compared. For an evaluated part, it may return several numbers for each row.
     """
     identities_by_name = defaultdict(list)
     for part in division.evaluated:
@@ -318,7 +319,7 @@ class RunDivision:
     @staticmethod
     def resumed(division: Division, rule: Split, trained_before: IdentitySet) -> "RunDivision":
         """Returns the division of a run that resumes. As at its start, rows that were trained on are not evaluated."""
-        if division.are_questions_apart:
+        if division.are_questions_apart:  # Only held-out rows are removed. The sets of `data.eval` stay whole.
             division = division.without_evaluating(trained_before)
         return RunDivision(division, rule, trained_before)
 

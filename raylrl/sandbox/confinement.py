@@ -1,9 +1,10 @@
 """What a program may do: Landlock decides which files it can reach, and a seccomp allow-list which system calls.
 
 A "program" is Python code that a model wrote. Its "supervisor" is the unconfined process that forked it and watches it.
-Landlock and seccomp are features of the Linux kernel.
 
-Neither needs a privilege or a namespace, so both work in a container. They need Linux 5.13 and libseccomp.
+Landlock and seccomp are features of the Linux kernel. Neither needs a privilege or a namespace, so both work in a
+container. They need Linux 5.13 and libseccomp.
+
 A few system calls are "gated": each waits until the program's supervisor allows or refuses it (see `gate.py`).
 """
 

@@ -2,7 +2,8 @@
 
 A *job* is a task together with its settings. A *role* is a group of processes that do the same work, such as the
 policy's learner or the judge's engines. A *plan* gives each role its sizes, such as its number of workers. A setting is
-*pinned* if the user or the task gave it, so that the plan may not change it.
+*pinned* if the user or the task gave it, so that the plan may not change it. A role's *capacity* is the
+memory and GPUs that the hardware offers it. The *workload* says which sequences one row gives each role.
 
 In one layout the roles run *side by side*, each on GPUs or fractions of its own. In the other they *take turns* on the
 same GPUs. The setting `colocate` is false for the first and true for the second, and "auto" leaves the choice to the
@@ -184,7 +185,7 @@ def _check_user_set_memory(plan: Plan) -> None:
     """Raises if a cache size or a memory limit that the user set is too small for a role as it is planned."""
     messages = []
     for role in plan.roles:
-        capacity = plan.capacities[str(role)]  # This is the memory that the hardware offers the role.
+        capacity = plan.capacities[str(role)]
         for message in (describe_too_small_cache(role), describe_too_low_memory_limit(role, capacity)):
             if message:
                 messages.append(message)

@@ -106,7 +106,7 @@ def _read_shape(folder: Path, is_language_model: bool, is_policy: bool, settings
         quantized_parameters, quantized_bits = _count_quantized_parameters(
             model, settings, expert_parameters, embeddings
         )
-        set_trainable_parameters(model, settings)
+        set_trainable_parameters(model, settings)  # This also adds any LoRA adapter.
 
     packs_sequences = False
     chunks_logits = False

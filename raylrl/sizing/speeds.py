@@ -15,7 +15,7 @@ class GpuKind:
     """The nominal peak speeds of one model of GPU. A link's speed is that of one direction."""
 
     name: str
-    """The name of Ray's accelerator type, with the size after a hyphen if there are several."""
+    """The name of Ray's accelerator type, with the size after a hyphen if the GPU comes in several sizes."""
     memory_gb: float
     """The size of the GPU's memory."""
     flops_per_s: float
@@ -82,7 +82,7 @@ class Pace:
     links: float
     """The share of a link's or the network's bandwidth that is reached."""
     traffic_overlap: float
-    """How well a learner's traffic overlaps its arithmetic: 0 for not at all, and 1 for as much as possible."""
+    """How far a learner's communication between GPUs overlaps its arithmetic, from 0 (not at all) to 1 (fully)."""
     delays: float
     """A factor on all other times, which are fixed latencies and the host's work."""
 

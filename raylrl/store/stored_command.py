@@ -2,7 +2,8 @@
 
 A run stores every resolved setting in config.yaml, and in run.json the settings that its user gave ("asked"). To fork a
 run is to start a new run from its checkpoint. Settings can name code to run, so a command uses them only if the user
-*trusts* the run: the user either made it, or has run `raylrl trust` on it.
+*trusts* the run: the user either made it, or has run `raylrl trust` on it. Secrets are *masked* in the stored files.
+A run's `working_directory` is where its command was given, and is not the folder that stores the run.
 """
 
 import glob
@@ -83,8 +84,9 @@ class StoredCommand:
         """Returns the settings in `tree`, with each relative path made absolute if it exists in `working_directory`.
 
         `schema` is the task's settings class, and `sources` has the settings class of each named source of rows. A
-        value counts as a path if its setting is declared to hold a path or code, or if the value is in `named`, which
-        has the functions and models that the task finds in its plain-text settings. No other text is changed.
+        value counts as a path if its setting is declared to hold a path or code, or if the value is in `named`. That
+        collection has the functions and model paths that the settings mention, such as "rewards.py:correct", perhaps in
+        a setting that is declared as plain text. No other text is changed.
         """
         if self.working_directory == Path.cwd():
             return tree
@@ -129,7 +131,7 @@ class StoredCommand:
     def _absolute_code_reference(self, reference: str) -> str:
         """Returns a reference like `rewards.py:correct` with its file's path made absolute, if the file is found.
 
-        An installed task or module keeps its name, even if the run's directory has a folder of that name.
+        An installed task or module keeps its name, even if `working_directory` has a folder of that name.
         """
         file_or_module, _, _function = reference.partition(":")
         if file_or_module.endswith(CODE_FILE_SUFFIXES):
@@ -137,7 +139,7 @@ class StoredCommand:
         return reference
 
     def _absolute_if_found(self, place: str) -> str:
-        """Returns `place` within the run's directory if it is relative and is found there, or else `place` itself."""
+        """Returns `place` within `working_directory` if it is relative and is found there, or else `place` itself."""
         is_url_or_absolute = "://" in place or place.startswith(("/", "~"))
         if not place or is_url_or_absolute:
             return place

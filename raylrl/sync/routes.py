@@ -2,6 +2,8 @@
 
 A weight sync, the estimate of a step's time and `raylrl selftest` all ask `choose_transport`, so they cannot
 disagree. Importing this file imports neither torch nor Ray.
+
+A `Delivery` is the message that tells an engine which transport brings it new weights, and how to find them.
 """
 
 from collections.abc import Sequence

@@ -30,7 +30,7 @@ DEVICE_ARGUMENT_INDEX = 6  # The position of the GPU's index among the arguments
 
 
 class BufferReceiver:
-    """An engine process's end of one sync. Its socket lies in a folder that only this user can open."""
+    """An engine process's end of one weight transfer. Its socket lies in a folder that only this user can open."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -5,7 +5,7 @@ and columns, so each source may have a job of its own.
 
 A `SettingsTree` is a nested dictionary. The *memory plan* chooses the GPU counts and memory settings that the user
 has left unset. A *hosted* model is one whose weights raylrl loads itself. An *alias* is a name under `models` that
-stands for another model.
+stands for another model. A *policy* is a model that the task trains, and any other model is *frozen*.
 """
 
 import os
@@ -158,11 +158,11 @@ class Job:
         return self._rebuilt_from(replace(self.spec, settings=settings))
 
     def with_model_settings(self, name: str, **changes: object) -> "Job":
-        """Returns a job with other settings for one model, such as the path of weights that a stage has trained."""
+        """Returns a job with other settings for one model, such as the path of weights that this run has trained."""
         return self.with_settings({"models": {name: changes}})
 
     def with_verdict_cache_in(self, run_folder: Path) -> "Job":
-        """Returns a job that caches its judges' answers in `run_folder`, unless the setting `verdicts` is set."""
+        """Returns a job that caches its judges' answers in `run_folder`, unless `verdicts` names another folder."""
         cache_folder = self.settings.verdicts or str(run_folder / "verdicts")
         return self.with_settings({"verdicts": cache_folder})
 

@@ -143,7 +143,7 @@ def _assign_credit(reply: Reply, actions: list[JointAction], returns: dict[Joint
     if not scored_actions:
         return
     reply.reward = fmean(action.reward or 0.0 for action in scored_actions)  # None of these rewards is None.
-    # The credit is the sum of the returns. Each unscored action counts as the mean of the scored ones. Otherwise, the
-    # reply would be punished for a partner's missing score.
+    # The credit is the sum of the returns. An action without a return counts as the mean of the others. Otherwise,
+    # the reply would be punished for a partner's missing score.
     mean_return = fmean(returns[action] for action in scored_actions)
     reply.credit = mean_return * len(actions)

@@ -5,7 +5,8 @@ The program's sandbox gets only a test's input. What comes out is compared elsew
 Each test gives a fault: None if it passed, and otherwise a sentence for the policy that reveals nothing of the test.
 
 There are three kinds of case. A `StdioCase` has an input and the output to print. A `CallCase` has an expression and
-the value that it must have. A `CheckCase` has HumanEval's function `check(candidate)`.
+the value that it must have. A `CheckCase` has HumanEval's function `check(candidate)` as its `test`, and
+the `name` and the opening code (`problem`) of the function that the program must complete.
 
 The .txt files beside this one are fragments of Python code. They are joined here into the scripts that run in the
 sandbox, and each script reads what to do from the file instructions.json. A value leaves the sandbox *packed*: encoded
@@ -29,10 +30,11 @@ def _join_fragments(*fragment_names: str) -> str:
     return "".join(Path(__file__).with_name(name).read_text("utf-8") for name in fragment_names)
 
 
-# The harness runs the policy's program. It either feeds the program an input, or evaluates calls of it.
+# The harness runs the policy's program. It either feeds the program an input, or evaluates calls of its functions.
 STDIO_SCRIPT = _join_fragments("harness.txt")
 CALLS_SCRIPT = _join_fragments("values.py", "harness.txt")
-# The checker runs `check` in one sandbox. It sends each call over a socket to the answerer, which runs the program.
+# The checker runs `check` in one sandbox, and the answerer runs the program in another. Each call of `candidate` goes
+# to the answerer over a socket.
 CHECKER_SCRIPT = _join_fragments("values.py", "link.txt", "proxies.txt", "checker.txt")
 ANSWERER_SCRIPT = _join_fragments("values.py", "link.txt", "harness.txt", "answering.txt")
 
