@@ -92,6 +92,8 @@ class SandboxService:
     async def run_together(self, programs: list[ProgramSource]) -> list[Execution]:
         """Runs one program, or two that are linked by a socket, and returns the result of each.
 
+        A link lets a checker test a model's program from outside that program's process.
+
         Two linked programs count as one against `sandbox.concurrency`. Otherwise programs could take up all the slots
         while their partners wait for one, and none could finish.
         """

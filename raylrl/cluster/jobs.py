@@ -89,6 +89,7 @@ def model_credentials(settings: Settings) -> dict[str, str]:
     The variables for buckets are included only if the run's output or a model is in a bucket.
     Pass the result to the actor as an argument, and not in its runtime environment, which Ray's dashboard shows.
     """
+    # Without the setting `output`, the run's folder is made under $RAYLRL_STORAGE.
     locations = [settings.output or os.environ.get("RAYLRL_STORAGE")]
     for model in settings.models.values():
         locations += [model.path, model.adapter]

@@ -56,9 +56,13 @@ def read_conversation(messages: Any, *, ends_in_answer: bool = False) -> Convers
 
 
 def _add_to_conversation(conversation: Conversation, fields: dict[str, Any], message_number: int) -> None:
-    """Adds one message to the conversation, as its tools, as its prefill or as turns. This modifies `fields`."""
+    """Adds one message to the conversation, as its tools, as its prefill or as turns. This modifies `fields`.
+
+    `fields` is the message without its nulls, and with ShareGPT's keys renamed. One message gives several turns if its
+    content has tool results among its parts.
+    """
     conversation.template_options |= fields.pop("chat_template_kwargs", {})
-    if fields.pop("is_templated", False):
+    if fields.pop("is_templated", False):  # The text has been through a chat template already.
         conversation.is_templated = True
 
     role = as_label(fields.get("role"))

@@ -17,6 +17,7 @@ from raylrl.records import Row
 ArrowType = Any
 """A `pyarrow.DataType`. pyarrow is slow to import, so this file does not import it."""
 COLUMNS_OF_TOOL_SCHEMAS = ("tools", "functions")
+"""A tool's schema has a "name" and "parameters", so it looks like a call. These columns are not unpadded."""
 
 
 class ArrowRow(dict[str, Any]):
@@ -68,7 +69,10 @@ def _has_json(arrow_type: ArrowType) -> bool:
 
 
 def _has_calls(arrow_type: ArrowType) -> bool:
-    """Returns whether the type has a tool call at any depth: a struct with a name, and with nested arguments."""
+    """Returns whether the type has a tool call at any depth: a struct with a name, and with nested arguments.
+
+    `ARGUMENT_KEYS` are the names that different APIs give to a call's arguments, such as "arguments" and "input".
+    """
     field_types = {field.name: field.type for field in _inner_fields(arrow_type)}
     if "name" in field_types:
         for key in ARGUMENT_KEYS:
@@ -111,6 +115,7 @@ def _unpadded(value: Any, tools: list[Schema]) -> Any:
     for key, field in value.items():
         is_arguments_of_a_call = key in ARGUMENT_KEYS and isinstance(value.get("name"), str)
         if is_arguments_of_a_call:
+            # The tool's schema shows the order of the keys, and which integers Arrow has turned into floats.
             tool_parameters = parameter_schema_of(value["name"], tools)
             restored[key] = unpadded_arguments(field, tool_parameters)
         else:

@@ -71,7 +71,10 @@ class Reply:
     """Either "stop", "length" if the reply was cut off, or "refused" if a remote model declined to answer."""
     id: str = ""
     group: str = ""
-    """Replies of one episode, model and group share a baseline. By default, each `sample` call makes a group."""
+    """Names the replies whose rewards are compared to give advantages. By default, each `sample` call makes a group.
+
+    A group never spans two models, or two episodes (runs of the task on a row).
+    """
     parent: str | None = None
     """The id of the reply that this reply continues."""
     prompt: list[Message] = field(default_factory=list)
@@ -97,7 +100,10 @@ class Reply:
     earlier: list[Reply] = field(default_factory=list, kw_only=True, repr=False)
     """The turns before this one in its trajectory. They are trained on with the last turn's advantage."""
     ending: str | None = field(default=None, kw_only=True)
-    """Why a trajectory ended: "answered", or the limit it hit: "turns", "tokens", "context" or a turn's "length"."""
+    """Why a trajectory ended: "answered", or else the limit that it hit.
+
+    That is its number of "turns", its total of "tokens", the model's "context", or one turn's "length".
+    """
 
     reward: float | None = None
     """None means unscored, which is not zero: the reply is left out of both the baseline and the loss."""
@@ -109,6 +115,7 @@ class Reply:
     verdict: str | None = None
     """The judge's answer, as the judge wrote it."""
     is_verdict_reused: bool = False
+    """Whether every verdict on this reply was shared with an equal request, and so cost no call to the judge."""
     judge_failure: str | None = None
     """Why the judge gave no usable verdict. The setting `on_judge_failure` then decides what becomes of the reward."""
     failure: str | None = field(default=None, kw_only=True)

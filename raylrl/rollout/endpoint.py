@@ -88,7 +88,8 @@ class OpenEndpoint:
             raise self._internal_error from None
         if error is not None and self._unresolved_overflow:
             # `ContextOverflow` blames the model's own turns for filling the context. If no call was answered, the
-            # first prompt was already too long, and the model is not to blame.
+            # first prompt was already too long. The model is not to blame, and `ModelFailure` leaves the episode
+            # unscored.
             failure_type = ContextOverflow if self._calls else ModelFailure
             raise failure_type(f"the agent gave up, as {self._unresolved_overflow}", kind="too_long") from None
 
@@ -134,7 +135,7 @@ class OpenEndpoint:
     def _handle_overflow(self, error: PromptTooLong) -> JsonObject:
         """Raises OpenAI's error for a prompt that is too long, or returns an empty answer in its place.
 
-        If the agent lets that error escape, the worker runs the row again with `truncates_on_overflow` set. In that
+        If the agent lets that error escape, the task is run on the row again, with `truncates_on_overflow` set. In that
         second run the agent gets the empty answer, so that it ends normally. If the agent goes on and overflows
         again, it gets the error after all, as it might otherwise never end.
         """
@@ -154,12 +155,13 @@ class OpenEndpoint:
     async def _answer(self, request: ChatRequest) -> JsonObject:
         """Samples one turn for the request, records it, and returns the response's body."""
         self._refuse_unsupported(request)
-        # A policy's prompt also gets the run's system prompt.
+        # Any tools become a first message with the role "tools". A policy's prompt also gets the run's system prompt.
         messages = self._sampler.prompt_for_model(request.conversation())
         keys = [_key_of(message) for message in messages]
         parent = self._call_extended_by(keys)
         max_tokens = request.max_completion_tokens or request.max_tokens
         sampling = self._sampling_for(request)
+        # The request's limit on tokens applies only if it is below the run's.
         prompt_room = self._chat.max_length - sampling.with_token_limit(max_tokens).max_tokens
         try:
             prompt, prompt_ids = self._build_prompt(messages, parent, prompt_room)
@@ -241,7 +243,7 @@ class OpenEndpoint:
         self, messages: list[Message], parent: RecordedCall | None, prompt_room: int
     ) -> tuple[list[Message], list[int]]:
         """Returns the messages as the model sees them, and their ids. Tools' results are cut to fit `prompt_room`."""
-        counts = self._episode.counts
+        counts = self._episode.counts  # `cut_to_fit` counts the messages that it cuts in here.
         if parent is None:
             return cut_to_fit(messages, self._chat.encode_prompt, prompt_room, counts)
         parent_prompt = parent.reply.prompt

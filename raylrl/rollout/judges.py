@@ -1,8 +1,9 @@
 """The methods of a task's `ctx` that ask a judge: `grade`, `compare` and `judge`.
 
 Each asks for a verdict, may ask again if the answer is unusable, and records the outcome on the reply and in the
-episode's `usage`. A "fault" is a sentence that says why there is no usable verdict. Each request has a "key": requests
-with the same key share one verdict, so equal replies are judged once.
+`usage` of the episode (one run of the task on one row), which counts each judge's calls and failures. A "fault" is a
+sentence that says why there is no usable verdict. Each request has a "key": requests with the same key share one
+verdict, so equal replies are judged once.
 
 A `Job` is the task with its settings. A "prefill" is text that a reply is made to begin with. It is the last message
 of the reply's prompt, and a judge is not shown it as part of the conversation.
@@ -206,6 +207,7 @@ class JudgingContext(EpisodeState, ABC):
         if not any(all_votes):
             return ModelFailure(faults[0], kind="unreadable")
         poll = PairVotes(in_order, swapped)
+        # A margin is the votes for the first reply minus the votes for the second.
         margin_in_order, margin_swapped = poll.first_reply_margins
         if margin_in_order != 0 and margin_swapped != 0:
             have_same_winner = margin_in_order * margin_swapped > 0
@@ -281,6 +283,7 @@ class JudgingContext(EpisodeState, ABC):
         nth_question_key = self._next_key(prompt, subject=reply)
         question_and_text = (nth_question_key, reply.prefill + reply.text)
         if question_and_text not in self._custom_prompt_keys:
+            # With no subject, the count runs over all replies, so this key has not been given to another combination.
             self._custom_prompt_keys[question_and_text] = self._next_key(prompt)
         return self._custom_prompt_keys[question_and_text]
 

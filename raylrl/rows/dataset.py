@@ -3,11 +3,13 @@
 A source is the valid rows of one `data.*` setting, and a job is a task with its settings. A fork is a run that starts
 from the checkpoint of another run, its parent. A run's layout is a digest of which valid rows it trains on. Checkpoints
 store the layout, and a run resumes only if its rows give the same layout again. They also store a `Split`, a dictionary
-with the rule by which rows are held out, and with the rows that are trained on.
+with the rule by which rows are held out, and with the rows that are trained on. A run has recorded its split once it
+has started to train.
 
 An item is a valid row together with its id. A division says which rows of each source are trained on and which are
 evaluated on, and a part is the rows of one source that are on one of those sides. A run's ancestors are the earlier
-runs that trained its starting weights.
+runs that trained its starting weights. A `RunDivision` is a division together with its `Split` rule, and with the rows
+that the weights have been trained on so far.
 """
 
 import math
@@ -128,7 +130,7 @@ def build_run_dataset(run: Run, sources: Sequence[Source]) -> Dataset:
     if run.state.has_recorded_split:
         dataset = build_dataset(run.job, *sources, layout_digest=run.state.layout, recorded=recorded)
     else:
-        ancestors = exported_ancestors(run.job)
+        ancestors = exported_ancestors(run.job)  # These runs exported a model that a policy starts from.
         parent = run.settings.start_from
         if recorded and parent:
             parent_folder, _step = parse_run_and_step(parent)
@@ -164,6 +166,7 @@ def build_dataset(
         sample_seed = recorded.get("sample_seed") if recorded else None
         run_division = _new_division(job, train, eval_sets, ancestors, sample_seed)
     division = run_division.division
+    # Rows that are on the evaluated side too are not trained on. This says how many, and raises if none is left.
     report_left_out(job, division)
 
     train_items = _training_items(job, division.trained)
@@ -202,6 +205,7 @@ def _new_division(
     division = divide(job, train, eval_sets, rule)
     if eval_sets:
         say_if_trained_on(division.evaluated, ancestors)
+    # The fraction is 0 if `data.eval` names the rows to evaluate on, which are the `eval_sets`.
     evaluates_held_out_rows = rule["fraction"] and job.settings.eval.every
     trained_by_ancestors = []
     for ancestor in ancestors:

@@ -57,7 +57,8 @@ async def _prepared_for_run(run: Run, source: Source, rollouts: Rollouts, progre
     file_name = prepared_rows_file(source.setting_key)
     file = run.folder.path / file_name
     # A fork has a checkpoint before it has trained, so a checkpoint alone does not prove that rows were prepared. The
-    # parent's file was copied only if the fork's settings would give the same rows.
+    # parent's file was copied only if the fork's settings would give the same rows. A run records its split into
+    # training and evaluation rows when it starts to train.
     is_new_to_a_fork = not run.state.has_recorded_split and not file.exists()
     if run.last_checkpoint is None or is_new_to_a_fork:
         stored, cache_file = await _load_or_prepare(run.job, rollouts, source, progress)
@@ -101,6 +102,7 @@ def with_prepared_rows(job: Job, source: Source, stored: bytes, taken_from: Path
     content_digest = None  # Without a digest, the validated rows are not cached.
     if len(stored) >= MIN_CACHED_BYTES:
         content_digest = f"{name_in_errors} {hashlib.sha256(stored).hexdigest()}"
+    # This calls `validate_rows` only if the cache has no result for this digest and this check.
     valid = cached_source(source_job, source.setting_key, lambda: content_digest, check_prompt_length, validate_rows)
     return replace(valid, path=source.path, skipped_count=source.skipped_count + valid.skipped_count)
 
@@ -129,7 +131,8 @@ async def _load_or_prepare(
 async def prepare_rows(rollouts: Rollouts, source: Source, journal: Journal, progress: Progress) -> RowsAndCounts:
     """Runs the task's `prepare` on each of the source's rows, and returns all the new rows and the summed counts.
 
-    A row whose result `journal` has from an earlier, interrupted preparation is not prepared again.
+    Rows that are not raw go through `prepare` too. A row whose result `journal` has from an earlier, interrupted
+    preparation is not prepared again.
     """
     if journal.finished:
         say(f"Going on from {len(journal.finished)} rows of {source.path} that were prepared before.")

@@ -118,7 +118,7 @@ class Workload:
         reply_tokens = sum(
             self._group_sampled(policy, role.max_sequence_tokens).mean_sampled_tokens for policy in self.policies
         )
-        is_teacher = name == TEACHER_MODEL and self.settings.distill.coef
+        is_teacher = name == TEACHER_MODEL and self.settings.distill.coef  # The model to distil from.
         if role.kind == "scorer" or is_teacher:  # Either reads each whole sequence, and writes nothing.
             return SequenceGroup(group_size, shared_prefix_tokens=0, own_input_tokens=prompt_tokens + reply_tokens)
 

@@ -42,7 +42,7 @@ class Saveable(Protocol):
         """
 
     async def wait_until_saved(self) -> SavedModel:
-        """Waits until the shards of the last `save` are written, and returns their record."""
+        """Waits until the shards of the last `begin_save` are written, and returns their record."""
 
     async def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
         """Loads the shards in the folder `place`, and the weights of the KL reference too if `with_reference`."""
@@ -84,7 +84,8 @@ class Checkpointer:
         checkpoint = self._run.last_checkpoint
         if checkpoint is None or name not in checkpoint.models:
             return
-        # Only a policy has a KL reference, which is taken at the end of the warm-up.
+        # A checkpoint may also hold a reward model. Only a policy has a KL reference, which is taken at the end of the
+        # supervised warm-up.
         is_policy = name in checkpoint.policies
         has_reference = is_policy and checkpoint.state.stage != "warmup" and bool(self._settings.kl.coef)
         place = self._run.checkpoints.model_folder(checkpoint.state.name, name)

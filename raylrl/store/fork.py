@@ -45,7 +45,7 @@ def copy_parent_checkpoint(start_from: str, destination: str, settings: dict[str
     parent_store = Store(parent_folder)
     fork_store = Store(destination)
 
-    # stages/ has what the stages before RL produced, such as the weights after the warm-up.
+    # stages/ has what the stages before RL produced, such as the weights after the supervised warm-up.
     folders = [f"checkpoints/{parent.state.name}", "stages"]
     # rows/ has the training rows that the task prepared from raw logs. They are copied only if the parent could resume
     # under the fork's settings, because any further change of settings might give other rows.
@@ -66,13 +66,16 @@ def copy_parent_checkpoint(start_from: str, destination: str, settings: dict[str
 def _starting_state(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> RunState:
     """Returns the state in which the fork starts.
 
-    That is the parent's state without its last evaluation, its warnings of a collapse (`streaks`) and its spending.
+    That is the parent's state without its last evaluation, its spending, and its `streaks`, which count for how
+    many steps in a row each sign of collapsing training has shown.
     """
-    state = parent.state_to_resume_with(settings)
+    state = parent.state_to_resume_with(settings)  # A changed `kl.coef` replaces the adapted KL coefficients.
     state = state.replace(is_evaluated=False, reward=None, streaks={}, spent=Spent())
     # The fork splits its rows anew, but by its parent's rule, so that both are evaluated on the same rows.
     state = state.replace(layout="", split=split_for_fork(parent.state.split, parent.settings))
     if _continues_order_of_rows(parent, settings, inputs):
+        # If the fork's own layout turns out to differ from `parent_layout`, its epochs start anew after all.
+        # A parent that is itself a fork has no layout until it has trained.
         parent_layout = parent.state.layout or parent.state.parent_layout
         state = state.replace(earlier_seeds=_earlier_seeds(parent, settings["seed"]), parent_layout=parent_layout)
     else:

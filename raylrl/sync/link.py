@@ -57,7 +57,10 @@ class SyncLink:
         self.shared_gpus_by_engine: dict[Replica, Sequence[SharedGpu]] = {}
         """For each engine that is on the learner's GPUs, the GPU of each of its processes."""
         self.is_transferring = False
-        """Whether engines may be waiting for the learner, or be only partly awake. A broken sync leaves it set."""
+        """Whether engines may be waiting for the learner, or be only partly awake. A broken sync leaves it set.
+
+        The sync and the transports set and clear this.
+        """
         self._takes_turns = settings.is_colocated(name)
         self._turns = turns
 
@@ -88,7 +91,10 @@ class SyncLink:
     async def load_while_sending(
         self, sending: Awaitable[Any], engines: list[Replica], version: int, delivery: Delivery
     ) -> None:
-        """Has `engines` load the weights while the learner sends them. `sending` is a call of `run_in_learner`."""
+        """Has `engines` load the weights while the learner sends them. `sending` is a call of `run_in_learner`.
+
+        `delivery` tells an engine which transport brings the weights, and how they are laid out.
+        """
         receiving = {}
         for engine in engines:
             receiving[engine] = self._call_engine(engine, "receive", (version, delivery), request="receive")
@@ -115,7 +121,7 @@ class SyncLink:
             unfinished = [engine for engine, call in engine_calls.items() if not call.done() or call.exception()]
             for engine in unfinished:
                 self.pool().replace_failed_replica(engine.actor, cause)
-            with suppress(ChannelBroken):  # This error leaves the learner healthy. Any other is raised.
+            with suppress(ChannelBroken):  # A failed broadcast leaves the learner healthy. Any other error is raised.
                 await learner_call
             if unfinished:
                 raise EngineFailure(str(cause))  # The caller then repeats the sync with the remaining engines.
@@ -140,7 +146,10 @@ class SyncLink:
         await self.pool().wake(only_weights=True)
 
     async def _gather_engine_answers(self, calls: Mapping[Replica, Awaitable[Any]]) -> list[Any]:
-        """Returns each engine's answer. If some engines fail, it has those replaced and raises `EngineFailure`."""
+        """Returns each engine's answer. If some engines fail, it has those replaced and raises `EngineFailure`.
+
+        An engine raises `SyncError` if the weights do not fit its model, or differ from the learner's once loaded.
+        """
         answers = await asyncio.gather(*calls.values(), return_exceptions=True)
         if all(isinstance(answer, SyncError) for answer in answers):
             # Every engine refuses, so the fault is in what was sent. A replacement engine would refuse it too.
@@ -159,6 +168,7 @@ class SyncLink:
         """Returns the result of one of the engine's methods. `request` names the work in error messages."""
         result_ref = engine.actor.call.remote(method, *arguments)  # The actor's `call` runs the method of that name.
         try:
+            # "sync_s" names the setting under `timeouts` that limits the wait.
             return await engine.wait(result_ref, "sync_s", f"{request} in a sync")
         except SyncError as error:
             raise SyncError(f"{engine.role} refuses the weight sync: {error}.") from None

@@ -7,7 +7,8 @@ code runs on the driver, so where an advantage needs log-probs or values, it ask
 A reply may be the last turn of a dialogue. A *chain* is a run of its turns that can be trained on as one sequence,
 because each turn's prompt begins with the exact tokens of the turn before. Each chain becomes one `Example`.
 
-Replies compare by identity, so two with the same text are different keys. A *job* is a task with its settings.
+Replies compare by identity, so two with the same text are different keys. A *job* is a task with its settings, and an
+*episode* holds the replies from one run of the task on one row.
 """
 
 from collections import defaultdict
@@ -44,8 +45,9 @@ async def batches_with_advantages(
     policies = list(policies)
     settings = policies[0].job.settings  # The algorithm is the same for all policies.
     if not settings.has_token_advantages:
-        # If one reply's timeout left its whole group unscored, the others get a stand-in reward, so that the culprit
-        # can rank below them. That is harmless only where the group's own baseline cancels the stand-in.
+        # A timeout that one reply causes can abort its episode, and leave its whole group unscored. The others then get
+        # a stand-in reward, so that the culprit can rank below them. That is harmless only where the group's own
+        # baseline cancels the stand-in.
         score_cut_short_groups(episodes)
     # A reply that is to blame for having no score gets the lowest reward among its peers.
     rank_failed_replies_last(episodes)
@@ -210,6 +212,7 @@ async def _examples_with_token_advantages(
     if not examples_by_chain:
         return [], {}
     examples = list(examples_by_chain.values())
+    # The examples are packed as the update will pack them, so that the log-probs round in the same way.
     outputs = await policy.learner.compute_logprobs(
         examples, minibatches=settings.batch.minibatches, with_reference=_has_kl_in_reward(settings)
     )

@@ -43,7 +43,7 @@ async def evaluate(
     if judge_outage:
         say(f"This evaluation has no reward, because {judge_outage}.")
     else:
-        # A reply that broke its own scoring gets a low reward, and is not left out.
+        # A reply that is to blame for having no score, as for a timeout, gets its source's worst reward and at most 0.
         penalize_failures_in_eval(episodes)
 
     episodes_by_set = defaultdict(list)
@@ -53,6 +53,7 @@ async def evaluate(
 
     # In an outage, a mean over only the replies that needed no verdict would mislead, so no episode counts.
     headline = _headline_metrics(job, [] if judge_outage else episodes)
+    # `episode_metrics` gives the counts of replies, the judges' usage and the cache hits.
     standard_metrics = episode_metrics(episodes) | headline
     metrics = dict(headline)  # These come first wherever the metrics are shown.
     if not episodes_by_set:

@@ -88,6 +88,8 @@ def weighted_for_dpo(
 ) -> tuple[list[Example], dict[str, float]]:
     """Returns the examples with weights under which SFT's gradient equals DPO's, and DPO's metrics.
 
+    In a "weighted_sft" batch, the learner multiplies each example's SFT loss by its weight.
+
     A pair's two sequences may land on different learner workers, so the loss is taken here, from the `outputs` of an
     extra forward pass. Each example's weight, kept as its `advantage`, is the loss's slope in that example's log-prob.
     """

@@ -108,7 +108,7 @@ async def _prepare_restart(run: Run, failure: RoleFailure, retries: _Retries, po
     is_first_learner_failure = isinstance(failure, LearnerFailure) and retries.failures_since_checkpoint == 1
     keeps_pools = False
     if is_first_learner_failure and not has_lost_node and _resumes_in_main_stage(run):
-        keeps_pools = await pools.prepare_for_restart()
+        keeps_pools = await pools.prepare_for_restart()  # False if a handover of shared GPUs has failed.
     restarted_roles = "The learners" if keeps_pools else "All roles"
     say(f"{first_sentence(failure)} {restarted_roles} start again from {run.resume_point()}.")
     return keeps_pools
@@ -131,7 +131,9 @@ def _stop_pools(pools: ModelPools, run: Run) -> None:
     try:
         pools.stop_all()
     finally:
-        delete_merged_warmup_models(run)  # This must wait until the engines that loaded them have stopped.
+        # These are copies of the models with the LoRA adapter of the supervised warm-up merged in. They can go only
+        # once the engines that loaded them have stopped.
+        delete_merged_warmup_models(run)
 
 
 async def _attempt(run: Run, train: TrainFunction, pools: ModelPools, progress: Progress) -> None:
@@ -147,13 +149,14 @@ async def _attempt(run: Run, train: TrainFunction, pools: ModelPools, progress: 
             supervisor = Supervisor(run, rollouts, policies)
             await supervisor.supervise(train(run, rollouts, policies, report))
         except BudgetSpent as overrun:
-            await policies.finish()
+            await policies.finish()  # This saves a checkpoint and, in the main stage, the final models.
             _say_budget_is_spent(str(overrun), run)
         except Exception as error:
             will_restart = isinstance(error, RoleFailure) and run.settings.checkpoint.every
             has_unsaved_steps = report.steps_done and not run.is_step_saved
             if has_unsaved_steps and not will_restart and policies.checkpointer.can_save:
                 await policies.export()  # Otherwise the learners' work would be lost.
+            # `is_started` is true once the learners and all pools have loaded their models.
             if isinstance(error, RoleFailure) and error.happened_in_learner and policies.is_started:
                 raise LearnerFailure(error) from None  # After this kind of failure, the pools may stay up.
             raise

@@ -2,7 +2,7 @@
 
 Requests wait in a queue, and one asyncio task feeds them to the `Decoder`, which adds a token to every running sample
 in each step. A *stream* is one sample, and a *group* is the streams of one request. `raylrl.actors.engine.Engine` says
-what each of the inherited methods must do.
+what each of the inherited methods must do. `self.settings` are the settings of this one model.
 
 In a *sync*, the model's trainer sends new weights through a *transport*, such as NCCL. The inherited event `_serving`
 is cleared until those weights are verified. An engine that shares its GPU with training *sleeps* while training runs.
@@ -118,7 +118,7 @@ class TransformersEngine(Engine):
 
     def _new_stream(self, request: Request, index: int) -> Stream:
         stream = Stream(request, random.Random(derive_seed(request.seed, index)))
-        if request.pattern:
+        if request.pattern:  # This is a regular expression, and the matcher allows only tokens that fit it.
             stream.matcher = self._matcher_factory.new_matcher(request.pattern)
         if request.stop:
             stream.stop_strings = StopStrings(request.stop, self.chat.decode)
@@ -219,10 +219,11 @@ class TransformersEngine(Engine):
     # Taking new weights
 
     async def run_transport(self, call: TransportCall) -> list[Any]:
+        # The result has one item for each of the engine's processes, and this engine has only one.
         return [await self._thread.run(self.transports.run, call, self._process)]
 
     async def _load_weights(self, version: int, weights: NamedTensors | Delivery) -> None:
-        if isinstance(weights, Delivery):
+        if isinstance(weights, Delivery):  # It only says which transport brings the tensors, and how.
             # This returns a lazy iterator, so the wait for the tensors happens on the model's thread.
             weights = self.transports.receive(weights, self._process)
         await self._thread.run(self._copy_weights_in, version, weights)
@@ -251,5 +252,5 @@ class TransformersEngine(Engine):
         for name, tensor in self._trained_tensors.items():
             yield name, tensor.to(self.dtype)
         for name, linear in self._packed_linears.items():
-            if name in self._trained_shapes:  # Otherwise the layer is frozen, and no sync brings it.
+            if name in self._trained_shapes:  # This has every name in a sync. Any other layer is frozen.
                 yield name, linear.weight.to_dense().to(self.dtype)

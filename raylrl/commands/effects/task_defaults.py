@@ -5,7 +5,8 @@ with a section for each profile. It may also have a section `all` for every prof
 to inherit from. Under the key `when`, a section may hold *cases*: defaults that apply only under a condition such as
 "algo=sft".
 
-A *job* is a task with its settings. Each source of rows, such as data.train.math, has a job of its own.
+A *job* is a task with its settings. A source of rows, such as data.train.math, may use another task than the run's,
+so each source has a job of its own.
 """
 
 import difflib

@@ -56,6 +56,7 @@ async def check_whole_run(testbed: Testbed, results: Results) -> None:
 
     async def train_and_inspect(_shared_processes: None) -> str:
         job = load_job(words, count_gpus=lambda: testbed.gpus)
+        # This waits until the cluster can hold the run, and copies the tiny model to every node.
         await testbed.wait_for_room_and_copy_model(training_run_resources(job))
         output = join_path(shared_storage or str(testbed.folder), testbed.folder.name)
         run_folder = await _train([*words, f"output={output}"])
@@ -65,7 +66,9 @@ async def check_whole_run(testbed: Testbed, results: Results) -> None:
     check: Check[None] = train_and_inspect
     if not shared_storage and not _fits_on_only_node(testbed):
         check = "on several nodes, it needs a shared folder or a bucket in $RAYLRL_STORAGE"
-    no_shared_processes = nullcontext()  # The run starts its own, so `train_and_inspect` is given None.
+    # `run_checks_on_roles` enters a context that starts the processes which its checks share, and passes them to each
+    # check. This run starts its own processes, so the context is empty, and `train_and_inspect` is given None.
+    no_shared_processes = nullcontext()
     await results.run_checks_on_roles(no_shared_processes, {"whole run": check})
 
 
@@ -107,6 +110,7 @@ def _inspect_run(run_folder: str, testbed: Testbed) -> str:
     steps = [metrics for metrics in logged_metrics if "time/step_s" in metrics]
     verdicts = sum(step["judge/calls"] for step in steps)
     gradient_norms = [step.get("policy/grad_norm") for step in steps]
+    # The gap is the mean difference between the engine's log-probs and the learner's.
     # With staleness=1, later steps may train on replies from older weights, so only the first step's gap counts.
     logprob_gap = steps[0].get("policy/logprob_gap")
     is_gap_small = logprob_gap is not None and logprob_gap <= testbed.max_logprob_gap

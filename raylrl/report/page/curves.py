@@ -1,7 +1,7 @@
 """Reads a run's metrics.jsonl as a curve for each metric, and finds the warning signs in those curves.
 
 A run has stages, each with its own count of steps: the supervised "warm-up", a reward model's training, and the main
-stage, which is shown as "rl". A "concern" is a sentence that warns the user of a sign of trouble.
+stage, which is shown as "rl" even under SFT or DPO. A "concern" is a sentence that warns the user of a sign of trouble.
 """
 
 import json
@@ -104,7 +104,7 @@ def describe_concerns(curves: dict[str, Curve]) -> Iterator[str]:
             limit = POLICY_LIMITS[metric]
             if recent_mean > limit.threshold:
                 yield limit.warning.format(name=model, value=recent_mean)
-        if metric == "entropy_sampled":
+        if metric == "entropy_sampled":  # This is the mean negative log-prob of the sampled tokens.
             _, entropies = curves[key]
             first_entropy = entropies[0]
             if recent_mean < MIN_ENTROPY_SHARE * first_entropy:
@@ -113,7 +113,7 @@ def describe_concerns(curves: dict[str, Curve]) -> Iterator[str]:
                     "so it hardly explores."
                 )
         if metric == "failures":  # This counts the failed calls of a judge, or of another model that is not trained.
-            calls = recent_means.get(f"{model}/calls", 0)
+            calls = recent_means.get(f"{model}/calls", 0)  # Each answer counts as one call.
             if recent_mean > MAX_FAILED_SHARE * calls:
                 yield f"{model} fails {recent_mean:.1f} times in a step, for {calls:.0f} answers."
 

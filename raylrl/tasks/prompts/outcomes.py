@@ -31,7 +31,10 @@ class Outcome(NamedTuple):
     reward: float | None = None
     is_done: bool = False
     is_only_observation: bool = False
-    """Whether the result had no reward field at all. A reward of None does not make this true."""
+    """Whether the result had no reward field at all. A reward of None does not make this true.
+
+    It is false for a dictionary that has an observation's key and only known keys beside it, even without a reward.
+    """
 
 
 def parse_outcome(result: Any, *, is_step: bool) -> Outcome:
@@ -85,6 +88,7 @@ def _from_dictionary(result: Mapping[str, Any], *, is_step: bool) -> Outcome:
             f"The environment's step returned `{unknown_keys[0]}` beside `{observation_key}`; {RESULT_FORM_HINT}. "
             f"Put anything else into `{observation_key}` for the policy to see it, or into `info`"
         )
+    # After `reset`, the policy is shown the unknown keys together with the observation.
     return _from_observation_itself(result, result_fields=result)
 
 

@@ -69,7 +69,8 @@ def _turns_for_text(text: str, row: Row, has_no_template: bool) -> list[Message]
 def _unfolded_dialogue(text: str, row: Row) -> list[Message]:
     """Returns the turns of an hh-rlhf dialogue. Any other text becomes one message from the user.
 
-    If the dialogue ends in the start of an answer, that start is kept only if the row's completion goes on from it.
+    If the dialogue ends in the start of an answer, that start is kept only if the row has a `completion`, which is
+    then taken to go on from it.
     """
     turns = unfolded([{"role": "user", "content": text}])
     _, cue, after_last_cue = text.rpartition(HH_ASSISTANT_CUE)
@@ -82,6 +83,8 @@ def _unfolded_dialogue(text: str, row: Row) -> list[Message]:
 
 def _conversation_up_to(text: str, row: Row) -> list[Message]:
     """Returns the row's conversation up to the question that `text` repeats, or [] if there is no such question.
+
+    The conversation is in the column `messages` or `conversations`.
 
     In the data set UltraChat, `prompt` repeats one of the conversation's questions. In No Robots, it may repeat the
     system message instead, and then stands for the question that follows.

@@ -1,5 +1,6 @@
 """The metrics of the Text2Chart paper: the share of programs that fail, and similarities to the references.
 
+In this task, one model writes a plotting program from a chart's description, and another describes that program.
 The libraries for these metrics are imported on first use, as only an evaluation needs them.
 """
 
@@ -51,7 +52,8 @@ def description_similarities(description: str, reference: str) -> dict[str, floa
 def error_ratios(results: Sequence[Episode]) -> dict[str, float]:
     """Returns the share of programs that failed in each `plot-category`, under "error_ratio/CATEGORY".
 
-    A program that the sandbox could not run at all is not counted.
+    An episode holds a row and the replies to it. A program that the sandbox could not run at all has no "error_ratio"
+    among its metrics, and is not counted.
     """
     failures_by_category: dict[str, list[float]] = defaultdict(list)
     for episode in results:
