@@ -54,7 +54,7 @@ async def joint_rollout(
     """Samples and scores a tree of joint actions, and returns every reply in it.
 
     Each reply has its `credit`, and as its `reward` the mean reward of its joint actions. An action that is unscored,
-    or whose whole next turn is unscored, adds to no credit.
+    or whose whole next turn is unscored, counts as the mean of that reply's scored actions.
 
     Args:
         prompts: Each agent's first prompt, by the name of its model.
