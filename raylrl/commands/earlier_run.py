@@ -25,7 +25,10 @@ from raylrl.store.stored_command import StoredCommand
 from raylrl.store.upgrade import was_hosted
 
 SETTINGS_THAT_NAME_A_RUN = {"run": ("output", "start_from"), "check": ("output", "start_from"), "score": ("replies",)}
-"""For each command, the settings that may name an earlier run, in the order in which they are tried."""
+"""For each command, the settings that may name an earlier run, in the order in which they are tried.
+
+`output` names a run to resume, `start_from` a run to fork, and `replies` a run whose replies are scored again.
+"""
 NOT_INHERITED = ("output", "start_from", "replies")
 SECTIONS_OF_AN_ALGORITHM = ("advantage", "loss", "kl", "overlong")
 """The sections whose defaults depend on `algo`. The defaults of `batch` do too, except for the `BATCH_SIZES`."""
@@ -80,7 +83,8 @@ def _without_defaults_of_algorithm(settings: SettingsTree) -> SettingsTree:
 def merge_over_inherited(inherited: SettingsTree, asked: SettingsTree) -> SettingsTree:
     """Returns this command's settings, `asked`, laid over the `inherited` ones.
 
-    A new `data.train` leaves the inherited `data.eval` in place, so that the two runs can be compared.
+    An inherited setting that conflicts with an asked one is unset, as `epochs` is by `steps`. A new `data.train` would
+    unset `data.eval` too, but the inherited `data.eval` is put back, so that the two runs can be compared.
     """
     combined = merge_unsetting_conflicts(inherited, asked)
     inherited_eval = inherited.get("data", {}).get("eval")
@@ -158,8 +162,9 @@ def _with_stored_values(defaults: SettingsTree, stored: SettingsTree, asked: Any
 def settings_kept_from_run(stored: SettingsTree, settings: Settings, user: SettingsTree) -> SettingsTree:
     """Returns the settings that a resumed or forked run keeps from `stored`, whatever today's defaults are.
 
-    The run keeps how its rows were read, whether it trains a model's routers, and its hub commits. Under a GPU profile
-    it also keeps its models and their context lengths, because a new release may have other defaults for those.
+    The run keeps how its rows were read, whether it trains the routers of a mixture of experts, and its hub commits
+    (`revisions`). Under a GPU profile it also keeps its models and their context lengths, because a new release may
+    have other defaults for those.
     `settings` are this command's settings, resolved without the values that are kept.
     """
     models = {}

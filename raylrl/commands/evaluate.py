@@ -45,8 +45,8 @@ def main(job: Job) -> None:
         )
     output = None
     if job.settings.output:
-        output = Output(job.settings, job.spec.code.name)
-        job = job.with_verdict_cache_in(output.local_folder)
+        output = Output(job.settings, job.spec.code.name)  # The second argument is the task's name.
+        job = job.with_verdict_cache_in(output.local_folder)  # A verdict is a judge's answer.
     job = _with_start_models(job)
 
     rows_setting = DATA_EVAL_KEY if job.settings.data.eval else DATA_TRAIN_KEY
@@ -54,7 +54,7 @@ def main(job: Job) -> None:
 
     roles = job.serving_roles()
     check_models_can_load(job, roles)
-    job = fit_to_gpus(job, roles)
+    job = fit_to_gpus(job, roles)  # This chooses the sizes that the user left open, such as numbers of replicas.
     resources = resources_of_roles(job, roles)
     warn_if_reward_model_is_untrained(job)  # This concerns the task's reward model, which only a run trains.
 
@@ -108,7 +108,10 @@ async def _evaluate(job: Job, sources: list[Source], resources: list[Resources])
 
 
 def rows_for(job: Job, sources: list[Source]) -> list[Item]:
-    """Returns the rows of `data.eval`, or else the held-out rows of `data.train` that no policy was trained on."""
+    """Returns the rows of `data.eval`, or else the held-out rows of `data.train` that no policy was trained on.
+
+    `rows_to_evaluate` takes no more rows from a source than its `max_rows`, or else `eval.max_rows`, allows.
+    """
     ancestors = exported_ancestors(job)  # These are the earlier runs that exported the policies' models.
     if job.settings.data.eval:
         parts = [Part.whole(source) for source in sources]  # A `Part` is a selection of one source's rows.
@@ -123,7 +126,7 @@ def rows_for(job: Job, sources: list[Source]) -> list[Item]:
             break
     split_rule = inherited_split_rule(ancestors, eval_fraction)
     parts = divide_by_rank(job, sources, split_rule).evaluated  # Each part has the held-out rows of one source.
-    if not any(parts):
+    if not any(parts):  # A part without rows is false.
         raise UsageError(f"No row of {sources[-1].path} is held out. To evaluate on it, name it in data.eval.")
 
     advice = "Name the rows to evaluate on in data.eval."
@@ -131,6 +134,7 @@ def rows_for(job: Job, sources: list[Source]) -> list[Item]:
         trained_rows = ancestor.trained_identities(job, sources)
         if trained_rows is None:
             raise UsageError(f"The run of {ancestor.name} held out no rows, and may have trained on these. {advice}")
+        # This raises, with `advice`, if no row is left.
         parts = without_rows_trained_on(parts, trained_rows, ancestor.name, advice)
     return rows_to_evaluate(job, parts)
 

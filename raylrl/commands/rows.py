@@ -50,7 +50,7 @@ class LengthCheck:
         if _surely_fits(job, prompts or job.task.first_prompts(row)):
             return
         try:
-            check_prompt_length(job, row, prompts)
+            check_prompt_length(job, row, prompts)  # This counts with the tokenizer.
         except PromptTooLong:
             raise
         except UsageError as error:  # The tokenizer cannot be loaded. The rows' other checks are still useful.

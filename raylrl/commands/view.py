@@ -31,6 +31,7 @@ def main(words: Sequence[str]) -> None:
     sample_bytes_per_run = MAX_SAMPLE_BYTES // len(run_folders)  # The runs share the page's limit on embedded samples.
     runs = []
     for label, folder in zip(_labels(run_folders), run_folders, strict=True):
+        # A `RunView` takes a list of copies of the run's folder, and here there is only one.
         runs.append(RunView(label, [Store(folder)], sample_bytes_per_run))
 
     file = Path(absolute_place(output)) if output else _default_file(run_folders)

@@ -78,6 +78,8 @@ class Columns:
             if isinstance(value, float) and value.is_integer():
                 row = row | {name: int(value)}  # pandas saves 12 as 12.0 once its column has a gap.
         if self._refuses_attachments:
+            # The task reads a declared column in its own way, so such a column is refused only if the row's text has a
+            # placeholder for it.
             check_is_only_text(row, self._declared)
         if row.get("system"):
             return _with_system_message(row)
@@ -99,6 +101,7 @@ class Columns:
         has_prompt_column = "prompt" in row or "messages" in row
         if "completion" in self._declared and not has_prompt_column:
             text_columns |= set(ALPACA_COLUMNS)
+        # `unparsed_cells` has the original text of each cell that was parsed.
         unparsed_row = self._with_task_names(table_row | table_row.unparsed_cells)
         for name, text in unparsed_row.items():
             if normalize_name(name) in text_columns and not messages_in(row[name]):
@@ -144,7 +147,7 @@ def _find_mapped_column(task_name: str, asked_name: str, file_names: tuple[str, 
 
 def _with_system_message(row: Row) -> Row:
     """Returns the row with its `system` column as its first message, unless its messages have a system message."""
-    system = system_prompt_in(row["system"])
+    system = system_prompt_in(row["system"])  # This gives plain text, even if the column holds messages.
     if isinstance(row["system"], list | dict):
         row = row | {"system": system}
     for name in ("messages", SHAREGPT_COLUMN):

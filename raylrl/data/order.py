@@ -29,7 +29,7 @@ class Mixture(Sequence[T], Generic[T]):
     """The rows (items) of several sources as one sequence, one source after the other. `order` mixes them by weight."""
 
     def __init__(self, items_by_source: Mapping[str, Sequence[T]], weights: Mapping[str, float]) -> None:
-        """`weights` has each source's share of every batch. Both arguments are keyed by the source's setting."""
+        """`weights` has each source's share of every batch. A source's key is a setting such as `data.train.math`."""
         self.items_by_source = items_by_source
         self._weights = weights
         self._items_of_sources = list(items_by_source.values())

@@ -57,7 +57,7 @@ class _CommonCommands:
 
     model: ZeroModel
     shared_gpu: SharedGpu | None = None
-    """The node and the GPU that this worker is on. An engine on the same GPU gets its weights from this worker."""
+    """This worker's node and GPU, shared or not. An engine there gets its weights from this worker."""
     _offload: Offload | None = None
     """Holds the tensors that were moved to host memory. It is None while the learner is awake."""
     _are_weights_on_device = True
@@ -111,7 +111,10 @@ class _CommonCommands:
         return take_snapshot(self.model, checkpoint_folder, free_bytes=free_bytes / ranks_on_this_node)
 
     def restore(self, checkpoint_folder: str, saved: SavedModel, with_reference: bool) -> None:
-        """Loads a checkpoint, and with `with_reference` also the reference weights of the KL penalty."""
+        """Loads a checkpoint, and with `with_reference` also the reference weights of the KL penalty.
+
+        `saved` is the checkpoint's record of this model: the shapes of its tensors, and the files that hold them.
+        """
         try:
             restore_checkpoint(self.model, checkpoint_folder, saved, with_reference=with_reference)
         except StorageError as error:
@@ -131,6 +134,7 @@ class Learner(_CommonCommands):
         self.name = name
         self.settings = settings.models[name]
         value_lr_factor = settings.ppo.value_lr_factor if settings.algo == "ppo" else None  # Only PPO has a value head.
+        # The folder has the model's files, with any starting adapter merged into the weights.
         self.model = PolicyModel(merged_model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
         custom_loss = CustomLoss(loss, settings) if loss else None
         self.trainer = Trainer(self.model, settings, self.settings.learner.micro_batch_tokens, custom_loss)
@@ -148,7 +152,10 @@ class Learner(_CommonCommands):
         return self.trainer.step(ray.get(batch_ref))
 
     def compute_logprobs(self, examples_ref: Any, minibatches: int, with_reference: bool) -> list[ForwardOutput]:
-        """Returns a forward pass over a list of examples in Ray's object store."""
+        """Returns a forward pass over a list of examples in Ray's object store.
+
+        The examples are packed as a step with that many `minibatches` packs them, so that the log-probs round alike.
+        """
         outputs = self.trainer.compute_logprobs(ray.get(examples_ref), minibatches, with_reference)
         return outputs if dist.get_rank() == 0 else []  # Every rank has all of them, and one copy is enough to send.
 

@@ -7,7 +7,8 @@ A response template names the `fields` of a reply. Each field has these keys:
 - `content`: how the text in between is read. That is as "text", as "json", or as "xml-inline", which finds each
   argument's key and value by the `tag_pattern` in `content_args`.
 - `repeats`: whether a reply may hold several, which then form a list.
-- `transform`: the shape of the result, in which {content} and the named groups of the patterns are filled in.
+- `transform`: the shape of the result, in which {content} and the named groups of the patterns are filled in. A
+  call's "name" and "arguments" may stand at the top or under "function", as the code that reads calls accepts both.
 """
 
 import ast

@@ -34,8 +34,8 @@ class Example:
 
     # The settings with which the reply was sampled.
     temperature: float = 1.0
-    min_tokens: int = 0
-    max_tokens: int = 1
+    min_tokens: int = 0  # The learner bans stop tokens this far into each turn, as the sampler did.
+    max_tokens: int = 1  # Under "budget_mean", the loss is divided by the sum of this over the examples.
     top_k: int = 0  # 0 keeps all tokens.
     top_p: float = 1.0
     repetition_penalty: float = 1.0

@@ -3,6 +3,7 @@
 This record is how per-token data gets from an engine (which samples) to the loss:
 
     Completion.tokens -> Reply.tokens -> Example.trained_sequence -> MicroBatch.tokens
+    (the engine's)       (the task's)    (sent to the learner)       (several examples, packed)
 
 The code along that path cuts, joins and packs whatever arrays it finds, without knowing their names. So to add an
 array, write it in an engine, as in `tokens.append(token_id, version, {"my_array": value})`, and read it in a loss, as

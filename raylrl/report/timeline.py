@@ -2,9 +2,9 @@
 
 That file is in Chrome's trace format, which the Perfetto viewer opens.
 
-A "pool" is the replicas (Ray actors) that serve one model, or the sandbox. A `Span` is a tuple (start, end), in
-seconds since the epoch. `BusySpans` maps a pool's name, and then a replica's number, to the spans in which that
-replica had a call in flight.
+A "pool" is the replicas (Ray actors) that serve one model, or that run code in a sandbox. The rollout workers, which
+run the task, call them. A `Span` is a tuple (start, end), in seconds since the epoch. `BusySpans` maps a pool's name,
+and then a replica's number, to the spans in which that replica had a call in flight.
 """
 
 import json

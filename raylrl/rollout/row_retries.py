@@ -5,8 +5,8 @@ fault. To find out, rows that have met a death are isolated more and more. Only 
 but one at the same time. While a row makes its last attempt, no other row makes either of its last two attempts. The
 innocent rows then pass, and only the row at fault uses up its attempts.
 
-An `Item` is a data row with its id and the key of its data source. A "pool" is the replicas (Ray actors) that serve
-one model, or the sandbox.
+An `Item` is a data row with its id and the key of its data source. An `Episode` is all the replies that one row
+produced. A "pool" is the replicas (Ray actors) that serve one model, or that run code in a sandbox.
 """
 
 import asyncio

@@ -5,7 +5,7 @@ A *role* is a group of processes that do the same work, such as the policy's lea
 Its *sizes* are the settings that decide its memory and speed, such as its number of workers or its micro-batch size.
 The plan is worked out from the models' configs alone, before any weights load. docs/memory.md describes it for users.
 
-    fitting.py, planning.py, plan.py    the way in, the choice between layouts, and the result
+    fitting.py, planning.py, plan.py    the entry point, the choice between layouts, and the result
     proposal.py, colocation.py          the two layouts: roles side by side, and roles that take turns
     whole_gpus.py, spare_gpus.py        the sizes of roles that have GPUs to themselves
     sharing.py                          the sizes of roles that have fractions of a GPU

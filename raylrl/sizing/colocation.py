@@ -65,12 +65,15 @@ def gpu_gb_kept_by_sleeping_roles(role: SizedRole, all_roles: Sequence[SizedRole
 
 
 def sleeping_host_gb_per_node(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> float:
-    """Returns the host memory that `roles` take on the fullest node. A role keeps this memory even while awake."""
+    """Returns the host memory that `roles` take on the fullest node.
+
+    Awake roles count too, because torch keeps the page-locked host memory that a role has slept in, for reuse.
+    """
     total_bytes = 0.0
     for role in roles:
         rank_bytes = bytes_moved_on_sleep(role)
         if role.kind == "learner":
-            rank_bytes += offloaded_bytes_per_worker(role)
+            rank_bytes += offloaded_bytes_per_worker(role)  # Its optimizer's state or activations, if offloaded.
         ranks_on_node = min(role.rank_count, capacities[str(role)].gpus_per_node)
         total_bytes += rank_bytes * ranks_on_node
     return total_bytes / GB
@@ -107,14 +110,14 @@ def _sized_alone(planner: Planner, role: SizedRole, gpus: int, learner: SizedRol
     held_during_sync_gb = held_gb
     if learner and role.is_policy:
         if "replicas" not in role.pinned_settings:  # A policy's engines use the same GPUs as its learner.
-            gpus = learner.workers_or_replicas
+            gpus = learner.workers_or_replicas  # Each of the learner's workers has one GPU.
         if not role.shape.uses_lora and not has_preset_vllm_memory(role):
             # While the learner sends its new weights to the engines, a GPU holds the weights of both. Under LoRA only a
             # small adapter is sent, and engines whose memory the user has set are taken as they are.
             held_during_sync_gb += peak_memory_per_rank(learner).gb_by_part["weights"]
 
     # The role must fit while the learner sends weights. But its KV cache is sized for its own turn, when there is
-    # more room.
+    # more room. So the smallest role that fits during a sync is then grown to all the GPUs that it can use.
     sync_planner = _planner_for_one(planner, role, gpus, held_during_sync_gb)
     smallest_role = sync_planner.only_role_on_fewest_gpus()
     if not smallest_role:

@@ -22,9 +22,9 @@ from raylrl.filesystem import Store, is_url, parent_url
 async def first_fault_on_nodes(node_ids: Sequence[str | None], probe: str, settings: Settings) -> str | None:
     """Returns why the first failing node cannot use the output, or None if all of these nodes can use it.
 
-    `probe` is the path or URL of the probe.
+    `node_ids` are Ray's ids of nodes that are up. `probe` is the path or URL of the probe.
     """
-    credentials = model_credentials(settings)
+    credentials = model_credentials(settings)  # If the output is a bucket, these include the bucket's.
     checks = [_check_node(node_id, probe, credentials) for node_id in node_ids]
     # `role` and `setting` only go into messages, such as the error after a timeout.
     faults = await with_deadline(

@@ -5,7 +5,8 @@ The driver is the process that commands the run's actors: the learners, which tr
 
 A job is the run's task together with its resolved settings, and `job.roles` says which models and stages the job has. A
 fork is a run that starts from a copy of another run's checkpoint. A checkpoint stores its stage as "warmup",
-"reward_model", or `MAIN_STAGE` for RL, SFT and DPO alike.
+"reward_model", or `MAIN_STAGE` for RL, SFT and DPO alike. A checkpoint is named for its stage and step, and that
+name is `state.name`. What a run has *spent* is its hours, GPU hours and judges' tokens, which `budget.*` limits.
 """
 
 import json
@@ -61,7 +62,7 @@ class Run:
         self.budget = Budget(job.settings.budget, Spent())  # `locked` adds what was spent before this start.
         self.last_checkpoint: Checkpoint | None = None
         self.best_reward: float | None = None
-        """The highest `RunState.reward` that any checkpoint has."""
+        """The best value that any checkpoint has of the metric `checkpoint.best_by`, negated if lower is better."""
         self.has_recorded_update = False
         """Whether `advance_state` has been called since the last `begin_update`."""
         self.current_phase: Callable[[], str] = lambda: "Starting"
@@ -84,6 +85,7 @@ class Run:
     def rewind_state(self) -> None:
         """Forgets what has happened since the last checkpoint. `roll_back` later does the same for the files."""
         if self.last_checkpoint:
+            # This is the checkpoint's state, but without its adapted KL coefficients if `kl.coef` has changed.
             self.state = self.last_checkpoint.state_to_resume_with(self._stored_settings)
         else:
             self.state = RunState()
@@ -203,7 +205,7 @@ class Run:
                 self.say_how_to_resume()
             raise
         finally:
-            self.lock.remove_if_only_file()
+            self.lock.remove_if_only_file()  # A run that wrote nothing else leaves the output empty.
 
     def roll_back(self) -> None:
         """Deletes what was written after the last checkpoint. Call this only once that checkpoint has loaded."""
@@ -271,6 +273,7 @@ class Run:
         if self._has_final_weights() or self._ran_with_checkpoints_off():
             raise UsageError(f"{self.output.destination} already exists, with no checkpoint to resume. Choose another.")
         if self.settings.start_from:
+            # This raises if the parent's checkpoint is damaged, or has other models than this run.
             open_parent_checkpoint(self.settings.start_from, self._stored_settings, self._inputs)
 
     def _fork(self, start_from: str) -> None:

@@ -4,7 +4,7 @@ Each of the learner's workers hands the weights to the engine processes on its o
 have mapped: by CUDA IPC, or on CPUs through a file. `raylrl.sync.shared_buffer` holds that exchange.
 Tensors travel in *buckets*: several tensors laid end to end in one flat tensor.
 
-The driver has its own instance of this class, and so has each process of the learner and of the engines. The driver's
+The driver has its own `IpcTransport`, and so has each process of the learner and of the engines. The driver's
 methods use a `SyncLink` to run the sending side's methods in the learner, and the receiving side's in the engines.
 torch is imported only inside methods, because processes that do without torch import this file too.
 """
@@ -42,6 +42,7 @@ class IpcTransport(Transport):
 
     @classmethod
     def can_reach_engine(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
+        # Weights go from device to device unless they are a LoRA adapter, or only one of the two sides is on GPUs.
         return is_on_learner_gpu and should_send_device_to_device(model)
 
     @classmethod
@@ -62,6 +63,7 @@ class IpcTransport(Transport):
             for gpu, socket in zip(link.shared_gpus_by_engine[engine], sockets, strict=True):
                 sockets_by_gpu.setdefault(gpu, []).append(socket)
         sending = link.run_in_learner(self.hand_over, layout, sockets_by_gpu)
+        # Each engine's `receive` is given the `Delivery`, which names this transport and says what the buckets hold.
         await link.load_while_sending(sending, engines, version, Delivery(self.name, layout))
 
     # The sending side

@@ -1,4 +1,4 @@
-"""A rubric tells a judge what to grade and which scores to give. `ctx.grade` is built on it.
+"""A rubric tells a judge what to grade and which scores to give. A task passes it to `ctx.grade` with a reply.
 
 The *material* is what the judge grades, such as a reply and its prompt. It is quoted: escaped, so that nothing in it
 can pass for part of the judge's instructions.
@@ -108,6 +108,7 @@ class Rubric:
             reasoning_pattern = thinking_pattern(longest_scores, max_tokens)
             return reasoning_pattern + scores_pattern.replace("\n", r"\n")
         verdict_without_reasons = '{"reasoning": ""' + longest_scores + "}"
+        # The reasons may have as many characters as the rest of the verdict leaves of `max_tokens`.
         reasons_pattern = free_text_pattern(REASONING_CHARACTER, verdict_without_reasons, max_tokens)
         return r'\{"reasoning": "' + reasons_pattern + '"' + scores_pattern + r"\}"
 

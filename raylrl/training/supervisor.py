@@ -65,7 +65,7 @@ class Supervisor:
 
     def _should_finish_step(self, cause: BaseException) -> bool:
         """Returns whether to wait for a step in progress before the run stops because of `cause`."""
-        if not self._policies.is_started:
+        if not self._policies.is_started:  # The models are still loading, so no step is in progress.
             return False
         if isinstance(cause, RoleFailure):
             # After a role has failed, the step might never end. On a node that is only draining, it still can.
@@ -97,11 +97,15 @@ class Supervisor:
                 self._run.lock.check_still_held()  # This raises, and names the cause.
             self._check_draining(learner_nodes)
             budget_overrun = self._run.budget.exceeded_limit_message()
+            # `is_finishing` means that the last checkpoint and the export have begun. Those are not interrupted.
             if budget_overrun and not self._policies.is_finishing:
                 raise BudgetSpent(budget_overrun)
 
     async def _work_between_steps(self) -> None:
-        """Does what needs idle learners: a sync for an engine that joins or leaves, and an unscheduled checkpoint."""
+        """Does what needs idle learners: a sync for an engine that joins or leaves, and an unscheduled checkpoint.
+
+        An engine can join or leave only during a sync, which is when the learner's connections to engines are rebuilt.
+        """
         while True:
             await asyncio.sleep(SYNC_POLL_S)
             wants_sync = any(policy.has_engine_awaiting_sync for policy in self._policies)
@@ -110,7 +114,8 @@ class Supervisor:
             async with self._checkpointer.lock:
                 for policy in self._policies:
                     if policy.has_engine_awaiting_sync:
-                        await policy.sync_weights(version=policy.weights_version or 0)  # The weights have not changed.
+                        # The weights are sent under the version number that the other engines already have.
+                        await policy.sync_weights(version=policy.weights_version or 0)
                 if self._wants_checkpoint:
                     self._wants_checkpoint = False
                     await self._checkpointer.begin_save()

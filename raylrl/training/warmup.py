@@ -55,7 +55,7 @@ async def warm_up(
         async with policies.checkpointer.lock:
             await policies.sync_weights(version=0)
         metrics, episodes = await evaluate(run.job, rollouts, held_out, report.progress)
-        report.log_base_eval(metrics, episodes)
+        report.log_base_eval(metrics, episodes)  # These metrics go under base/, and not under eval/.
 
     async def take_step(step: int) -> dict[str, float]:
         lr = learning_rate(settings.warmup.lr, step, len(batches), schedule=settings.warmup.lr_schedule, ramp_steps=0)
@@ -74,13 +74,14 @@ async def _end_warmup(run: Run, batches: list[WarmupBatch], policies: Policies, 
     policies_to_export = []
     for policy in policies:
         was_trained = any(batch.get(policy.name) for batch in batches)
-        # `warmup.separate` asks for an export. A task that samples from the model as RL found it needs one too.
+        # `warmup.separate` asks for an export. So does a task that uses the *start model*, a frozen copy of the policy
+        # as it is when RL begins.
         is_loaded_later = run.settings.warmup.separate or run.settings.uses_start_model(policy.name)
         if was_trained and is_loaded_later:
             policies_to_export.append(policy)
 
     checkpointer = policies.checkpointer
-    async with checkpointer.blocking_checkpoints():
+    async with checkpointer.blocking_checkpoints():  # No checkpoint is taken within this block.
         if policies_to_export:
             report.progress.show_phase("Saving the warm-up's result")
             await checkpointer.wait_for_write()  # A learner may be replaced, and must first have written its shards.
@@ -88,8 +89,8 @@ async def _end_warmup(run: Run, batches: list[WarmupBatch], policies: Policies, 
             say(f"The weights after the warm-up are in {run.folder.warmup_export_folder}")
         await policies.reset_optimizer_and_reference()
         exported_names = [policy.name for policy in policies_to_export]
-        # `staged` tells a resumed run which policies to load from the export. `earlier_seeds` was about this stage's
-        # order of rows, so it is cleared.
+        # `staged` tells a resumed run which policies to load from the export, and `kl_coefs` has each policy's KL
+        # coefficient. `earlier_seeds` was about this stage's order of rows, so it is cleared.
         run.end_stage(staged=exported_names, kl_coefs=policies.kl_coefs, earlier_seeds=[])
     await checkpointer.save_if_due()
 
@@ -98,6 +99,7 @@ async def _export_as_start(policy: Policy, run: Run) -> None:
     """Exports a warmed-up policy, and makes that export the model that RL starts from."""
     # The export records the run's split: which rows are trained on, and which are held out.
     await policy.export(run.folder.warmup_export_folder, split=run.state.split)
+    # With LoRA and `warmup.separate`, the adapter is merged into the base model, and a new learner replaces the old.
     has_new_learner = await policy.adopt_warmup_export(run.folder.warmup_export_folder)
     if has_new_learner:
         await policy.start()
@@ -187,6 +189,7 @@ def _examples_of(job: Job, name: str, item: Item, demonstrations: Demonstrations
     """Returns the examples that one row gives the policy `name`. None stands for a demonstration that is skipped."""
     source_job = job.for_source(item.source)
     try:
+        # This drops any demonstration whose last turn has the weight 0, and raises ValueError for a malformed one.
         conversations = demonstrations_to_train_on(demonstrations.get(name, []))
         return [_example_of(source_job, name, conversation) for conversation in conversations]
     except PromptTooLong as error:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-import httpx2
+import httpx2  # The openai library is built on this, and not on httpx.
 import openai
 
 from raylrl.actors.remote.outcomes import classify_http_error, why_response_is_unusable
@@ -73,7 +73,7 @@ class CallState:
 
 
 # The library has no way to pass our data on to its HTTP client. So the present call is kept in a context variable, of
-# which each asyncio task has its own value.
+# which each asyncio task has its own value. It is None until the task asks for a completion, as while it lists models.
 current_call: ContextVar[CallState | None] = ContextVar("call", default=None)
 
 

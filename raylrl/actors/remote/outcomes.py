@@ -88,8 +88,8 @@ def why_response_is_unusable(body: str, *, is_verdict: bool) -> str | None:
 def classify_http_error(status: int, body: str) -> str:
     """Returns why a request failed, given the response's status and body.
 
-    After "no_credit", "bad_key" or "no_model", no later request can succeed. The other causes are the kinds of
-    `ModelFailure`: "rate_limit", "too_long", "server", "refused" and "bad_request".
+    After "no_credit", "bad_key" or "no_model", no later request can succeed. The other causes concern only this
+    request: "rate_limit", "too_long", "server", "refused" and "bad_request".
     """
     explanation = "\n".join(_explanations(_parse_if_json(body)))
     is_filtered = CONTENT_FILTER_WORDING.search(explanation)

@@ -1,4 +1,4 @@
-"""Divides the rows of a run of release 0.1.0, if other rows of its unchanged files are valid today.
+"""Divides the rows of a run of release 0.1.0, if today's validation accepts different rows of the same files.
 
 Such a run recorded how many rows were valid, and not which. But it held out the conversations with the lowest ranks,
 and a rank is a hash that does not depend on the other rows. So all that must be found is where in the order of ranks
@@ -7,8 +7,11 @@ the run drew the line. Rows that may have been on either side are neither traine
     held out for sure   |   doubtful   |   never held out          (conversations, from the lowest rank up)
 
 A job is a task with its settings, a source is the valid rows of one `data.*` setting, and a part is some of a source's
-rows. "Then" is when the earlier release read the files. A row's identity is a digest of what the row asks. The
-run's *samples* are its files of sampled replies, which show some of the rows that it trained on and evaluated.
+rows. A `Division` lists the parts that are trained on, and the parts that are evaluated. A *conversation* is a group of
+related rows, which are held out together. "Then" is when the earlier release read the files. A row's identity is a
+digest of its question, which is what the row asks. The run's *samples* are its files of sampled replies, which show
+some of the rows that it trained on and evaluated. They *name* a row by `(item.source, item.id)`: the setting of its
+source, and its id.
 
 The run's `rule` gives the `fraction` that it held out. If the rule has a `seed`, the run held out an exact count of
 conversations. Otherwise it held out every rank below a threshold.
@@ -88,13 +91,14 @@ def _divide_by_sets(job: Job, train: Sequence[Source], eval_sets: Sequence[Sourc
     Such a run may have trained on any row, even on one that a set has too, as it may have skipped that row of the set.
     """
     whole = Division.of_whole_sources(train, eval_sets)
+    # This drops the trained rows that ask what a row of an evaluation set asks.
     without_overlaps = without_eval_set_overlap(whole, identities_of=lambda part: part.source_identities)
     trained = []
     for part in without_overlaps.trained:
         # An evaluation set's row that is skipped today may have been evaluated then, so its prompt is not trained on.
         other_sets = [eval_set for eval_set in eval_sets if eval_set.path != part.source.path]
         skipped_prompts = IdentitySet(prompt_digests_of_skipped(job, eval_set) for eval_set in other_sets)
-        if skipped_prompts.values.size:
+        if skipped_prompts.values.size:  # The set is not empty.
             part = part.without(skipped_prompts.has(prompt_digests(job, part.source)))
         trained.append(part)
     return SafeDivision(Division(trained, whole.evaluated), maybe_trained=whole.trained)
@@ -114,6 +118,7 @@ def _divide_by_ranks(job: Job, run: EarlierRun, train: Sequence[Source]) -> Safe
         maybe_held_out.append(whole.without(order.position_of_row >= doubtful.end))
         never_trained.append(whole.without(order.position_of_row >= doubtful.start))
         maybe_trained.append(whole.without(order.position_of_row < doubtful.start))
+    # A row that was never held out is still not trained on if it asks the question of a row that may have been.
     trained = without_held_out_questions(Division(trained=never_held_out, evaluated=maybe_held_out)).trained
     return SafeDivision(Division(trained, evaluated=never_trained), maybe_trained)
 
@@ -168,6 +173,7 @@ class _RankOrder:
         self._run = run
         self._source = source
         self._fraction = run.rule["fraction"]
+        # These are the ranks that 0.1.0 gave. It compared rows by their exact text, or *spelling*.
         rank_of_row = np.array(ranks_by_spelling(job, source, run.rule["seed"]), np.int64)
         ranks, position_of_row, row_counts = np.unique(rank_of_row, return_inverse=True, return_counts=True)
         self.position_of_row = position_of_row

@@ -1,6 +1,7 @@
 """Checks a reply's final answer with the math-verify library.
 
-That library sets alarms and can run for a very long time, so the task calls `is_correct` through `ctx.call`.
+That library sets alarms and can run for a very long time, so the task runs `is_correct` on the main thread of another
+process, which is killed if it overruns.
 """
 
 import re

@@ -9,7 +9,8 @@ conversations first. A row is of one of four kinds:
 - "log" and "logs": one logged conversation, or several of one user.
 - "profile": a user's persona and preferences.
 
-A *role* is a part that a model plays in a simulation, and a role's *player* is the model that answers for it.
+A *role* is a part that a model plays in a simulation, and a role's *player* is the model that answers for it. The
+player is the role's own model if it has one, or else the judge or `stand_in`, and samples with the role's settings.
 
 A reply's `answer` is its text without any reasoning.
 """
@@ -41,8 +42,8 @@ TOKEN_COUNT = re.compile(r"[0-9]+ tokens")
 class Reflection(Task):
     settings_type = ReflectionSettings
     settings: ReflectionSettings
-    judges = ("judge", *ROLES, "stand_in")  # All the frozen language models. "stand_in" plays a role that has no model.
-    scorers = ("encoder",)  # An embedding model, which stands in if there is no judge.
+    judges = ("judge", *ROLES, "stand_in")  # All the frozen language models. "stand_in" is a small one, for CPUs.
+    scorers = ("encoder",)  # An embedding model, which scores the notes if there is no judge.
     prompt_folder = HERE / "prompts"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "profiles.yaml"  # The default settings for each kind of hardware, and not users' profiles.
     columns = rows.COLUMNS
@@ -71,7 +72,10 @@ class Reflection(Task):
         reply.reward = self.settings.format_reward * has_right_format + score
 
     async def _score_by_judge(self, reply: Reply, notes: str, row: Row, ctx: Context) -> float:
-        """Returns the judge's score for the notes, from 0 to `TOP_SCORE`."""
+        """Returns the judge's score for the notes, from 0 to `TOP_SCORE`.
+
+        If the judge fails, the score is 0, and the setting `on_judge_failure` decides what becomes of the reward.
+        """
         correction_lines = []
         for number, correction in enumerate(row[rows.CORRECTIONS_COLUMN], start=1):
             one_line = " ".join(correction.split())
@@ -102,7 +106,8 @@ class Reflection(Task):
                 logs = [rows.validate_log(log) for log in row["generated_conversations"]]
                 return row | {"generated_conversations": logs}
             case "profile":
-                # The problems go into the row, as the rollout workers may not see their file.
+                # The problems go into the row, as the rollout workers may not see their file. Each problem gives one
+                # simulated conversation, and `sessions` limits their number.
                 raw_problems = row.get("problems") or self._shared_problems
                 problems = [rows.validate_problem(problem) for problem in raw_problems]
                 return rows.validate_profile(row) | {"problems": problems[: self.settings.sessions]}
@@ -164,8 +169,13 @@ class Reflection(Task):
     async def _row_by_teacher(
         self, players: RolePlayers, conversation: Sequence[Message], log_entries: list[Row]
     ) -> Row:
-        """Has the teacher write the gold notes for a conversation, and returns a training row with them."""
+        """Has the teacher write the gold notes for a conversation, and returns a training row with them.
+
+        `log_entries` has the JSON of each turn of the conversation, which says whether the turn is a correction.
+        """
+        # The prompt asks for the notes so far to be updated, and there are none yet.
         prompt = reflection_prompt(self.prompts["reflection"], notes="", conversation=conversation)
+        # The teacher is asked for all of the keys, and an answer that lacks any of them counts as a failed attempt.
         fields = await players.sample_json("teacher", prompt, REFLECTION_KEYS, required=REFLECTION_KEYS)
         reflection = {key: fields[key] for key in REFLECTION_KEYS}
         teachers_reply = {"role": "assistant", "content": json.dumps(reflection, ensure_ascii=False)}
@@ -194,7 +204,7 @@ class Reflection(Task):
         return {"policy": [row["messages"]]}
 
     def frozen_models(self) -> list[str]:
-        """Returns the models to start beside the policy."""
+        """Returns the models to start beside the policy. Any other, such as `stand_in`, starts on its first use."""
         grader = "judge" if self.settings.has_model("judge") else "encoder"
         roles_with_a_model = [role for role in ROLES if self.settings.has_model(role)]
         return [grader, *roles_with_a_model]
