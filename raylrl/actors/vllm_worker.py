@@ -87,7 +87,8 @@ class WorkerExtension:
 
 def _engine_process(worker: Any) -> EngineProcess:
     """Returns what a transport needs to know about this worker."""
-    # For batch invariance, vLLM forces NCCL's settings in the environment. The context `unpinned_nccl_env` undoes that.
+    # For batch invariance, vLLM overrides NCCL's environment variables. A transport connects to the trainer within the
+    # context manager `unpinned_nccl_env`, which undoes that.
     return EngineProcess(worker.rank, worker.device, default_nccl_settings=unpinned_nccl_env)
 
 

@@ -111,7 +111,7 @@ def _cluster_address() -> str:
     with _cluster_lock:
         own_cluster_is_up = bool(_own_cluster) and _own_cluster[-1].process.poll() is None
         if not own_cluster_is_up:
-            address = configured_ray_address()
+            address = configured_ray_address()  # This is $RAY_ADDRESS, or that of a cluster from `ray start`.
             if address:
                 return address
             _own_cluster.append(_start_cluster())

@@ -4,8 +4,8 @@ For one policy, they take the largest training step that the run could take, sen
 the inference engines, compare the engines' log-probs with the learner's, and restart the engines.
 
 A `Policy` is a model's *learner*, the processes that train it, with the *engines* that sample from it. `Rollouts`
-starts and stops those engines. A *job* is a task with its checked settings. An *item* is a training row with its id and
-its source. `job.chat(NAME)` holds a model's tokenizer and chat template.
+starts and stops those engines, as one *pool*. A *job* is a task with its checked settings. An *item* is a training row
+with its id and its source. `job.chat(NAME)` holds a model's tokenizer and chat template.
 """
 
 import math
@@ -40,7 +40,7 @@ PARITY_REPLIES = 4
 async def run_smoke_trials(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[Item]) -> AsyncIterator[str]:
     """Runs each trial, and yields a line on what it showed. The policy's learner and engines must be up."""
     name = policy.name
-    await policy.reset_optimizer_and_reference()
+    await policy.reset_optimizer_and_reference()  # This also sends the engines the present weights, as version 0.
     examples = _largest_examples(job, name, items)
     step_s = await _time_training_step(job, policy, examples)
     yield f"{name}: a step on {len(examples)} sequences of {len(examples[0].ids)} tokens took {step_s:.1f} s"
@@ -137,7 +137,7 @@ async def check_logprob_gap(policy: Policy) -> float:
 
         differences: list[float] = []
         for completion in completions:
-            # `probe` returns the log-prob of each token after the first.
+            # The learner returns the log-prob of each token after the first.
             sequence_logprobs = await policy.learner.call("sequence_logprobs", prompt_ids + completion.token_ids)
             learner_logprobs = sequence_logprobs[len(prompt_ids) - 1 :]
             differences += np.abs(np.subtract(learner_logprobs, completion.logprobs)).tolist()

@@ -6,7 +6,8 @@ A turn's *weight* is its loss mask in supervised training: 1 if the turn is taug
 
 The functions here pop each field that they have read from a message's `fields`. What remains is kept in `Turn.fields`.
 `message_number` counts from 1, and names the message in errors. `describe` shows a value briefly in an error, and
-`as_label` strips a value and puts it in lower case.
+`as_label` strips a value's text and puts it in lower case. `as_text` leaves a string as it is, and gives any other
+value as JSON. The setting `data.roles` renames a file's speakers before its messages come here.
 """
 
 import json
@@ -135,7 +136,7 @@ def _pop_weight(fields: dict[str, Any], message_number: int) -> float | None:
         if value is None:
             continue
         try:
-            weight = float(WEIGHT_BY_TRUTH_VALUE.get(as_label(value), value))  # The value is a boolean or a number.
+            weight = float(WEIGHT_BY_TRUTH_VALUE.get(as_label(value), value))  # A boolean or a number, or its text.
         except (TypeError, ValueError):
             raise ValueError(f"message {message_number} has {key} {describe(value)}; expected 0 or 1") from None
         if key == INVERTED_WEIGHT_KEY:

@@ -121,7 +121,7 @@ def _canonical(value: object) -> object:
 class IdentitySet:
     """A set of many rows' identities, which takes 8 bytes for each.
 
-    The set is made from groups of identities, such as one for each source. It holds an identity once for each group
+    The set is made from groups of identities, such as one for each data set. It holds an identity once for each group
     that has it, however often that group repeats it.
     """
 

@@ -1,5 +1,8 @@
 """Compiles the two passes that the chunked output head makes over its logits, and checks that they are still right.
 
+The head computes the logits for one *chunk* of the vocabulary at a time. Its forward pass calls `summarize_chunk` on
+each chunk, and its backward pass calls `chunk_gradient`.
+
 The check builds a small random head, and compares its compiled passes with a plain log-softmax. A `Pack` is the head's
 input: it has the *targets*, which are the tokens whose log-probs are wanted, and the settings they were sampled with.
 Its `cannot_stop` is True for each target at which `min_tokens` banned the stop tokens.
@@ -41,7 +44,8 @@ def compile_head(
 
     # The division narrows the spread of the logits.
     weight = nn.Parameter((fp32_weight / 4).to(dtype))
-    weight.data[TRIAL_STOP_ID] = fp32_hidden[:2].sum(0)  # This makes the stop token likely, so that its mask matters.
+    # This makes the stop token likely in the first two rows, where it is banned, so that the ban matters.
+    weight.data[TRIAL_STOP_ID] = fp32_hidden[:2].sum(0)
     trial_head = ChunkedHead(weight, [TRIAL_STOP_ID], softcap=TRIAL_SOFTCAP if head.softcap else None)
     hidden = fp32_hidden.to(dtype).requires_grad_()
     trial_pack = _trial_pack().to(device)
@@ -64,7 +68,7 @@ def compile_head(
         trial_head.summarize_chunk = compiler(summarize_chunk)
         trial_head.chunk_gradient = compiler(chunk_gradient)
         actual = outputs_and_gradients(*trial_head(hidden, trial_pack))
-        fault = describe_mismatch(actual, expected)
+        fault = describe_mismatch(actual, expected)  # This is None if they differ only by rounding.
     except Exception as error:  # A machine without a compiler fails in many ways.
         fault = first_line(error)
     if not fault:

@@ -1,6 +1,7 @@
 """Fuses the element-wise work of a model's layers with torch.compile, and checks that each layer is still right.
 
-Modules of one kind share a compiled graph, in which the number of tokens is a variable. Attention stays uncompiled.
+Modules of one kind share a compiled graph, in which the number of tokens is a variable. raylrl's attention function
+stays uncompiled, because it is registered with `torch.compiler.disable`.
 """
 
 from collections.abc import Callable
@@ -66,7 +67,7 @@ class _CompiledForward:
         return tree_map_only(Tensor, Tensor.detach, output)  # The output may be a tensor, or a tuple that holds some.
 
     def check(self, faults: list[str], hidden: Tensor, *others: Any, **options: Any) -> Any:
-        """Returns the plain output. Adds to `faults` if the compiled output or its gradients differ from it."""
+        """Returns the plain output. Adds to `faults` if the compiled output or gradients differ beyond rounding."""
         if not faults:  # One fault decides for all modules, so the rest are not compiled.
             try:
                 actual = self._output_and_gradients(self, hidden, others, options)

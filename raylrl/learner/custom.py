@@ -14,7 +14,7 @@ from raylrl.errors import UsageError
 from raylrl.tasks.user_code import Keywords, UserFunction, format_user_traceback
 
 TOKEN_ARRAYS = "token_arrays"
-"""The parameter by which a loss asks for a dictionary of all named per-token arrays, such as an engine's own."""
+"""The parameter by which a loss asks for a dictionary of all named per-token arrays, such as "teacher_logprobs"."""
 
 
 class _CustomFunction:
@@ -108,7 +108,8 @@ class CustomLoss(_CustomFunction):
             token_losses, is_clipped = result
         else:
             token_losses = result
-            # The loss does not say what it clipped. This is False for every token, unless the model has diverged.
+            # The loss does not say what it clipped. `isnan` serves only to make an all-False mask of the right shape.
+            # It has a True only if the model has diverged.
             is_clipped = logprobs.isnan()
 
         self._check_shape(token_losses, like=logprobs, unit="token, as raylrl sums them over the whole batch")

@@ -66,13 +66,13 @@ def micro_batches_of_this_rank(
 ) -> list[MicroBatch]:
     """Returns this rank's micro-batches for the update on one minibatch. Every rank gets the same number of them.
 
-    `minibatch` and `needed` are indices into `batch`. Only the `needed` examples are computed, and the rest of the
-    minibatch counts only in the weights. `aggregate` says how the tokens' losses are averaged. `max_tokens` is the most
-    tokens that one rank should compute at once.
+    `minibatch` and `needed` are indices into `batch`. Only the `needed` examples are computed. The rest of the
+    minibatch, such as replies whose advantage is 0, counts only in the loss weights. `aggregate` says how the tokens'
+    losses are averaged. `max_tokens` is the most tokens that one rank should compute at once.
     """
     lengths = torch.tensor([batch[index].trained_tokens for index in minibatch])
     max_lengths = torch.tensor([batch[index].max_tokens for index in minibatch])
-    groups = torch.tensor([batch[index].group for index in minibatch])
+    groups = torch.tensor([batch[index].group for index in minibatch])  # The replies to one prompt share a number.
     weights = token_loss_weights(lengths, aggregate, token_limits=max_lengths, groups=groups)
     weight_by_index = dict(zip(minibatch, weights.tolist(), strict=True))
     mean_weight = 1 / int(lengths.sum())
@@ -102,9 +102,8 @@ def micro_batches_of_this_rank(
         micro_batch = MicroBatch(
             pack=pack,
             tokens=TokenSequence(pack.targets, _arrays_on_device(examples, blanks, model.device)),
-            reported_indices=indices
-            if rank_in_team == 0
-            else [],  # A team's ranks have the same losses, so one reports them.
+            # A team's ranks have the same losses, so one reports them.
+            reported_indices=indices if rank_in_team == 0 else [],
             lengths=lengths_of_examples,
             loss_weights=_for_each_token(example_weights, lengths_of_examples, model.device),
             mean_weight=mean_weight if indices else 0.0,
@@ -122,7 +121,8 @@ def _blanks_of_batch(batch: list[Example]) -> dict[str, np.ndarray]:
     blanks = blanks_for(example.arrays for example in batch)
     blanks[SAMPLER_LOGPROBS] = np.array(np.nan, np.float32)
     if TEACHER_ADVANTAGES in blanks:
-        blanks[TEACHER_ADVANTAGES] = np.array(0, np.float32)  # These are added to the advantages, so NaN will not do.
+        # Distillation adds these to the advantages, so NaN will not do.
+        blanks[TEACHER_ADVANTAGES] = np.array(0, np.float32)
     return blanks
 
 

@@ -79,15 +79,15 @@ class MasterWeights:
 def dither_(values: Tensor, start: int, seed: int) -> None:
     """Moves master weights by tiny random offsets, in place, so that small updates reach the bf16 model from step one.
 
-    `values` is a flat fp32 run of one tensor's elements, and `start` is the index of the run's first element.
+    `values` is a flat fp32 slice of one tensor, and `start` is the index in that tensor of the slice's first element.
 
     Master weights that were loaded from bf16 lie exactly on bf16's grid, so none rounds to another value until its
-    updates add up to half a step of that grid. At RL's learning rates, that takes hundreds of steps. So each weight is
-    moved to a random place among the fp32 values that round to it. An update of a hundredth of a step then moves a
-    hundredth of the weights by a whole step, which is right on average.
+    updates add up to half the grid's spacing. At RL's learning rates, that takes hundreds of steps. So each weight is
+    moved to a random place among the fp32 values that round to it. An update of a hundredth of the spacing then moves a
+    hundredth of the weights to the next bf16 value, which is right on average.
 
     An element's offset depends only on `seed` and on its index, so it does not depend on how the tensor is sharded. If
-    any value is off the grid already, no value is moved. Zeros are never moved, as bf16's steps near zero are tiny.
+    any value is off the grid already, no value is moved. Zeros are never moved, as the spacing near zero is tiny.
     """
     chunk_size = ELEMENTS_PER_CHUNK[values.device.type]
     chunks = values.view(torch.int32).split(chunk_size)

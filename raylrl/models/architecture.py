@@ -11,7 +11,7 @@ from typing import Any
 
 from raylrl.models.context import context_length, rope_parameters
 
-# These are values in a config's `layer_types`.
+# These are values in a config's `layer_types`. Sequences can share a prefix's computation only in the "known" layers.
 KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv"}
 RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
 # This matches the name of a layer's feed-forward block, such as model.layers.3.mlp.

@@ -47,7 +47,7 @@ def merged_model_folder(model: ModelSettings) -> Path:
     """Returns a folder with the model's full weights, dequantised and merged if they need to be."""
     base, adapter = fetch_base_and_adapter(model)
     check_adapter_has_its_base(model)  # This raises if the adapter was trained over another base.
-    # Quantised files are used as they are, unless the `quantization` setting asks for "none" or "int4".
+    # If `quantization` is unset, quantised files are used as they are. Both "none" and "int4" begin from full weights.
     stored_method = stored_quantization(model) if model.quantization else None
     if stored_method:
         save_dequantized = partial(DEQUANTIZERS[stored_method], model, base)
@@ -84,7 +84,8 @@ def int4_folder(model: ModelSettings) -> Path:
 def _convert_once(model: ModelSettings, conversion: str, sources: list[Path], save: Callable[[Path], None]) -> Path:
     """Returns the folder that `save` fills, and calls `save` only if no earlier call has made that folder.
 
-    The folder is named for the kind of `conversion`, the added tokens, and the contents of the `sources`.
+    The folder is named for the `conversion`, the added tokens, and the contents of the `sources`. `conversion` is any
+    label that tells results of the same sources apart, such as "int4", or the dtype of a merge.
     """
     source_digests = [folder_digest(source) for source in sources]
     root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
@@ -162,7 +163,8 @@ def _attach_adapter(model: Any, adapter: Path) -> Any:
     from peft import PeftModel
 
     with warnings.catch_warnings():
-        # An adapter that raylrl has exported may hold each tensor under its name in the text model too.
+        # raylrl may export a vision model's adapter with each tensor twice: under its name in the whole model, and
+        # under its name in the text model alone. peft would warn of the copy that it does not use.
         if (adapter / EXPORT_METADATA_FILE).exists():
             warnings.filterwarnings("ignore", "Found unexpected adapter keys")
         return PeftModel.from_pretrained(model, adapter, torch_device="cpu")

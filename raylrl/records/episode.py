@@ -1,4 +1,7 @@
-"""`Episode`: everything that one rollout of one data row produced, as a rollout worker sends it to the driver."""
+"""`Episode`: everything that the task produced for one data row, as a rollout worker sends it to the driver.
+
+A *rollout* is one run of the task on one row. It may sample many replies, and a reply may have several turns.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,7 @@ class Usage:
         self.prompt_tokens += answers.prompt_tokens
         self.completion_tokens += answers.completion_tokens
         self.latencies_s.append(answers.latency_s)
-        self.notes = list(answers.notes)
+        self.notes = list(answers.notes)  # Each result repeats the notes of the results before it.
 
     def __iadd__(self, other: Usage) -> Self:
         """Adds each field of `other` to the same field of this record.
@@ -95,6 +98,6 @@ class Episode:
     """A digest of what the row asks. It depends neither on the row's format nor on its place in the file."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """Returns what pickle stores, after shrinking the turns that repeat each other's prompts."""
+        """Returns what pickle stores. A turn's prompt repeats the earlier turns, so the replies are compacted first."""
         compact_earlier_turns(self.replies)
         return vars(self)

@@ -1,7 +1,7 @@
 """The requests, responses and errors of OpenAI's chat completions API, as far as raylrl supports them.
 
 A user's own agent calls this API to sample from a model that is being trained. The "endpoint" is the object that
-answers one attempt of such an agent (`endpoint.py`). `openai_server.py` carries the requests over HTTP.
+answers the calls of one run of such an agent (`endpoint.py`). `openai_server.py` carries the requests over HTTP.
 
 A field of a request is "unserved" if the endpoint refuses it, and "unapplied" if the endpoint ignores it.
 """

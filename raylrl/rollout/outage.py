@@ -7,6 +7,8 @@ There are two cases, and either ends the run if it lasts:
 
 An "episode" is all that the task produced for one row. A "verdict" is a judge's answer. A judge is "silent" if it is
 asked and gives no new verdict at all. A "frozen" model is any model that is not being trained, such as a judge.
+An episode's `usage` has an entry for each frozen model that it called. Its `frozen_reply_count` counts such models'
+answers to the task's own prompts, as opposed to verdicts. Its `abort_reason` describes a failed call that cut it short.
 """
 
 import asyncio
@@ -22,7 +24,10 @@ from raylrl.records import SET_ASIDE_COUNTER, Episode, Reply
 
 
 class OutageWatch:
-    """Tracks both cases in the driver. A "pool" is the replicas that serve one model."""
+    """Tracks, in the driver, the judges that are down and the steps without a usable verdict.
+
+    A "pool" is the replicas that serve one model, or that serve the sandbox.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -47,6 +52,7 @@ class OutageWatch:
 
         `outages` has the cause for each pool that is down, by the pool's name. Any model that is not one of the
         `exempt_models` counts as a judge. Raises if a judge behind a URL is down for longer than `judge_outage_s`.
+        A judge that raylrl hosts is down only while its replicas are being replaced.
         """
         models = self._settings.models
         limit_s = self._settings.judge_outage_s

@@ -2,7 +2,8 @@
 
 A row's identity is a digest of what the row asks. No identity may be both trained on and held out. A row's rank is a
 hash of the conversation that it belongs to, and the rows with the lowest ranks are held out. A source is one file,
-folder or data set of rows, and a job is a task with its settings.
+folder or data set of rows, and a job is a task with its settings. `identity_of` and `rank_of` are the two hashes.
+Only runs from release 0.1.0 give `rank_of` a seed.
 
 A run that resumes must find the same split again, so no release may change these numbers.
 """
@@ -72,7 +73,8 @@ def _row_in(stored_row: StoredRow) -> Row:
 def possible_identities(job: Job, rows: Iterable[Row]) -> np.ndarray:
     """Returns every identity that each row could have in another source. Shape: [3 * rows].
 
-    The three are made from what the row asks, from its columns without its ids, and from all of its columns.
+    `identities_from_columns` decides for each source, so a row may have any of three. They are made from what the row
+    asks, from its columns without its ids, and from all of its columns.
     """
     identities = array(UINT64)
     for row in rows:

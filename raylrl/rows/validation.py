@@ -1,7 +1,9 @@
 """The two passes over a source's rows: the task validates each row, and then its prompt's length is checked.
 
 A source is one file, folder or data set of rows, and a job is a task with its settings. A record is a row together with
-its place in its file, or with its fault. A raw row is a log from which the task must still prepare training rows.
+its place in its file. A bad record has a fault, which is a sentence on what is wrong with it. `apply_check(record, f)`
+returns the record with `f(row)` as its value, or with what `f` raised as its fault. A raw row is a log from which the
+task must still prepare training rows.
 
 A row's identity is a digest of what the row asks. Its rank is a hash of the conversation that it belongs to, and the
 rows with the lowest ranks are held out for evaluation.
@@ -116,7 +118,8 @@ def usable_rows(
     `needs_ranks` says that a share of the rows may be held out, so that their ranks are needed.
     """
     # If the task finds a prompt in any row, then every row needs one, even if `validate` does not insist on that. The
-    # checked record's value is what `first_prompts` returned, or is the row itself if that raised.
+    # checked record's value is what `first_prompts` returned, or is the row itself if that raised. So a row on which
+    # it raises counts as having a prompt too.
     needs_prompt = any(apply_check(_record_of(stored_row), job.task.first_prompts).value for stored_row in valid)
     examiner = _RowExaminer(job, length_check, needs_prompt=needs_prompt, needs_rank=needs_ranks)
 
@@ -147,6 +150,7 @@ def usable_rows(
     identities_by_columns = identities_from_columns(identities, rows, has_prompts=needs_prompt)
     if identities_by_columns is not None:
         identities = identities_by_columns
+    # `hold_out_ranks` corrects the ranks over the whole source: for example, duplicate rows get the same rank.
     has_every_rank = len(ranks) == len(rows)
     return UsableRows(
         rows=rows,
@@ -171,15 +175,15 @@ class _RowExaminer:
     def examine(self, record: Record) -> Examined | Record:
         """Returns what there is to know of a good row, or else the record with its fault."""
         row = record.value
-        # `apply_check` turns what the task's code raises into a fault. The function that it calls must return a
-        # dictionary, so the identity is wrapped in one.
+        # The function that `apply_check` calls must return a dictionary, so the identity is wrapped in one.
         result = apply_check(record, self._check_and_identify)
         if result.fault:
             return result
         identity = result.value["identity"]
         is_raw = bool(self._task.is_raw(row))
         if self._needs_rank and not is_raw:
-            # A command that does hold rows out computes the missing ranks again, and meets the error then.
+            # The ranks may go unused, so an error is ignored here. A command that does hold rows out computes the
+            # missing ranks again, and meets the error then.
             with suppress(Exception):
                 return is_raw, identity, conversation_rank(self._task, row)
         return is_raw, identity, None

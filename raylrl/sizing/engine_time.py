@@ -9,7 +9,7 @@ A *row* is one example of the dataset, and a *group* is the sequences that the m
 `role` stands for all of the model's replicas, and `role.shape` holds the model's dimensions.
 
 `speeds` turns FLOPs and bytes into seconds at an assumed *pace*, which is fast, usual or slow. `speeds.delay_s` scales
-a fixed time by that pace.
+a fixed time by that pace. `speeds.ring_pass_s` is the time to pass some bytes once around a ring of GPUs.
 """
 
 from dataclasses import dataclass

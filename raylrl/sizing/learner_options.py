@@ -2,7 +2,8 @@
 
 `role` is always a learner, which is the group of workers that trains one model. A setting is *pinned* if the user or
 the task gave it. `role.with_sizes(...)` returns a copy of the role, in which only the settings that are not pinned have
-changed. An *option* is such a copy, so it may differ from the sizes that were asked of it.
+changed. An *option* is such a copy, so it may differ from the sizes that were asked of it. For a learner,
+`role.workers_or_replicas` is its number of workers. `role.shape` describes its model.
 
 *Savings* are the settings that cut the memory of long sequences at some cost in time. `tiled_mlp` recomputes the
 feed-forward blocks a few tokens at a time, `sequence_parallel` splits a sequence over a group of workers, and

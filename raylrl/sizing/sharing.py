@@ -8,7 +8,8 @@ replicas run an encoder or a reward model. Here each worker or replica counts as
 The *plan* chooses each role's *sizes*, which are settings such as its number of workers. A setting is *pinned* if the
 user or the task gave it. `role.with_sizes(...)` returns a copy of the role, in which only the settings that are not
 pinned have changed. A *fill* is the largest share of a GPU's memory that the plan allows itself to use, such as 0.85. A
-`Capacity` is the GPU memory and host memory that the hardware offers one role.
+`Capacity` is the GPU memory and host memory that the hardware offers one role. A process's *allocated* memory is what
+it takes, which may be more than it needs: vLLM takes all of its `gpu_memory_utilization`.
 
 A *place* is the room that is reserved for a role. Roles that never run together, such as a reward model's learner and
 the scorer that later serves it, use the same place. Mappings by role have `str(role)` as their keys.

@@ -1,6 +1,7 @@
 """Packs tensors into the flat buckets that a weight sync sends, unpacks them, and gives checksums to compare.
 
-A *bucket* is several tensors laid end to end in one flat tensor.
+A *bucket* is several tensors laid end to end in one flat tensor. A `WeightLayout` gives the buckets' dtype, and the
+name and shape of each tensor in each bucket.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,7 @@
 """Reads a user's source code to tell whether code that sets an alarm can do its work without that alarm.
 
-Off the main thread, `signal.signal` raises `ValueError`. Code has a fallback if catching that error skips nothing but
-the alarm, and it may then stay in its thread:
+raylrl runs a user's code in a thread, where `signal.signal` raises `ValueError`. Code has a fallback if catching that
+error skips nothing but the alarm, and it may then stay in its thread:
 
     try:
         signal.signal(signal.SIGALRM, on_timeout)
@@ -10,9 +10,9 @@ the alarm, and it may then stay in its thread:
         pass
     return solve(problem)
 
-If `solve` were called inside the `try`, the error would skip the work, and the call would need a main thread. The
-source has to be read because a call's result does not show which case it is: many tools catch every error, and return a
-message in place of their work.
+If `solve` were called inside the `try`, the error would skip the work, and raylrl would have to run the call again on
+the main thread of another process. The source has to be read because a call's result does not show which case it is:
+many tools catch every error, and return a message in place of their work.
 """
 
 import ast

@@ -25,7 +25,7 @@ from raylrl.tasks.threads import CallUnfinished, Threads
 
 Functions = Sequence[Callable[..., Any]]
 
-OMITTED_SCHEMA_KEYS = ("title", "additionalProperties")
+OMITTED_SCHEMA_KEYS = ("title", "additionalProperties")  # Pydantic adds these, and the model is not shown them.
 
 
 class ToolCallError(Exception):

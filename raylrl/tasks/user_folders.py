@@ -17,7 +17,7 @@ gets the right one of those names. An import in any other module is passed on un
 
 For how long: from when a process first loads a user's file until the process ends, because a function may import when
 it is called, long after its file was loaded. The patch covers the whole process, because builtins that were given only
-to the user's modules would be lost when `ctx.call` pickles one of their functions.
+to the user's modules would be lost when one of their functions is pickled, to run in another process.
 """
 
 import builtins
@@ -110,7 +110,8 @@ class UserFolder:
             self._added_files[file] = (source, neighbours)
 
         stem = file.stem.replace(".", "_")
-        # If another file has imported this one by its plain name, a second name would run its code twice.
+        # If another file has imported this one by its plain name, a second name would run its code twice. But if a
+        # package of the same name lies beside the file, the plain name means that package.
         has_plain_name = _folders_by_name.get(stem) is self and not (self.path / stem / "__init__.py").exists()
         module_name = stem if has_plain_name else f"{self.package}.{stem}"
         self.file_by_module[module_name] = str(file)
@@ -141,7 +142,10 @@ class UserFolder:
         importlib.invalidate_caches()
 
     def _find_overrides_of_libraries(self, sources: dict[str, str | bytes], neighbours: Neighbours) -> None:
-        """Notes which files mean a neighbour, such as the user's `evaluate.py`, and not the library of that name."""
+        """Notes which files mean a neighbour, such as the user's `evaluate.py`, and not the library of that name.
+
+        A file means the neighbour if it uses a name that the neighbour has and the library lacks.
+        """
         if (self.path / "__init__.py").exists():  # Within a package, a plain import never means a neighbour.
             return
         neighbour_names = {_top_level_name_of_file(relative_path) for relative_path, _ in neighbours}

@@ -3,6 +3,9 @@
 A pair is a chosen text and a rejected one. The trained model runs as a *scorer*, an actor that the task calls in RL.
 A *job* is a task with its settings, and an `Item` is a data row with its id. No checkpoint is taken within
 `checkpointer.blocking_checkpoints()`.
+
+A *stage* is one phase of a run, and this stage comes before RL. A *learner* is the processes that train a model, and a
+*pool* is the replicas that serve one. `rollouts.preferences` has a rollout worker run the task to get a row's pairs.
 """
 
 import math

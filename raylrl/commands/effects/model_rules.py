@@ -6,7 +6,12 @@ in a note. The `causes` are the settings that make the keys unread. A key is als
 0, or if the key comes from a config file and a cause from the command line.
 
 `usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
-set KEY, or a setting under it, for this command.
+set KEY, or a setting under it, for this command. A *word* is a KEY=VALUE on the command line, and
+`usage.given.from_words` holds the settings that the words give. `usage.is_run_or_check` is true for the commands `run`
+and `check`. `COMMAND_AS_CAUSE` is a cause that always counts as coming from the command line.
+
+Each *source* of rows may have a task of its own, and `job.source_jobs` has their jobs. The setting `profile` chooses
+the defaults for a kind of hardware.
 
 A model is *hosted* (raylrl loads it), *remote* (a server at its `url` serves it), or an *alias* of another model. A
 hosted model may be *trained*, or may be a *scorer*, which gives scores or embeddings and writes no text. An *engine* is
@@ -97,7 +102,7 @@ def model_rules(usage: Usage) -> Iterator[Unread]:
 
 
 def _temperature_rules(usage: Usage) -> Iterator[Unread]:
-    """Yields a rule for the temperatures that are too low for vLLM, without being 0."""
+    """Yields a rule for the temperatures that vLLM would replace: those that are too low, without being 0."""
     job = usage.job
     settings = job.settings
     if usage.command == "rows" or not job.roles.runs_rollouts:

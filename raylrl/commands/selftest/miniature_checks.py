@@ -4,8 +4,8 @@ They run on the model's *miniature*: a small model with the same architecture an
 temporary folder. Each check returns a status, and a sentence on what it measured.
 
 A *learner* trains the model, and an *engine* samples from it. A *sync* sends the learner's weights to the engine, in
-flat *buckets*. A learner's `probe(ids)` returns its log-prob of each token after the first. An *export* is the trained
-model, saved for transformers or peft. A `Chat` holds a model's tokenizer and chat template.
+flat *buckets*. A learner's `sequence_logprobs(ids)` returns its log-prob of each token after the first. An *export* is
+the trained model, saved for transformers or peft. A `Chat` holds a model's tokenizer and chat template.
 """
 
 import asyncio
@@ -57,7 +57,7 @@ MAX_DETAIL_CHARACTERS = 300
 
 
 def check_miniature(model: ModelSettings, results: Results, groups: list[str]) -> None:
-    """Builds the model's miniature, and runs those groups of checks on it that `groups` names."""
+    """Builds the model's miniature, and runs on it the checks that `groups` names: learner, transformers or vllm."""
     model_folder, _adapter_folder = fetch_base_and_adapter(model, download_weights=False)
     chat = Chat("policy", model)
     weightless_model = meta_device_model(model_folder, keep_vision_and_audio=True)
@@ -245,7 +245,7 @@ def _training_settings(folder: Path, lora_rank: int, compiles: bool, **further_m
         "path": str(folder),
         "lora": {"rank": lora_rank},
         "max_model_len": MAX_MODEL_LEN,
-        "chat_template": "none",
+        "chat_template": "none",  # This turns the template off, so that a prompt is raw text.
         **further_model_settings,
         "learner": {"compile": compiles},
     }

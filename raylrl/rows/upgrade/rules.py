@@ -5,8 +5,12 @@ until one gives that layout. The run keeps that division for good, so the search
 source is the valid rows of one `data.*` setting, and a job is a task with its settings.
 
 Release 0.1.0 had two builds. Both ranked each conversation by a hash of its exact text (its "spelling"), and held out
-the lowest ranks. In a rule, "trained" records the rows that were trained on, and "carried_over" records each row's side
-outright, for a run whose division no rule gives any more. `sample_seed` draws the rows to evaluate if there are many.
+the lowest ranks.
+
+A rule is a `Split`. Its "fraction" is the share of the conversations to hold out, and is 0 if the run holds out none.
+Its "trained" records the identities (digests of what rows ask) that were trained on. Its "carried_over" records each
+row's side outright, for a run whose division no rule gives any more. Its "sample_seed" draws the rows to evaluate if
+there are more than `eval.max_rows`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -69,10 +73,12 @@ def _possible_divisions(
             yield recorded_division
     elif rule["fraction"]:
         by_conversation = divide_by_rank(job, train, rule)
+        # Today, a row is not trained on if a held-out conversation asks the same question.
         yield without_held_out_questions(by_conversation)
         yield by_conversation
     else:
         yield divide(job, train, eval_sets, rule)
         with_overlaps = Division.of_whole_sources(train, eval_sets)
         yield with_overlaps
+        # 0.1.0 left a row out of training only if an evaluation set had the same prompts, spelled the same.
         yield without_eval_set_overlap(with_overlaps, identities_of=lambda part: prompt_digests(job, part.source))

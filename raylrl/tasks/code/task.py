@@ -140,11 +140,12 @@ class Code(Task):
     def unread_settings(self, command: str) -> list[Unread]:
         """Returns the settings that would have no effect.
 
-        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        To set one is an error only if its `Unread` has a refusal, which is the error's message. `causes` are the
+        settings that make it ineffective.
         """
         if self.settings.repairs:
             return []
-        # `raylrl score` switches repairs off by itself, so the user has made no mistake there.
+        # `raylrl score` grades stored replies. It switches repairs off by itself, so the user has made no mistake.
         refusal = None if command == "score" else "a program gets no repair. Set repairs to 1 or more."
         return [Unread(["repair_discount", "prompts.repair"], refusal, causes=["repairs"])]
 
@@ -195,7 +196,8 @@ def _is_mentioned(function_name: str, problem_text: str) -> bool:
 def _problem_messages(row: Row) -> list[Message]:
     """Returns the problem as messages. The row's `system` comes first, unless the problem has a system message."""
     filled_columns = [column for column in PROBLEM_COLUMNS if row.get(column) is not None]
-    problem_column = filled_columns[0] if filled_columns else "prompt"  # A missing column is reported as "prompt".
+    # With no such column, `row["prompt"]` raises a KeyError, which validation reports as a missing column.
+    problem_column = filled_columns[0] if filled_columns else "prompt"
     messages = as_messages(row[problem_column])  # This parses a plain text, or a conversation in any layout.
     if not row.get("system") or any(message["role"] == "system" for message in messages):
         return messages

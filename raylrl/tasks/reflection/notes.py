@@ -9,7 +9,8 @@ from raylrl import Message, quoted, read_json
 
 REFLECTION_KEYS = ("user_preferences_reasoning", "agent_notes")
 SPEAKER_BY_ROLE = {"user": "User", "assistant": "Assistant"}
-# The single backslash of a LaTeX command. Models forget to escape it, and JSON reads \frac as a form feed and "rac".
+# The single backslash of a LaTeX command that begins like one of JSON's escapes. Models forget to escape it, and JSON
+# then reads \frac as a form feed and "rac". After \t, \r and \n only known commands match, as those are often meant.
 UNESCAPED_LATEX_BACKSLASH = re.compile(r"(?<!\\)\\(?=[bf][a-z]|(times|text|theta|tan|right|neq)\b)")
 NO_NOTES = "None yet."
 
@@ -17,7 +18,7 @@ NO_NOTES = "None yet."
 def reflection_prompt(instruction: str, notes: str, conversation: Sequence[Message]) -> list[Message]:
     """Returns the prompt that asks a model to update `notes` after a conversation."""
     material: Any = {"notes": notes or NO_NOTES, "conversation": with_speaker_labels(conversation)}
-    escaped_sections = quoted(material)  # Each section goes between tags that are named by its key.
+    escaped_sections = quoted(material)  # This is one text, with each value between tags named by its key.
     return [{"role": "user", "content": f"{instruction}\n\n{escaped_sections}"}]
 
 

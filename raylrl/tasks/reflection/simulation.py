@@ -1,7 +1,8 @@
 """Simulates one conversation between a user, who has a problem and preferences, and an agent, who may have notes.
 
 There are three roles, each with settings under `models.ROLE`: "user", "agent", and "teacher", which writes gold notes.
-A role's player is the model that actually answers for it.
+The policy learns to write notes on a user, and a judge grades them against those gold notes. A role's player is the
+model that actually answers for it.
 
 The argument `user` is a row with the simulated user's `persona` and `preferences`. `quoted` turns named sections into
 escaped text between tags, which a model cannot mistake for its instructions.
@@ -18,6 +19,7 @@ from raylrl.tasks.reflection.notes import parse_json_fields, with_speaker_labels
 from raylrl.tasks.reflection.settings import ReflectionSettings
 
 # The keys of the JSON object with which the user answers, as prompts/user.txt describes them.
+# "enforce_preferences" is true in a turn in which the user demands that the agent keep to a preference.
 USER_KEYS = ("enforce_preferences", "reasoning", "draft_answer", "should_terminate", "response")
 BOOLEAN_KEYS = ("enforce_preferences", "should_terminate")
 END_MARKER = "TERMINATE"  # The user puts this in a response to end the conversation.
@@ -28,7 +30,8 @@ def model_for_role(role: str, settings: ReflectionSettings) -> str:
     """Returns the name of the model that plays a role.
 
     A role with no model of its own is played by the judge or, failing that, by `models.stand_in`, a small model that
-    the default settings for CPUs provide. In the benchmark, the policy plays an agent that has no model.
+    the default settings for CPUs provide. With `benchmark=true`, which evaluates by simulating users, the policy plays
+    an agent that has no model.
     """
     if role == "agent" and settings.benchmark and not settings.has_model(role):
         return "policy"
@@ -47,7 +50,10 @@ class RolePlayers:
     prompts: Mapping[str, str]
 
     async def sample(self, role: str, messages: Sequence[Message], pattern: str | None = None) -> Reply:
-        """Returns one reply from the role's player, sampled with the role's settings and not with the player's."""
+        """Returns one reply from the role's player, sampled with the role's settings and not with the player's.
+
+        `pattern` is a regular expression to which decoding is constrained.
+        """
         player = model_for_role(role, self.settings)
         roles_sampling = self.settings.models[role].sampling
         players_sampling = self.settings.models[player].sampling
