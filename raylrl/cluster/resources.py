@@ -147,7 +147,7 @@ def pool_resources(settings: Settings, name: str) -> Resources:
 def learner_resources(settings: Settings, name: str) -> Resources:
     """Returns what the learner of the model `name` needs."""
     learner = settings.models[name].learner
-    if settings.is_colocated(name, learner=True):
+    if settings.is_colocated(name, learner=True):  # This asks about the model's learner, and not about its engines.
         bundle = {"CPU": CPUS_ON_SHARED_GPUS}
         labels = {}
     else:
@@ -208,7 +208,10 @@ def holder_resources(job: Job, roles: Roles) -> Resources | None:
 
 
 def shared_gpu_count(job: Job, roles: Roles) -> int:
-    """Returns on how many GPUs the roles take turns: as many as the largest learner or frozen pool needs."""
+    """Returns on how many GPUs the roles take turns: as many as the largest learner or frozen pool needs.
+
+    A policy's engines that share their learner's GPUs add none. Replicas that do not fit there get their own GPUs.
+    """
     sharing_roles = _roles_that_take_turns(job, roles)
     most_gpus = 0
     for role in sharing_roles:
@@ -243,7 +246,7 @@ def total_gpus(all_resources: Iterable[Resources]) -> float:
 
 def _roles_that_take_turns(job: Job, roles: Roles) -> list[Role]:
     """Returns the roles that share GPUs. The sandbox never does, and without colocation no role does."""
-    if job.settings.colocate is not True:
+    if job.settings.colocate is not True:  # It may also be "auto", which leaves the choice to the memory plan.
         return []
     return [role for role in roles if job.settings.is_colocated(role.name, learner=role.kind == "learner")]
 

@@ -113,7 +113,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader of our output has gone, as with `| head`.
         # Python would complain again when it flushes standard output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        # Printing is all that these two do, so no work is lost if the reader stops early.
+        # Printing is all that `rows` and `--help` do, so no work is lost if the reader stops early.
         only_prints = command_name == "rows" or has_help_flag
         return EXIT_DONE if only_prints else EXIT_FAILED
     return EXIT_DONE
@@ -140,7 +140,7 @@ def _run_with_a_task(command_name: str, words: list[str]) -> None:
         options, words = split_off_options(words, TryOptions)
     only_reads_rows = command_name == "rows"  # It starts no cluster, and does no rollouts.
     count_gpus = count_local_gpus if only_reads_rows else count_cluster_gpus
-    job = load_job(words, count_gpus, command_name)
+    job = load_job(words, count_gpus, command_name)  # If no profile is named, the number of GPUs chooses one.
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
 
     # This import is slow. It comes after `load_job`, so that a mistyped setting is refused at once.

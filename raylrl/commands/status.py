@@ -32,7 +32,7 @@ def _status_lines(run_folder: str) -> Iterator[str]:
     # The driver, a run's main process, holds the folder's lock while it lives. Without a live one, this is None.
     driver = RunLock(run_folder).holder()
     if driver:
-        activity = " ".join(driver.doing) or "Starting"
+        activity = " ".join(driver.doing) or "Starting"  # `doing` has the run's phase, and any long waits.
         yield f"Running on {driver.host}, as process {driver.pid}: {activity}"
         if not stored_settings(run_folder):  # A run writes its settings only once its models have loaded.
             return
@@ -44,10 +44,11 @@ def _status_lines(run_folder: str) -> Iterator[str]:
     curve_before_first_step: Curve = ([0], [])  # The run is at step 0, and no step has been timed.
     timed_steps, step_times_s = curves.get(STEP_TIME, curve_before_first_step)
     last_step = timed_steps[-1]
+    # run.json has the number of steps that the run worked out, even if the settings give only `epochs`.
     total_steps = run.run_json.get("steps") or run.settings.get("steps") or 0  # 0 if it is not known.
 
     if not driver:
-        has_final_model = bool(run.store.file_sizes("final"))
+        has_final_model = bool(run.store.file_sizes("final"))  # A run saves its trained models in final/.
         if has_final_model and last_step >= total_steps:
             yield "Finished."
         else:
@@ -88,5 +89,6 @@ def _checkpoint_lines(run_folder: str) -> Iterator[str]:
     if not checkpoint:
         return
     yield f"The last checkpoint is {checkpoint.state.name}."
+    # A streak is a sign of trouble, worded as a clause, with the number of steps in a row that showed it.
     for warning_sign, step_count in checkpoint.state.streaks.items():
         yield f"Warning: for {step_count} steps, {warning_sign}."

@@ -1,7 +1,7 @@
 """Reads tools' schemas and tool calls from the layouts that people save them in, and gives them OpenAI's layout.
 
-Any list or object may also be given as JSON text. `message_number` and `describe`, which shows a value briefly, are
-only for error messages, except that a call without an id gets one made from `message_number`.
+Any list or object may also be given as JSON text. `describe` shows a value briefly, for an error message.
+`message_number` names the message in errors, and a call that has no id gets one made from that number.
 
 Data that has been stored in Arrow or Parquet is *padded*: all objects in a column share one layout, so each has gained
 the others' keys, with null values, and has taken their order of keys. For example, {"a": 1} and {"b": 2} come back as

@@ -14,7 +14,7 @@ ENCODING_ADVICE = "Save it as UTF-8, or name its encoding in data.encoding, such
 HELD_OUT_NAME = re.compile(
     r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(set)?(?![a-z])", re.IGNORECASE
 )
-"""Finds a whole word, such as "test" or "validation", which marks a file or a list as not meant for training."""
+"""Finds a whole word, such as "test" or "validation", which marks a file or a JSON key as not for training."""
 
 
 class Record(NamedTuple):
@@ -29,7 +29,7 @@ class Record(NamedTuple):
     fault: str | None = None
     """Why the value could not be read, or is no valid row. It is None for a good record."""
     is_skipped: bool = False
-    """Whether the fault is a `SkipRow`, which leaves the row out whatever `data.on_bad_row` says."""
+    """Whether the task raised `SkipRow`. The row is then left out, even where a bad row would stop the command."""
 
     @property
     def place(self) -> str:

@@ -10,6 +10,7 @@ those tokens are stored.
 
 This covers the prompt of a group of replies, a system prompt that groups share, identical replies, and the turns of a
 dialogue. In shapes, [tokens] counts the stored tokens, and [trained] counts the *targets*: the tokens that get a loss.
+[keys] counts the tokens that each branch attends to, summed over the branches: 4 + 5 + 3 above.
 """
 
 from collections.abc import Sequence

@@ -24,7 +24,10 @@ LOGITS_PER_BLOCK = {"cpu": 2**22, "cuda": 2**25}
 """The most logits to hold at once. Sorting needs all logits of a target, so a block holds whole targets."""
 
 NUCLEUS_CANDIDATES = 4096
-"""How many of the likeliest tokens are sorted for top-p, if no top-k limits them."""
+"""How many of the likeliest tokens are sorted for top-p, if no top-k limits them.
+
+If top-p keeps more tokens than this, its log-probs are off by less than 1 / `NUCLEUS_CANDIDATES`.
+"""
 
 
 @dataclass

@@ -57,7 +57,10 @@ class RlLoss:
     def weighted_losses(
         self, micro_batch: MicroBatch, predicted: Prediction, kl_coef: float, sums: MetricSums
     ) -> Tensor:
-        """Returns each token's loss, weighted so that the update's loss is their sum. Adds metrics to `sums`."""
+        """Returns each token's loss, weighted so that the update's loss is their sum. Adds metrics to `sums`.
+
+        `kl_coef` is this step's coefficient, which may have adapted away from the setting `kl.coef`.
+        """
         policy_losses = self._policy_losses(micro_batch, predicted, kl_coef, sums)
         if predicted.values is None:  # Only PPO has a value head.
             return policy_losses
@@ -81,7 +84,9 @@ class RlLoss:
         arrays = micro_batch.tokens.arrays
         # A step with a single update stores no old log-probs, as they equal the present ones.
         old_logprobs = arrays.get(OLD_LOGPROBS, predicted.logprobs.detach())
-        has_sampler_logprob = ~arrays[SAMPLER_LOGPROBS].isnan()  # A reply that was moved to another prompt has none.
+        # A task may train a reply under a prompt other than the one it was sampled for. The sampler's log-probs do not
+        # apply there, and are NaN.
+        has_sampler_logprob = ~arrays[SAMPLER_LOGPROBS].isnan()
         # A token with no log-prob from the sampler takes its old one, which makes its importance weight 1.
         sampler_logprobs = torch.where(has_sampler_logprob, arrays[SAMPLER_LOGPROBS], old_logprobs)
 
@@ -120,6 +125,7 @@ class RlLoss:
         loss_settings = self._settings.loss
         arrays = micro_batch.tokens.arrays
         advantages = arrays[ADVANTAGES]
+        # `loss.ratio` chooses each token's own ratio, or its reply's geometric mean (as in GSPO) or product.
         ratios = losses.policy_ratios(predicted.logprobs, old_logprobs, micro_batch.lengths, level=loss_settings.ratio)
         clip_high = loss_settings.clip_high or loss_settings.clip
 

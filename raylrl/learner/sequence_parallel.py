@@ -91,10 +91,13 @@ def split_attention(
     sequence_parallel: SequenceParallel,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Computes attention for this rank's tokens. Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim]."""
+    """Computes attention for this rank's tokens. Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim].
+
+    `options["tree"]` is the whole `Pack`, with the tokens of every rank.
+    """
     _, heads, tokens, head_dim = query.shape
     key_heads = key.shape[1]
-    value_dim = value.shape[-1]
+    value_dim = value.shape[-1]  # In latent attention this is less than `head_dim`, so the values are padded below.
     if options.get("s_aux") is not None:  # These are attention sinks, one per head. A rank keeps those of its heads.
         options["s_aux"] = options["s_aux"].chunk(sequence_parallel.size)[sequence_parallel.rank]
     # Ulysses gathers the position ids from all ranks. Our attention reads them from the tree, so only one id is passed.
@@ -113,7 +116,7 @@ def _ulysses(group: Any, heads: int, key_heads: int, head_dim: int) -> Any:
         attn_head_count=heads,
         attn_head_size=head_dim,
         kv_head_count=key_heads,
-        num_hidden_layers=1,
+        num_hidden_layers=1,  # Ulysses reads this only in a debugging mode.
         process_group=group,
         seq_length_is_variable=True,
     )

@@ -136,7 +136,7 @@ def source_metrics(episodes: Sequence[Episode], policies: Sequence[str]) -> Metr
         if rewards:
             values["reward"] = fmean(rewards)
         values["rows"] = len(source_episodes)
-        for name, value in values.items():
+        for name, value in values.items():  # `source` is a key such as "data.train.math", whose name is "math".
             metrics[f"source/{name_of_source(source)}/{name}"] = value
     return metrics
 
@@ -184,7 +184,7 @@ def _model_usage_metrics(usages: list[Usage]) -> Metrics:
     has_failed = [bool(reply.judge_failure) for reply in total.judged_replies]
     return {
         "calls": total.calls,
-        "reused": total.reused_answers,
+        "reused": total.reused_answers,  # These answers were copied from an identical query.
         "prompt_tokens": total.prompt_tokens,
         "completion_tokens": total.completion_tokens,
         "failures": total.failures.total(),

@@ -141,6 +141,7 @@ class Sender:
             del self._state["sent"][wandb_run.step :]
 
         # Each stage, such as the supervised warm-up before RL, has its metrics plotted against its own count of steps.
+        # `STAGE_BY_STEP_KEY` maps the key of that count in metrics.jsonl, such as "warmup_step", to its stage.
         wandb_run.define_metric("*", step_metric=RL_STEP_KEY)
         for step_key, stage in STAGE_BY_STEP_KEY.items():
             if step_key != RL_STEP_KEY:
@@ -191,7 +192,7 @@ class Sender:
         samples_every = self._settings.samples_every
         if is_rl and samples_every:
             is_evaluation = "time/step_s" not in metrics  # Only the line of a training step has this metric.
-            with suppress(OSError):  # A resume has removed the samples, or has left them in a bucket.
+            with suppress(OSError):  # After a resume, the samples may be gone, or be only in the run's bucket.
                 if is_evaluation:
                     entry["eval/samples"] = _samples_table(self._folder / samples_file(step, "eval"))
                 elif step == 1 or step % samples_every == 0:

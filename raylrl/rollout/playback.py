@@ -1,8 +1,8 @@
 """Runs a task's rollout on *given* replies, which are played back to the task wherever it would have sampled.
 
-This scores replies from a file or from an earlier run through the task's own code. A given reply that has `earlier`
-turns is a *trajectory*, a dialogue that is scored as a whole. Its turns are played one by one, as the task asks for
-them. A *trial* is a playback that only tests the task's reward, before a run starts.
+This scores replies from a file or from an earlier run through the task's own code. A given reply may be the last turn
+of a *trajectory*, a dialogue that is scored as a whole. `reply.turns` lists all its turns, which are played one by one,
+as the task asks for them. A *trial* is a playback that only tests the task's reward, before a run starts.
 
 A `Job` is the task with its settings. A "pool" is the replicas that serve one model, or the sandbox.
 Replies compare by identity, so two given replies with the same text stay apart.
@@ -126,6 +126,7 @@ class PlayedModel(ModelClient):
             raise CannotPlayBack("the task asks to extend a reply, and no further turn is given")
         turn = self._ctx.next_turns[reply]
         turn.ending = None  # The task decides again how the trajectory ends.
+        # This records `turn` in place of `reply`, as the trajectory's last turn, and returns it.
         return self.episode.add_turn(reply, turn)
 
     async def act(
@@ -151,6 +152,7 @@ class PlayedModel(ModelClient):
         return self.episode.add_group(replies)
 
     def endpoint(self) -> NoReturn:
+        """Refuses to serve this model over OpenAI's API, as a user's agent would need."""
         raise CannotPlayBack("given replies cannot be played back to an agent; use `raylrl eval`")
 
     async def sample_verdicts(self, prompt: list[Message], n: int = 1, **options: Any) -> ChatResult:
@@ -190,6 +192,7 @@ class PlayedModel(ModelClient):
 async def _repeat_tool_calls(reply: Reply, toolbox: Toolbox, timeout_s: float) -> None:
     """Repeats each tool call of the trajectory, in order. A call that fails, or that `toolbox` lacks, is skipped."""
     first_prompt_length = len(reply.turns[0].prompt)
+    # The last turn's prompt holds all the earlier turns, with their calls.
     for message in reply.prompt[first_prompt_length:]:
         for tool_call in message.get("tool_calls", []):
             function = tool_call["function"]

@@ -81,7 +81,7 @@ class RetiredRows:
 
     def _keys_of(self, item: Item) -> list[str]:
         """Returns the keys under which the row may be in `retired`. A row is retired under the first key."""
-        identity = item.identity or row_hash(item.row)
+        identity = item.identity or row_hash(item.row)  # `row_hash` stands in if the item was made without one.
         keys = [f"{self._scoring_by_source[item.source]}:{identity}"]
         if self._has_bare_row_hashes:
             keys.append(row_hash(item.row))
@@ -92,7 +92,7 @@ def _scoring_digest(job: Job) -> str:
     """Returns a digest of all that decides a source's rewards: the task's code, its own settings and its prompts."""
     settings = job.settings
     task_code = job.spec.code
-    prompts = {name: job.spec.prompts[name] for name in settings.prompts}
+    prompts = {name: job.spec.prompts[name] for name in settings.prompts}  # The texts that the user has replaced.
     parts = [_code_of(task_code.module), task_code.class_name, _task_settings(job), prompts, settings.system_prompt]
     return digest(parts)[:SCORING_DIGEST_LENGTH]
 

@@ -73,7 +73,10 @@ class Sampler:
         return self.episode.add_group(replies)
 
     async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
-        """Returns the next turn after `reply` and `messages`. The new turn then stands for the whole dialogue."""
+        """Returns the next turn after `reply` and `messages`.
+
+        The new turn takes the place of `reply` in its group, and its `turns` lists all the model's turns so far.
+        """
         new_messages = prompt_as_messages(messages)
         try:
             prompt = dialogue_with_reply(reply, new_messages)
@@ -85,7 +88,8 @@ class Sampler:
         except PromptTooLong as error:
             if not self._is_policy:  # Only a policy's trajectory can be blamed, or ended, for filling the context.
                 raise
-            # With `truncates_on_overflow`, the first overflow just ends the trajectory.
+            # If a task lets `ContextOverflow` escape, its row is run again with `truncates_on_overflow` set. The first
+            # overflow then just ends the trajectory.
             # A second overflow always raises, because a task that extends in a loop might otherwise never end.
             has_overflowed_before = reply.ending == "context"
             if has_overflowed_before or not self.episode.truncates_on_overflow:
@@ -174,7 +178,8 @@ class Sampler:
     ) -> ChatResult:
         """Returns `n` answers of this model as a judge. A later call with the same `key` reuses them.
 
-        The answers are only text, and are never trained on, even if the judge is the policy.
+        The answers are only text, and are never trained on, even if the judge is the policy. A `verdict_format`, such
+        as a rubric, supplies the regular expression that the answers must match, in place of `pattern`.
         """
         sampling = self.sampling_with({})
         prompt_ids = self._encode_prompt(prompt)
@@ -185,6 +190,7 @@ class Sampler:
             return await self._with_usage(self._ask_remote(query), n)
         # The episode's cache asks the engine only for a key that it has not seen.
         ask_engine = partial(self._generate, prompt_ids=prompt_ids)
+        # An answer that runs out of tokens may be asked for again, with a pattern that allows only brief reasoning.
         make_verdicts = partial(ask_for_finished_verdicts, ask=ask_engine)
         return await self._with_usage(self.episode.verdict_cache.answer(self.name, query, make_verdicts), n)
 
@@ -206,7 +212,7 @@ class Sampler:
         if self._is_remote:
             return []
         added_ids = self.chat.encode_next_turn(self._with_alias_variables(reply.prompt), reply.token_ids, turns)
-        # A reply has no prompt ids if the task has given it another prompt with `Reply.under`.
+        # A reply has no prompt ids if the task has replaced its prompt after it was sampled.
         prompt_ids = reply.prompt_ids or self._encode_prompt(reply.prompt)
         return prompt_ids + reply.token_ids + added_ids
 

@@ -8,6 +8,9 @@ returns a copy of the role, in which only the settings that are not pinned have 
 `gpu_memory_utilization`. vLLM *allocates* that whole share of a GPU even if it *needs* less, unless its KV cache has a
 fixed size. Its runtime overhead, such as the CUDA context, and its buffers for new weights come on top of that share. A
 `Capacity` is the GPU memory and host memory that the hardware offers one role.
+
+`min_vllm_cache_bytes` is the cache for one full-length sequence, without which vLLM does not start. `fixed_cache_bytes`
+is the cache's fixed size, or None if it has none. `sequences_at_once` is an engine's `max_num_seqs`.
 """
 
 import math
@@ -57,7 +60,7 @@ def possible_tensor_parallel_sizes(role: SizedRole, capacity: Capacity, hardware
 def min_needed_gb_per_rank(role: SizedRole, cached_sequences: int = 1) -> float:
     """Returns what an engine or a scorer needs with its smallest batch. vLLM is given a cache of `cached_sequences`."""
     smallest_option = _batch_options(role)[-1]
-    if not is_sized_by_utilization(role):  # The size of any cache is settled already.
+    if not is_sized_by_utilization(role):  # The role is not vLLM, or its cache has a fixed size.
         return peak_memory_per_rank(smallest_option).total_gb
     return gb_without_kv_cache(smallest_option) + cached_sequences * min_vllm_cache_bytes(role) / GB
 

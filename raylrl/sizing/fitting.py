@@ -24,7 +24,7 @@ def fit_to_gpus(job: Job, roles: Roles | None = None) -> Job:
         return job
     say("\n".join(plan.table_lines()))
     if job.settings.cluster.gpu_memory_gb:  # The plan rests on a size that the user stated, and not on a measured one.
-        plan.check_against_real_hardware()
+        plan.check_against_real_hardware()  # This raises if the real hardware is smaller.
     planned_job = job.with_settings(plan.planned_settings)
     estimated_step_s = plan.step_time.likely_s if plan.step_time else None
     return replace(planned_job, estimated_step_s=estimated_step_s)

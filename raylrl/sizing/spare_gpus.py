@@ -4,6 +4,7 @@ A *role* is a group of processes that do the same work, and `str(role)` is its u
 Its processes are a learner's workers, or the replicas of a model's engine, or those of its *scorer*, which runs an
 encoder or a reward model. Only the *whole roles*, whose processes have whole GPUs, can grow. The *sharing roles* have
 fractions of a GPU, and their sizes are settled already. A setting is *pinned* if the user or the task gave it.
+`role.tensor_parallel` is the number of GPUs in one process, which is 1 for a learner.
 
 A *row* is one example of the dataset. A step trains on `batch.prompts` rows, and a row's *group* is the sequences that
 a role gets for it. The setting `staleness` says how many steps the sampling may run ahead of the learner.
@@ -50,7 +51,10 @@ class SpareGpuAllocator:
     """A cache of sized and timed roles. Its keys are a role's name, its tensor parallelism, and its process count."""
 
     def grow_roles(self, whole_roles: list[SizedRole], shared: SharedGpus) -> list[SizedRole]:
-        """Returns `whole_roles`, which come on their fewest GPUs, with the spare GPUs and with all their sizes."""
+        """Returns `whole_roles` after the spare GPUs are given out. Each role is passed in at its fewest GPUs.
+
+        A role's other sizes, such as its batch and cache, are then chosen for its final number of processes.
+        """
         counts = self._grown_counts(whole_roles, shared, checks_nodes=False)
         # Enough GPUs in total do not guarantee that every process finds a suitable node. Checking the nodes for every
         # offer is slow, so it is done only if the quick result does not fit.

@@ -66,9 +66,10 @@ def check_resume_changes(checkpoint: Checkpoint, settings: dict[str, Any], input
     allowed = []
     refused = []
     for difference in _differences_under((), checkpoint.settings, settings):
+        # A setting with this trait only says where a file is, or how to read it. `names_same_code` is true if a setting
+        # such as `./file.py:function` has changed only in its folders. The code in that file is free to change.
         is_compared_by_content = (
-            Trait.RESUME_CHECKS_CONTENT_ONLY
-            in difference.traits  # The setting only says where a file is, or how to read it.
+            Trait.RESUME_CHECKS_CONTENT_ONLY in difference.traits
             or _both_have_a_digest(difference.key, checkpoint.inputs, inputs)
             or names_same_code(difference.key, difference.old, inputs)
         )
@@ -179,6 +180,7 @@ def _is_same(old: Any, new: Any) -> bool:
         return all(_is_same(old_item, new_item) for old_item, new_item in zip(old, new, strict=True))
     if isinstance(old, dict) and isinstance(new, dict):
         return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
+    # `SECRET_MASK` is "***". `SECRET_MASKS` also has the ten stars that pydantic writes for a secret.
     if old in SECRET_MASKS or (new == SECRET_MASK and old is not None):  # A wholly masked value cannot be compared.
         return True
     if holds_a_mask(old) or holds_a_mask(new):
@@ -192,7 +194,7 @@ def _both_have_a_digest(key: str, old_inputs: dict[str, str], new_inputs: dict[s
         return True
     section, _, setting = key.rpartition(".")
     if setting == "path":  # A model's digests are stored as parts of "models.NAME".
-        # SAMPLED_WEIGHTS is the part whose digest covers small samples of the weight files.
+        # The digest of this part covers small samples of the weight files.
         return SAMPLED_WEIGHTS_PART in digests_by_part_of(
             section, old_inputs
         ) and SAMPLED_WEIGHTS_PART in digests_by_part_of(section, new_inputs)
@@ -212,7 +214,7 @@ def _changed_inputs(checkpoint: Checkpoint, new_inputs: dict[str, str]) -> Itera
             new_digest, _ = hash_and_valid_count(new_digest)
         if old_digest == new_digest or key.startswith("models."):  # The caller compares the models.
             continue
-        if key == "task":
+        if key == "task":  # This input is the task's name, and not a digest.
             yield f"task was {old_inputs[key]}"
             continue
         # This splits "PART of SETTING". For a key that is only a setting, `part` is empty.

@@ -3,6 +3,9 @@
 Each checkpoint is a folder, such as `step-000012`, with a subfolder for each model. The model's tensors lie there in
 files that are called shards, which are written first. To *commit* a checkpoint is to write its checkpoint.json, and
 only from that moment does the checkpoint exist.
+
+A checkpoint's name is its stage and its step. The main stage (RL, SFT or DPO) is named "step", and an earlier stage has
+names such as `warmup-000020`. `RunState` is the run's progress, as checkpoint.json stores it.
 """
 
 from collections import defaultdict
@@ -169,7 +172,7 @@ class CheckpointStore:
         positions = {}
         for path in self._store.file_sizes():  # The paths are relative, and of any depth.
             name, _, file = path.partition("/")
-            position = checkpoint_sort_key(name)
+            position = checkpoint_sort_key(name)  # This is None if the name is not a checkpoint's.
             if file and position is not None:
                 files[name].append(file)
                 positions[name] = position

@@ -79,12 +79,14 @@ class RunFolder:
     ) -> None:
         """Writes run.json and config.yaml without their secrets, and records that this user trusts them.
 
+        These files may name code, which a later command runs only if the files are trusted.
+
         `asked` has only the settings that the user gave, for later commands that name nothing but this folder.
         `sources` has the settings class of each named source, whose types say which settings are secret. `metadata`
         has further entries for run.json.
         """
         settings_type = type(settings)
-        # The last entry tells later readers that only secret settings were masked. Release 0.1.0 masked more.
+        # `MASKED_BY_TYPE_KEY` tells later readers that only secret settings were masked. Release 0.1.0 masked more.
         description = {"format": FORMAT, **metadata, MASKED_BY_TYPE_KEY: True}
         if asked is not None:
             description["asked"] = mask_secrets(asked, settings_type, sources)

@@ -9,7 +9,8 @@ function here recognises an old record by a field that the record lacks, and ret
     raylrl.json       `split_of_export`, as `raylrl.rows` reads an export (a trained model that raylrl has saved)
 
 A *split* is the rule by which a run holds rows out for evaluation: a dictionary with the `fraction` to hold out and a
-`seed`. Later releases add `trained`, which records the rows that were trained on.
+`seed`, which is normally None after the first build. Later releases add `trained`, which records the rows that were
+trained on.
 
 Release 0.1.0 also recorded only the rule by which it held rows out, and not which rows it trained on. Finding those
 needs the rows themselves, and is the work of `raylrl.rows.upgrade`.
@@ -94,9 +95,9 @@ def split_of_export(export_record: JsonObject, run_settings: JsonObject, assumed
     """Returns the rule by which the run that made an export held rows out, or None if it held out none.
 
     `export_record` is the content of the export's raylrl.json. The first build of 0.1.0 recorded no rule there, and the
-    second recorded no rows for a rule that has a seed. The rule is then taken from `run_settings`, the settings of the
-    run in whose folder the export lies. Those are empty if the export has been moved, and an export that has no rule
-    at all then gets the `assumed` one.
+    second could record a rule with a seed but without `trained`. In both cases the rule is taken from `run_settings`,
+    the settings of the run in whose folder the export lies. Those are empty if the export has been moved, and an export
+    that has no rule at all then gets the `assumed` one.
     """
     split: JsonObject | None = export_record.get("split")
     is_seeded_without_rows = split and split["seed"] is not None and "trained" not in split

@@ -66,6 +66,7 @@ class EarlierRowReader:
     def rename_columns(self, row: Row) -> Row:
         """Returns a row of the file with the task's names for its columns."""
         row = _with_sharegpt_system_turn(row)
+        # A task that declares no `columns` may read any column by the file's name for it, so those names are kept.
         names = _file_names_by_task_name(
             list(row), self._known_columns, self._job.settings.data.columns, keeps_file_names=not self._task.columns
         )
@@ -76,7 +77,9 @@ class EarlierRowReader:
         return row
 
     def validate(self, file_row: Row | None, todays_row: Row) -> Row:
-        """Returns what the task's `validate` returned for a row in 0.1.0, or else `todays_row`.
+        """Returns what the task's `validate` returned for a row in 0.1.0.
+
+        The result is `todays_row` if this file has no special treatment for the task, or if that treatment raises.
 
         `file_row` is the row as `rename_columns` returns it. It is None for a row that `Task.prepare` has made,
         which is in no file. `todays_row` is what `validate` returns for the row today.

@@ -19,7 +19,7 @@ class Unread:
     refusal: str | None = None
     """Why they have no effect, and what to set instead. It follows "KEY would have no effect: " in the error.
 
-    With None, the settings are only listed, and the command goes on. That suits a setting from which nobody would
+    With None, the command only lists the settings in a note, and goes on. That suits a setting from which nobody would
     expect an effect, such as a reward under SFT.
     """
     causes: Sequence[str] = ()

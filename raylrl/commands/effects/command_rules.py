@@ -2,8 +2,8 @@
 
 Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
 one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
-in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
-0, or if the key comes from a config file and a cause from the command line.
+in a note. The `causes` are the settings that make the keys unread. Even a rule with a refusal only lists the key if
+the user set a cause to 0, or if the key comes from a config file and a cause from the command line.
 
 `usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
 set KEY, or a setting under it, for this command. A *source* is a file or a data set of rows. An *export* is a model
@@ -76,7 +76,7 @@ def _held_out_rules(usage: Usage) -> Iterator[Unread]:
     elif usage.command == "eval" and not settings.data.eval and usage.user_gave("data.eval_fraction"):
         yield from _exported_model_rules(usage.job)
 
-    for key in settings.data.sources(DATA_EVAL_KEY):
+    for key in settings.data.sources(DATA_EVAL_KEY):  # A key is "data.eval", or "data.eval.NAME" for a named source.
         refusal = f"every evaluated row has the same weight. To limit the size of this set, give {key}.max_rows."
         yield Unread([f"{key}.weight"], refusal)
     if settings.data.eval:
@@ -90,14 +90,14 @@ def _held_out_rules(usage: Usage) -> Iterator[Unread]:
 
 def _exported_model_rules(job: Job) -> Iterator[Unread]:
     """Yields a rule if the policy comes from a run that held out another share of rows than data.eval_fraction."""
-    for ancestor in exported_ancestors(job):  # These are the earlier runs that trained the policy's model.
+    for ancestor in exported_ancestors(job):  # For each policy that is an export, this is the run that made it.
         fraction = ancestor.split["fraction"]  # This is the share of its rows that the run held out.
         if not fraction:
             continue
         if fraction != job.settings.data.eval_fraction:
             refusal = f"an export is evaluated on the {fraction:g} that its run held out. Name other rows in data.eval."
             yield Unread(["data.eval_fraction"], refusal)
-        return  # The first run that held out any rows decides.
+        return  # With several policies, the first whose run held out any rows decides.
 
 
 def _evaluation_rules(usage: Usage) -> Iterator[Unread]:

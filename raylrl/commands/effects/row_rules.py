@@ -2,14 +2,14 @@
 
 Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
 one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
-in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
-0, or if the key comes from a config file and a cause from the command line.
+in a note. The `causes` are the settings that make the keys unread. Even a rule with a refusal only lists the key if
+the user set a cause to 0, or if the key comes from a config file and a cause from the command line.
 
 `usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
 set KEY, or a setting under it, for this command.
 
-The rows are read only as far as the first row that has the speaker or the column. A *speaker* is the name that a file
-gives a message's author, such as "doctor", and `data.roles` maps speakers to chat roles.
+To check a rule, this file reads the rows until it finds the speaker or the column. A *speaker* is the name that a
+file gives a message's author, such as "doctor", and `data.roles` maps speakers to chat roles.
 """
 
 from collections.abc import Callable, Iterator

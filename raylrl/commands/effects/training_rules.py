@@ -2,8 +2,8 @@
 
 Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
 one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
-in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
-0, or if the key comes from a config file and a cause from the command line.
+in a note. The `causes` are the settings that make the keys unread. Even a rule with a refusal only lists the key if
+the user set a cause to 0, or if the key comes from a config file and a cause from the command line.
 
 `usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
 set KEY, or a setting under it, for this command.
@@ -60,6 +60,7 @@ def _stage_rules(usage: Usage) -> Iterator[Unread]:
         refusal = f"all weights are trained. For LoRA, set {rank_keys[0]}."
         yield Unread(["warmup.lora_dropout"], refusal, causes=rank_keys)
 
+    # A task's `reward_model` names the model that it trains before RL. The section of that name configures this stage.
     if not job.task.reward_model:
         yield Unread(["reward_model"])
     if settings.start_from and not usage.given.is_resume and usage.user_gave("warmup", "reward_model"):
@@ -116,7 +117,7 @@ def _advantage_rules(usage: Usage) -> Iterator[Unread]:
         refusal = f"{algo_word} does not read it. Set algo=ppo, or leave it out."
         yield Unread(_all_keys("ppo", PpoSettings, but=names_read), refusal, causes=["algo"])
 
-    if settings.has_token_advantages:
+    if settings.has_token_advantages:  # That is so under PPO and REINFORCE++.
         refusal = f"{algo_word} compares no groups. Leave it out, or set algo=grpo."
         yield Unread(["advantage"], refusal, causes=["algo"])
     elif settings.advantage.custom:
@@ -125,7 +126,7 @@ def _advantage_rules(usage: Usage) -> Iterator[Unread]:
     elif settings.advantage.std == "none":
         refusal = "with advantage.std=none, advantages are not divided by anything. Set advantage.std, or leave it out."
         yield Unread(["advantage.eps", "advantage.min_std"], refusal, causes=["advantage.std", "algo"])
-    if not settings.overlong.share:
+    if not settings.overlong.share:  # DAPO's length penalty is off.
         yield Unread(["overlong.penalty"], "overlong.share is 0. Set it above 0.", causes=["overlong.share", "algo"])
 
 
@@ -185,7 +186,7 @@ def _kl_rules(usage: Usage) -> Iterator[Unread]:
 def _batch_rules(settings: Settings) -> Iterator[Unread]:
     if settings.retire.reward is None:
         yield Unread(["retire.comeback"], "no row is retired. Set retire.reward.", causes=["retire.reward", "algo"])
-    if not settings.batch.refills:
+    if not settings.batch.refills:  # DAPO's dynamic sampling, which replaces groups of equal rewards, is off.
         yield Unread(["batch.max_empty_steps"])
     if settings.distill.coef:
         refusal = "the teacher gives a gradient even where rewards are equal, so no group is dropped. Leave it out."

@@ -53,7 +53,7 @@ async def extract_facts(
 
     Returns None if the judge failed, which is not the same as finding no fact.
     """
-    escaped_transcript = quoted(remaining)
+    escaped_transcript = quoted(remaining)  # "role: content" lines, in which no text can pass for another turn.
     messages = [{"role": "system", "content": prompt}, {"role": "user", "content": escaped_transcript}]
     sampling_changes = settings.sampling.non_null_fields()
     for _ in range(settings.attempts):

@@ -5,12 +5,13 @@ The rest of the log supplies the reward. A training row has these columns:
 - `messages`: the consultation so far. The patient is the "user", and the doctor is the "assistant".
 - `decision_truth`: "continue" if the patient went on to say more, and otherwise "stop".
 - `info_truth`: the facts that the patient went on to disclose, separated by commas.
-- `cid`: the row's id, as "SESSION_NUMBER".
+- `cid`: the row's id, such as "17_2" for the second row that was cut from session 17.
 
 A raw row is a whole consultation without those labels. `prepare` cuts it into training rows.
 
 A question is *due* if `decision_truth` is "continue". The setting `train_mode` chooses what is rewarded, in the paper's
-terms: "Ra" is what the policy asks, "Rs" is when it stops, and "Ra+Rs" is both.
+terms: "Ra" is what the policy asks, "Rs" is when it stops, and "Ra+Rs" is both. `fusion_mode` then says whether
+the two scores are multiplied or added.
 
 A reply's `answer` is its text without any reasoning.
 """
@@ -70,7 +71,7 @@ class Learn2Ask(Task):
         questions = []
         for reply in replies:
             rule_scores = scores_by_rule(reply.answer, row.get("decision_truth"))
-            if rule_scores is None:
+            if rule_scores is None:  # The reply asks a question that was due, which no rule can score.
                 questions.append(reply)
             else:
                 scores_by_reply[reply] = rule_scores
@@ -98,6 +99,7 @@ class Learn2Ask(Task):
             if message["role"] in SPEAKER_BY_ROLE:
                 one_line = " ".join(message["content"].split())
                 transcript.append({"role": SPEAKER_BY_ROLE[message["role"]], "content": one_line})
+        # The judge is offered 0, 0.5 and 1, and writes each score in a tag. `material` is what it is shown to grade.
         rubric = Rubric(self.prompts["judge"], JUDGE_SCORE_RANGES, step=0.5, form="tags")
         grades = await ctx.grade(question, rubric, material=transcript, reference=str(row.get("info_truth")))
         return Scores(action=1.0, content=grades["content_score"], format=grades["format_score"])
@@ -247,7 +249,7 @@ class Learn2Ask(Task):
         """Returns all that the prepared rows depend on, which is part of the key under which they are cached."""
         if not self._has_judge:
             return None
-        judge_name = self.settings.resolve_alias("judge")
+        judge_name = self.settings.resolve_alias("judge")  # The judge may be a second name for another model.
         judge_settings = self.settings.models[judge_name].model_dump(include=ANSWER_SETTINGS)
         return judge_settings, self.settings.extraction, self.prompts["extraction"]
 
@@ -267,6 +269,7 @@ class Learn2Ask(Task):
         return {"policy": conversations}
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
+        """Returns an evaluation's metrics, given each row with its scored replies."""
         return evaluation_table(results)
 
 

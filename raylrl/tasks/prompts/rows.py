@@ -33,7 +33,8 @@ COLUMNS = (
     "rejected",
 )
 VERL_OBJECT_COLUMNS = ("reward_model", "extra_info")
-# Alpaca's and ms-swift's columns. The request's parts are joined in this order, and the first answer is taken.
+# Alpaca's and ms-swift's columns. The request's parts are joined in this order. Of the answer columns, the first that
+# is filled is taken.
 REQUEST_COLUMNS = ("instruction", "query", "input", "context")
 ANSWER_COLUMNS = ("completion", "output", "response")
 INLINE_PICTURE = re.compile(r"<img>[^<>\s]+</img>")  # ms-swift names a picture's path or URL in this way.
@@ -141,7 +142,7 @@ def raw_conversation_in(row: Row) -> Any:
 
 
 def ground_truth(row: Row) -> Any:
-    """Returns verl's `reward_model.ground_truth`, or else the column `ground_truth`, or else None."""
+    """Returns the `ground_truth` in verl's `reward_model`. A row without that object may have it as a column."""
     if isinstance(row.get("reward_model"), dict):
         return row["reward_model"].get("ground_truth")
     return row.get("ground_truth")

@@ -4,8 +4,8 @@ A reply's reward is the weighted sum of its parts: each reward function that app
 judge's score by a rubric. The same rows can also be used for SFT and DPO, which are the *offline* algorithms.
 
 A `Score` is what one part says about one reply. A `Keywords` lists a function's parameters, as `named` and `required`.
-A reply with a `failure` kept itself from being scored, and ranks last in its group. A `dropped` reply is not at fault,
-and is left out of training.
+A reply has a `failure` if its own content kept it from being scored, and it then ranks last in its group. A `dropped`
+reply is not at fault, and is left out of training.
 
 `self.functions` holds each function that the settings name, under its `./file.py:function` text. Its `load()` imports
 the function.
@@ -89,7 +89,7 @@ class Prompts(Task):
     async def add_rewards(self, row: Row, replies: list[Reply], ctx: Context, environments: Sequence[Any] = ()) -> None:
         """Computes every part of the reward at once, and adds each part to the replies' rewards and metrics.
 
-        `environments` holds each reply's environment, under the task `environment`.
+        `environments` holds the environment that each reply acted in. Only the subclass for task=environment gives it.
         """
         pending_scores: dict[str, Awaitable[list[Score]]] = {}
         for reward, keywords in zip(self._reward_functions, self.reward_signatures, strict=True):
@@ -154,7 +154,7 @@ class Prompts(Task):
     ) -> list[Score]:
         """Returns a reward function's scores. Raises `SandboxFailure` if the call has to be killed."""
         transcripts = [transcript_for_reward_function(reply) for reply in replies]
-        reward_with_steps = replace(reward, total_steps=ctx.steps)
+        reward_with_steps = replace(reward, total_steps=ctx.steps)  # For TRL's `trainer_state.max_steps`.
         return list(await ctx.call(reward_with_steps, row, transcripts, timeout_s=self.settings.reward_timeout_s))
 
     async def _score_in_this_process(
@@ -211,7 +211,7 @@ class Prompts(Task):
         return unread
 
     def frozen_models(self) -> list[str]:
-        """Returns the reward models. A judge starts only if there is a rubric for it."""
+        """Returns the models to start beside the policy: the reward models, or with a rubric all that are set."""
         return super().frozen_models() if self.settings.rubric else list(self.scorers)
 
     def validate(self, row: Row) -> Row:
@@ -224,7 +224,7 @@ class Prompts(Task):
         for keywords in self.reward_signatures:
             needs_ground_truth = has_verls_signature(keywords) and "ground_truth" in keywords.required
             if needs_ground_truth and ground_truth(row) is None:
-                raise KeyError("reward_model.ground_truth")
+                raise KeyError("reward_model.ground_truth")  # The caller reports this as a missing column.
         if self.settings.warmup.steps or self.settings.warmup.epochs:  # The run has SFT before RL.
             self.demonstrations(row)  # This raises if the row's answer cannot be taught.
         return row
