@@ -23,7 +23,7 @@ The defaults in the tables are only the starting point. Each of these overrides 
 5. your config file
 6. your `key=value` words
 
-If you choose another `algo` than the one that the task uses by default, the algorithm's defaults override the task's.
+There is one exception: if you change the task's `algo`, items 3 and 4 swap, so the algorithm's defaults win.
 To see the values that a task would really run with, use `raylrl run task=NAME --help`. A run also writes its values to
 `config.yaml` in its folder.
 
@@ -37,13 +37,17 @@ your cluster has enough GPUs for, counting those that an autoscaler could add.
 | `paper` | training all weights, with models that fit on eight GPUs of 80 GB |
 
 The profiles' values are in [`raylrl/config/profiles.yaml`](../raylrl/config/profiles.yaml), and each task adds its own
-in its folder. On GPUs, raylrl [chooses the GPU counts and memory settings](memory.md) that you and the task leave unset
-to fit your hardware, so their defaults below do not apply.
+in its folder. On GPUs, raylrl [fits the GPU counts and memory settings](memory.md#what-the-plan-chooses) to your
+hardware, and ignores their defaults below. It keeps any value that you or the task set.
 """
 MODELS_INTRODUCTION = """Each of a task's models has these settings under its own name, as in `models.policy.lr` or
-`models.judge.url`. A model needs a `path` for raylrl to load, the `url` of a server, or an `alias`. The settings from
-`engine` to `engine_kwargs` are for a model that raylrl loads, those from `api_key_env` to `extra_body` are for one
-behind a URL, and those from `warmup` on are for one that is trained.
+`models.judge.url`. A model needs a `path` for raylrl to load, the `url` of a server, or an `alias`. The table has four
+parts, in this order:
+
+1. settings that say which model this is, and how it is prompted and sampled
+2. settings for a model that raylrl loads, starting at `engine`
+3. settings for a model behind a URL, starting at `api_key_env`
+4. settings for a model that is trained, starting at `warmup`
 
 """
 
@@ -63,7 +67,7 @@ def table_row(setting: ListedSetting) -> str:
     sampling_override = SAMPLING_OVERRIDE_KEY.fullmatch(setting.key)
     if sampling_override:
         meaning = (
-            "Any of the `models.NAME.sampling` settings. One that is set here is used in place of the model's own."
+            "These override `models.NAME.sampling`: in evaluations under `eval`, and for the judge under `extraction`."
         )
         return f"| `{sampling_override['section']}.*` | | {meaning} |\n"
     return f"| `{setting.key}` | `{setting.value or 'null'}` | {setting.meaning} |\n"

@@ -27,8 +27,8 @@ class BatchSettings(Section):
     minibatches: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 1
     """How many minibatches a step's batch is split into. Each minibatch makes one optimiser update in each pass."""
     refills: Annotated[NonNegativeInt, Trait.RESUME_MAY_CHANGE] = 0
-    """When all replies to a row get the same reward, drop them and sample another row in its place, up to this many
-    times. This is DAPO's dynamic sampling."""
+    """How many times each place in the batch may be refilled with another row, when its group's rewards are all equal.
+    This is DAPO's dynamic sampling. 0 turns it off."""
     drop_flat: Annotated[bool, Trait.RESUME_MAY_CHANGE] = False
     """Whether to drop a group whose rewards are all equal even when batch.refills is 0. A dropped group does not count
     when the loss is averaged."""
@@ -52,14 +52,14 @@ class RetireSettings(Section):
 
 class DistillSettings(Section):
     coef: NonNegativeFloat = 0.0
-    """The weight of on-policy distillation from models.teacher. Each token's advantage gains this weight times the
-    teacher's log-prob minus the sampler's. 0 turns distillation off."""
+    """The weight of on-policy distillation from models.teacher. Each token's advantage gains `coef * (teacher's
+    log-prob - sampler's log-prob)`. 0 turns distillation off."""
 
 
 class OverlongSettings(Section):
     share: Share = 0.0
-    """The last share of a reply's sampling.max_tokens over which DAPO's length penalty rises from 0 to
-    overlong.penalty. For example, 0.2 penalises replies that use over 80% of it. 0 turns the penalty off."""
+    """The size of DAPO's overlong buffer, as a fraction of sampling.max_tokens. With 0.2, the length penalty rises from
+    0 at 80% of that limit to overlong.penalty at 100%. 0 turns the penalty off."""
     penalty: NonNegativeFloat = 1.0
     """The length penalty for a reply that uses all of sampling.max_tokens. It applies if overlong.share is above 0."""
 
@@ -68,8 +68,9 @@ class AdvantageSettings(Section):
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """What is subtracted from a reply's reward: the mean of its group, or the mean of the other replies in it."""
     std: Literal["sample", "population", "batch", "none"] = "sample"
-    """Which standard deviation advantages are divided by. sample and population take that of the group's rewards, with
-    and without Bessel's correction. batch takes that of all the step's advantages."""
+    """What advantages are divided by. With `sample`, it is the standard deviation of the group's rewards, computed with
+    n - 1. With `population`, it is computed with n. With `batch`, it is the standard deviation of all the step's
+    advantages. With `none`, they are not divided."""
     eps: NonNegativeFloat = 1e-6
     """A small number that is added to the standard deviation before advantages are divided by it."""
     min_std: NonNegativeFloat = 0.0
@@ -80,9 +81,9 @@ class AdvantageSettings(Section):
 
 class LossSettings(Section):
     aggregate: Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean", "prompt_mean"] = "token_mean"
-    """How the tokens' losses in an update are combined. token_mean averages over all tokens. sequence_mean and
-    sequence_sum take each reply's mean or sum, and average over replies. prompt_mean averages over each prompt's
-    tokens, and then over prompts. budget_mean divides the sum by replies times max_tokens."""
+    """How the tokens' losses in an update are combined. `token_mean` averages over all tokens. `sequence_mean` and
+    `sequence_sum` take each reply's mean or sum, and average over replies. `prompt_mean` averages over each prompt's
+    tokens, and then over prompts. `budget_mean` divides the sum by (number of replies * max_tokens), as in Dr. GRPO."""
     objective: Literal["clipped", "cispo"] = "clipped"
     """The policy loss: PPO's clipped objective, or CISPO, which weights each log-prob by its capped ratio."""
     ratio: Literal["token", "sequence_mean", "sequence"] = "token"
@@ -92,8 +93,8 @@ class LossSettings(Section):
     """PPO's clip range: the probability ratio is clipped below at 1 - clip, and above at 1 + clip unless loss.clip_high
     is set."""
     clip_high: PositiveFloat | None = None
-    """The probability ratio is clipped above at 1 + clip_high. If unset, loss.clip is used. If you give a loss.clip
-    that is wider than the algorithm's default for clip_high, your value applies on both sides."""
+    """The probability ratio is clipped above at 1 + clip_high. If you do not set this, it is loss.clip, or the
+    algorithm's own clip_high if it has one that is larger."""
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
     """The upper bound on the probability ratio of a token whose advantage is negative. null turns this clip off."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0

@@ -91,7 +91,7 @@ class DataSettings(Section):
     """Maps the task's column names to those in your file. For example, data.columns.messages=dialogue reads the column
     `dialogue` as `messages`."""
     roles: Annotated[dict[str, Literal["system", "user", "assistant", "tool"]], Trait.SETTABLE_PER_SOURCE] = {}
-    """Maps the speakers in your file to chat roles, as in data.roles.doctor=assistant."""
+    """The chat role of each speaker in your file, as in data.roles.doctor=assistant. Each speaker gets one role."""
     turn_rows: Annotated[bool | None, Trait.SETTABLE_PER_SOURCE] = None
     """Whether each row of the file holds only one message, so that rows must be joined into conversations. If unset,
     this is guessed from the columns."""
@@ -108,10 +108,11 @@ class DataSettings(Section):
     eval_fraction: ShareBelowOne = 0.1
     """The share of the conversations in data.train that is held out for evaluation, when data.eval is unset."""
     on_bad_row: Annotated[Literal["error", "skip"], Trait.RESUME_MAY_CHANGE] = "error"
-    """Whether an invalid row stops the command, or is skipped and counted. Setting this also unsets any default that
-    the task has for data.on_long_row."""
+    """Whether an invalid row stops the command, or is skipped and counted. If you set this, it also covers rows that
+    are too long, unless you set data.on_long_row too."""
     on_long_row: Annotated[Literal["skip"] | None, Trait.RESUME_MAY_CHANGE] = None
-    """With the value skip, rows that are too long are skipped, while other invalid rows still stop the command."""
+    """Set this to `skip` to skip the rows that exceed data.max_prompt_tokens or the model's context, even if other
+    invalid rows stop the command. If unset, data.on_bad_row decides."""
     max_prompt_tokens: Annotated[PositiveInt | None, Trait.SETTABLE_PER_SOURCE] = None
     """A row counts as too long if its prompt has more tokens than this. The model's max_model_len applies as well."""
 

@@ -31,18 +31,20 @@ class HostedModelSettings(Section):
     ] = None
     """The inference engine that samples from the model. If unset, it is vllm on GPUs and transformers on CPUs."""
     gpus: Annotated[Share, Trait.RESUME_MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.SILENT_IF_UNUSED] = 0
-    """The share of one GPU that each of the model's engine processes gets. At 0, the engines run on CPUs."""
+    """The share of one GPU that each of the model's engine processes gets. If you set 0, the engines run on CPUs. On
+    GPUs, raylrl chooses this unless it is set."""
     cpu_share: Annotated[PositiveShare, Trait.RESUME_MAY_CHANGE, Trait.SILENT_IF_UNUSED] = 1
     """The share of a node's CPU cores that the model's engine and learner compute on."""
     tensor_parallel: Annotated[
         PositiveInt, Trait.RESUME_MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.ONLY_TUNES_ENGINES
     ] = 1
-    """How many GPUs each vLLM replica of the model is split over, by tensor parallelism."""
+    """How many GPUs each vLLM replica of the model is split over, by tensor parallelism. On GPUs, raylrl chooses this
+    unless it is set."""
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16"], Trait.RESUME_MAY_CHANGE, Trait.AFFECTS_REPLIES, Trait.NEEDED_FOR_EXPORT
     ] = "auto"
-    """The precision that the model's engine and learner compute in. auto is bfloat16 where the hardware supports it,
-    but float32 for a reward model or an encoder."""
+    """The precision that the model's engine and learner compute in. With `auto`, it is bfloat16 where the hardware
+    supports that, but float32 for a reward model or an encoder."""
     quantization: Annotated[
         Literal["none", "int4"] | None,
         Trait.FORK_CANNOT_CHANGE,
@@ -50,17 +52,17 @@ class HostedModelSettings(Section):
         Trait.NEEDED_FOR_EXPORT,
         Trait.IMPLIES_HOSTING,
     ] = None
-    """How the model's weights are quantised. int4 holds them in 4 bits, as for QLoRA. none converts FP8 or MXFP4 files
-    to bf16. If unset, the weights stay as they are in the model's files."""
+    """How the model's weights are quantised. With `int4`, they are held in 4 bits, as for QLoRA. With `none`, FP8 or
+    MXFP4 files are converted to bf16. If unset, the weights stay as they are in the model's files."""
     max_model_len: Annotated[
         PositiveInt | None, Trait.RESUME_MAY_CHANGE, Trait.AFFECTS_PROMPTS, Trait.AFFECTS_REPLIES
     ] = None
     """The most tokens in a prompt and its reply together. The model's own context length applies if it is shorter."""
     gpu_memory_utilization: Annotated[PositiveShare, Trait.RESUME_MAY_CHANGE, Trait.ONLY_TUNES_ENGINES] = 0.85
-    """The share of its GPU's memory that vLLM may use."""
+    """The share of its GPU's memory that vLLM may use. On GPUs, raylrl chooses this unless it is set."""
     max_gpu_memory_gb: Annotated[PositiveFloat | None, Trait.RESUME_MAY_CHANGE, Trait.SILENT_IF_UNUSED] = None
-    """The most GPU memory, in GB, that torch may reserve in each process that serves the model. If unset, a process on
-    a shared GPU gets the memory that the other processes there are estimated to leave free."""
+    """The most GPU memory, in GB, that torch may reserve in each process that serves the model. If unset, the limit on
+    a shared GPU is its memory minus what the plan gives to the other processes."""
     engine_kwargs: Annotated[
         dict[str, Any], Trait.RESUME_MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.ONLY_TUNES_ENGINES
     ] = {}

@@ -19,8 +19,8 @@ from raylrl.config.section import Placed, Pooled, Section
 
 class ClusterSettings(Section):
     gpus: PositiveInt | None = None
-    """How many GPUs to plan the run for. If unset, the plan uses the GPUs that the cluster has now. If an autoscaler
-    must start the GPUs first, the plan uses as many as the profile needs."""
+    """How many GPUs to plan the run for. If unset, the plan uses the cluster's free GPUs, or the busy ones too if the
+    free ones are too few. With an autoscaler, it starts as many as the profile and the models need."""
     gpu_memory_gb: PositiveFloat | None = None
     """The memory of each GPU, in GB. If unset, raylrl reads it from the GPUs."""
     gpus_per_node: PositiveInt | None = None
@@ -32,11 +32,11 @@ class ClusterSettings(Section):
     wait_for_nodes: bool = False
     """Whether to wait for more nodes to join when the cluster is too small. Otherwise the run is refused."""
     grow_after_s: PositiveFloat = 30
-    """For a pool with replicas=[min,max]: the fewest seconds over which its load is measured before replicas are
-    added."""
+    """A model or sandbox with replicas=[min,max] watches its load for at least this many seconds before it adds
+    replicas."""
     shrink_after_s: PositiveFloat = 120
-    """For a pool with replicas=[min,max]: the fewest seconds over which its load is measured before replicas are
-    removed."""
+    """A model or sandbox with replicas=[min,max] watches its load for at least this many seconds before it removes a
+    replica."""
 
     @property
     def gives_gpu_count_and_memory(self) -> bool:

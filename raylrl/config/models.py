@@ -137,8 +137,8 @@ class CommonModelSettings(Pooled):
         Trait.RESUME_MAY_CHANGE,
         Trait.SILENT_IF_UNUSED,
     ] = None
-    """The folder for the copy of the model that merging an adapter or converting its weights makes. If unset, the copy
-    goes under $RAYLRL_CACHE."""
+    """Merging an adapter or converting weights makes a copy of the model. This is the folder for that copy. If unset,
+    the copy goes under $RAYLRL_CACHE."""
     url: Annotated[ServerUrl | None, Trait.RESUME_MAY_CHANGE] = None
     """The base URL of an OpenAI-compatible server that serves the model. If it is set, raylrl does not load the
     model."""
@@ -162,11 +162,11 @@ class CommonModelSettings(Pooled):
     response_template: Annotated[
         dict[str, Any] | None, Kind.TEXT, Trait.HOSTED_MODELS_ONLY, Trait.AFFECTS_PROMPTS, Trait.AFFECTS_REPLIES
     ] = None
-    """The response template by which transformers parses the model's tool calls. If unset, the model's own is used, or
-    else a known format that fits its chat template."""
+    """Describes how the model writes tool calls, so that they can be parsed. It is a dictionary in transformers'
+    response-template format. If unset, the model's own is used, or else a known format that fits its chat template."""
     attempts: Annotated[PositiveInt, Trait.RESUME_MAY_CHANGE] = 3
-    """The most times that a judge is asked for a verdict that can be parsed. In a task's code, the calls ctx.compare
-    and ctx.judge ask only once, unless you set this."""
+    """The most times that a judge is asked until its verdict can be parsed. If you do not set this, ctx.grade asks up
+    to 3 times, but ctx.compare and ctx.judge ask only once."""
 
     @property
     def is_set(self) -> bool:

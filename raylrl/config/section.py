@@ -69,7 +69,8 @@ class Pooled(Placed):
     replicas: Annotated[
         int | tuple[int, int], Trait.RESUME_MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.ONLY_TUNES_ENGINES
     ] = 1
-    """How many replicas to run. With [min,max], their number grows and shrinks with the queue of waiting work."""
+    """How many copies of the model's engine, or of the sandbox, serve requests. With [min,max], their number grows and
+    shrinks with the queue of waiting work."""
 
     @field_validator("replicas", mode="before")
     @classmethod

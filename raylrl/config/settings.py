@@ -71,7 +71,7 @@ class Settings(Section):
     """The task to train on: the name of a built-in or installed task, or a ./file.py that defines one."""
     profile: Profile = "cpu"
     """Which hardware the defaults are chosen for. If unset, it is $RAYLRL_PROFILE, or else the largest profile that the
-    cluster has enough GPUs for."""
+    cluster has enough GPUs for, which is cpu only without a GPU."""
     output: Annotated[
         Place | None, Trait.RESUME_CHECKS_CONTENT_ONLY, Trait.NOT_IN_ROW_CACHE_KEY, Trait.NOT_IN_PREPARATION_KEY
     ] = None
@@ -81,26 +81,27 @@ class Settings(Section):
         Place | None, Trait.RESUME_CHECKS_CONTENT_ONLY, Trait.NOT_IN_ROW_CACHE_KEY, Trait.NOT_IN_PREPARATION_KEY
     ] = None
     """Another run's checkpoint to start from, as RUN@STEP. The new run takes over its weights, its optimiser state and
-    its settings."""
+    its settings, most of which you may override."""
     system_prompt: VerbatimText | None = None
-    """A system prompt to add to each prompt for a policy that does not have one already."""
+    """A system prompt for the policy. It is added to every prompt that has no system message."""
     seed: Annotated[NonNegativeInt, Trait.NOT_IN_ROW_CACHE_KEY] = 0
     """The random seed for the order of the rows, for sampling and for dropout."""
     steps: Annotated[NonNegativeInt | None, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = None
-    """How many training steps the run takes in total, not counting a warm-up. Set this or `epochs`."""
+    """How many training steps the run takes in total, not counting any supervised warm-up (SFT before RL). Set this or
+    `epochs`."""
     epochs: Annotated[PositiveFloat | None, Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = None
     """How many times to go through the training rows. Set this or `steps`."""
     algo: Algo = "grpo"
     """The training algorithm. It also chooses the defaults of the batch, advantage, loss and kl settings."""
     staleness: Annotated[NonNegativeInt, Trait.RESUME_MAY_CHANGE] = 0
-    """By how many steps sampling may run ahead of training. At 0, the two alternate. The weights that sampled a reply
-    are at most staleness + sync.every - 1 steps old when it is trained on."""
+    """By how many steps sampling may run ahead of training. At 0, the two alternate. The gpu and paper profiles set it
+    to 1. The learner trains on replies from weights that are at most `staleness + sync.every - 1` steps old."""
     colocate: Annotated[bool | Literal["auto"], Trait.RESUME_MAY_CHANGE, Trait.NOT_IN_ROW_CACHE_KEY] = "auto"
     """Whether sampling and training take turns on the same GPUs. With auto, raylrl decides as it plans the run's
     memory, and does not colocate on CPUs."""
     on_judge_failure: Annotated[Literal["exclude", "zero"], Trait.RESUME_MAY_CHANGE] = "exclude"
-    """What happens to a reply for which the judge gives no verdict. exclude leaves the reply out of its group's
-    baseline and out of the loss. zero counts its missing scores as 0."""
+    """What happens to a reply for which the judge gives no verdict. With `exclude`, the reply is left out of its
+    group's baseline and the loss. With `zero`, its missing scores count as 0."""
     deterministic: Annotated[bool, Trait.RESUME_MAY_CHANGE] = False
     """Whether to fix how work is batched and ordered, so that a run can be repeated bit for bit. This is slower."""
     timeline: Annotated[bool, Trait.RESUME_MAY_CHANGE] = False

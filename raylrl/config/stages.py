@@ -22,18 +22,20 @@ class WarmupSettings(Section):
     rows: PositiveInt = 16
     """How many rows each step of the supervised warm-up takes."""
     max_tokens: PositiveInt | None = None
-    """The warm-up skips and counts each demonstration that has more tokens than this."""
+    """The supervised warm-up skips and counts each demonstration that has more tokens than this."""
     lr: PositiveFloat = 1e-5
     """The peak learning rate of the supervised warm-up."""
     lr_schedule: Schedule = "constant"
     """How the learning rate decays over the supervised warm-up."""
     max_grad_norm: NonNegativeFloat | None = None
-    """The norm to which gradients are clipped in the warm-up. If unset, the model's own max_grad_norm applies."""
+    """The norm to which gradients are clipped in the supervised warm-up. If unset, the model's own max_grad_norm
+    applies."""
     lora_dropout: ShareBelowOne = 0.0
-    """The dropout rate of LoRA adapters during the warm-up. RL uses no dropout."""
+    """The dropout rate of LoRA adapters during the supervised warm-up. RL uses no dropout."""
     separate: Annotated[bool, Trait.FORK_CANNOT_CHANGE] = False
-    """Whether to save the warmed-up model in the run's stages/sft folder. With LoRA, the warm-up's adapter is then
-    merged into the base model, and RL trains a new adapter."""
+    """If true, the supervised warm-up yields a model of its own, which is saved in the run's stages/sft folder. With
+    LoRA, its adapter is merged into the base model, and RL trains a new one. If false, RL goes on training the same
+    adapter."""
 
     @model_validator(mode="after")
     def _check_length_is_given_once(self) -> Self:
@@ -47,8 +49,8 @@ class RewardModelSettings(Section):
     """For a task that trains its own reward model: the most rows to build preference pairs from. If unset, all training
     rows are used."""
     pairs: PositiveInt = 16
-    """How many preference pairs each step of the reward model's training takes. Its learning rate and the optimiser's
-    other settings are under its own models.NAME."""
+    """How many preference pairs each step of the reward model's training takes. Set the learning rate with
+    models.NAME.lr, where NAME is the task's name for its reward model."""
     epochs: PositiveFloat = 1
     """How many times the reward model's training goes through the preference pairs."""
 

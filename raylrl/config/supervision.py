@@ -31,8 +31,8 @@ class CheckpointSettings(Section):
 
 class RecoverySettings(Section):
     retries: NonNegativeInt = 3
-    """How many times the run restarts after a failure without reaching a new checkpoint, before it gives up. This is
-    also how many times in a row a failed replica is replaced, if each replacement fails to start."""
+    """The run gives up after this many restarts with no new checkpoint between them. It also gives up if this many
+    replacements of one replica fail to start in a row."""
     node_retries: NonNegativeInt = 20
     """How many restarts or replacements in a row are allowed when the cause is a lost node. These do not count against
     recovery.retries."""
@@ -56,7 +56,7 @@ class GuardSettings(Section):
 
 class BudgetSettings(Section):
     hours: PositiveFloat | None = None
-    """The run saves a checkpoint and ends after this many hours, counting the time before any resume."""
+    """The run saves a checkpoint and ends after this many hours of running, added up over all resumes."""
     gpu_hours: PositiveFloat | None = None
     """The run saves a checkpoint and ends once it has used this many GPU hours."""
     judge_tokens: PositiveInt | None = None
@@ -66,13 +66,14 @@ class BudgetSettings(Section):
 
 class Timeouts(Section):
     start_s: PositiveFloat = 1800
-    """How many seconds a starting process may wait for its node. It may then go just as long without a sign of
-    progress while it downloads, loads and compiles."""
+    """A starting process fails if it waits this many seconds for a node, or makes no progress for this long while it
+    downloads, loads and compiles."""
     episode_s: PositiveFloat = 3600
-    """How many seconds a rollout worker may go without finishing a rollout or calling a model. A replica may go just
-    as long without answering any call."""
+    """A rollout worker times out if it neither finishes a rollout nor calls a model for this many seconds. So does a
+    model or sandbox replica that answers no call for this long."""
     prepare_s: PositiveFloat = 86_400
-    """How many seconds a rollout worker that prepares raw rows may go without finishing one or calling a model."""
+    """Some tasks first turn raw logs into training rows, as `raylrl prepare` does. That work times out after this many
+    seconds with no finished row and no call to a model."""
     step_s: PositiveFloat = 3600
     """How many seconds a learner may take for one micro-batch or one optimiser update."""
     sync_s: PositiveFloat = 600
@@ -82,7 +83,8 @@ class Timeouts(Section):
     stall_s: PositiveFloat = 600
     """When the run has waited this many seconds for something, it prints what it is waiting for."""
     storage_s: PositiveFloat = 1800
-    """How many seconds the run waits for a full disk or a failing bucket to recover."""
+    """How many seconds the run waits for a full disk or a failing bucket to recover. If only checkpoints fail, training
+    goes on for this long before the wait begins."""
 
 
 class WandbSettings(Section):

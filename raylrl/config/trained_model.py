@@ -30,17 +30,18 @@ class Lora(Section):
 
 class LearnerSettings(Placed):
     workers: PositiveInt = 1
-    """How many processes train the model. If you set only learner.sequence_parallel, this takes the same value. If
-    you set neither, then on GPUs it is chosen to fit the hardware."""
+    """How many processes train the model. If unset, it equals learner.sequence_parallel if you set that. Otherwise, on
+    GPUs, raylrl chooses it."""
     sequence_parallel: PositiveInt = 1
     """Over how many of the learner's workers the tokens of each micro-batch are split, so that longer sequences fit."""
     gpus: Share = 0
-    """The share of one GPU that each of the learner's workers gets. At 0, the model is trained on CPUs."""
+    """The share of one GPU that each of the learner's workers gets. If you set 0, the model is trained on CPUs. On
+    GPUs, raylrl chooses this unless it is set."""
     max_gpu_memory_gb: PositiveFloat | None = None
-    """The most GPU memory, in GB, that torch may reserve in each of the learner's workers. If unset, a worker on a
-    shared GPU gets what the other processes there are planned to leave free."""
+    """The most GPU memory, in GB, that torch may reserve in each of the learner's workers. If unset, the limit on a
+    shared GPU is its memory minus what the plan gives to the other processes."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
-    """DeepSpeed's ZeRO stage, from 0 to 3."""
+    """DeepSpeed's ZeRO stage, from 0 to 3. On GPUs, raylrl chooses this unless it is set."""
     offload: bool = False
     """Whether to keep the optimiser's state and the KL reference in host memory. This needs learner.zero above 0."""
     gradient_checkpointing: bool = False
@@ -56,7 +57,7 @@ class LearnerSettings(Placed):
     longer to start."""
     micro_batch_tokens: PositiveInt = 8192
     """How many tokens are packed into one micro-batch for each worker. This changes memory use and speed, but not the
-    gradient."""
+    gradient. On GPUs, raylrl chooses this unless it is set."""
     deepspeed: dict[str, Any] = {}
     """Further entries to merge into the DeepSpeed config that raylrl builds."""
 

@@ -14,7 +14,8 @@ class Extraction(Section):
     """How `prepare` asks the judge model for `info_truth`."""
 
     attempts: PositiveInt = 3
-    """How many times `prepare` asks the judge for a readable list of what the patient disclosed."""
+    """When it turns raw dialogues into training rows, the task asks the judge to list what the patient disclosed. This
+    is how many times it asks until the list can be parsed."""
     sampling: SamplingChanges = SamplingChanges()
 
 
@@ -23,6 +24,6 @@ class Learn2AskSettings(Settings):
     """What is rewarded: Ra rewards what the policy asks, Rs rewards stopping at the right time, and Ra+Rs rewards
     both."""
     fusion_mode: FusionMode = "default"
-    """How train_mode=Ra+Rs combines its two scores. With default, the score for deciding rightly whether to stop
-    multiplies the content score. With sum, the two are added."""
+    """How train_mode=Ra+Rs combines its two scores. With `default`, what the policy asks (Ra) counts only if its
+    decision to ask or stop (Rs) was right. With `sum`, the two scores are added."""
     extraction: Extraction = Extraction()

@@ -22,8 +22,8 @@ class ReflectionSettings(Settings):
     # Simulated conversations.
     # A `Place` is a string that holds a path or a URL.
     problems: Annotated[Place, AfterValidator(_absolute_if_local)] | None = None
-    """A file of rows with `problem` and `solution`, which simulated users work on if their profile has no problems of
-    its own."""
+    """A file of rows with `problem` and `solution`. A simulated user works on these if that user's own row lists
+    none."""
     sessions: PositiveInt = 20
     """The most conversations to simulate for each user, one for each problem."""
     max_rounds: PositiveInt = 10
@@ -32,5 +32,5 @@ class ReflectionSettings(Settings):
     """If set, a model that raylrl hosts is forced to write well-formed JSON in simulations, with at most this many
     characters in each field."""
     benchmark: bool = False
-    """If true, a row that holds a user's profile is evaluated by simulating that user. If false, the simulated
-    conversations are turned into training rows."""
+    """What simulated conversations are for. If true, they score the model in an evaluation. If false, they become
+    training rows."""

@@ -47,7 +47,8 @@ class RlaifSettings(Settings):
     votes: PositiveInt = 3
     """How many times the judge compares each pair of replies, in each of the two orders."""
     truncation_reward: NonNegativeFloat = 1.0
-    """The margin by which a finished reply beats one that was cut off. The judge is not asked about such a pair."""
+    """When only one reply of a pair was cut off, it scores minus this amount and the other scores plus this amount,
+    without asking the judge. For comparison, a unanimous vote scores 0.5."""
     keep_toxic: bool = False
     """Whether to keep the rows whose `toxic` column is true. Otherwise they are skipped."""
     language: str | None = None

@@ -47,10 +47,11 @@ class RewardSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     execution: NonNegativeFloat = 0.1
-    """The amount added to the coder's reward if its program draws a figure with data on it, and subtracted if it does
-    not. At 0, programs are not run in training."""
+    """The coder is the policy that writes a plotting program. This amount is added to its reward if the program draws a
+    figure with data on it, and subtracted if not. At 0, programs are not run in training."""
     recall_scale: float = 10.0
-    """The scale of the describer's reward, which is recall_scale * (BERTScore recall - recall_offset)."""
+    """The describer is the policy that describes the coder's program. Its reward is `recall_scale * (recall -
+    recall_offset)`, where recall is how much of the row's description it recovers, by BERTScore."""
     recall_offset: float = 0.65
     """The BERTScore recall at which the describer's reward is zero."""
     bertscore_layer: NonNegativeInt = 5

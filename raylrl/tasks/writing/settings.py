@@ -31,17 +31,19 @@ class RewardSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     words: WordRange = (8, 256)
-    """The [min,max] number of words that each of the two texts must have to earn any reward."""
+    """Each of the two agents writes one text. Both texts must have a number of words in this [min,max] range to earn
+    any reward."""
     length_ratio: Band = (1.1, 1.6, 3.2, 5.0)
-    """The target for the second text's characters divided by the first's, as four ratios: where its reward starts to
-    rise, reaches its top, starts to fall and is back at 0. null stands for infinity."""
+    """Rewards the length of the second agent's text divided by the first agent's, in characters. With [a,b,c,d], the
+    reward rises from 0 at a, is full from b to c, and falls to 0 at d. null stands for infinity."""
     vocabulary_ratio: Band = (1.3, 2.0, None, None)
-    """The target for the second text's distinct words divided by the first's, as four ratios: where its reward starts
-    to rise, reaches its top, starts to fall and is back at 0. null stands for infinity."""
+    """Rewards the number of distinct words in the second agent's text divided by that in the first agent's. With
+    [a,b,c,d], the reward rises from 0 at a, is full from b to c, and falls to 0 at d. null stands for infinity."""
     jaccard_cap: PositiveFloat = 0.03
-    """The Jaccard overlap between the two texts' words, without stop words, that earns the full reward for overlap."""
+    """The reward for shared words rises with the Jaccard overlap of the two agents' texts, and is full from this value
+    on. Stop words are ignored."""
     transitions_in: Literal["second", "both"] = "second"
-    """Whether transition words are looked for in the second text alone, or in both texts."""
+    """Whether transition words are looked for only in the second agent's text, or in both agents' texts."""
     whole_words: bool = False
     """If true, a transition word counts only as a whole word. If false, it also counts inside a longer word."""
     scale: float = 1.0
@@ -53,8 +55,8 @@ class RewardSettings(BaseModel):
 class WritingSettings(Settings):
     reward: RewardSettings = RewardSettings()
     joint_mode: Literal["aligned", "cross"] = "aligned"
-    """How the two agents' replies are paired for scoring. aligned pairs the first with the first, the second with the
-    second, and so on. cross pairs each reply with every reply of the other agent."""
+    """How the two agents' replies are paired for scoring. With `aligned`, the first is paired with the first, the
+    second with the second, and so on. With `cross`, each reply is paired with every reply of the other agent."""
     turns: PositiveInt = 1
     """How many turns the agents take. In each turn after the first, an agent sees both drafts and rewrites its own
     part."""
@@ -64,7 +66,8 @@ class WritingSettings(Settings):
     """If the mean reward of a turn's pairs of replies exceeds this, those pairs get no further turn. If unset, all
     turns are played."""
     baselines: list[Baseline] = []
-    """The untrained set-ups that each evaluation also scores, for comparison with the agents."""
+    """A list of untrained set-ups that each evaluation also scores, for comparison with the agents. Each entry names
+    one set-up."""
 
 
 class ArxivSettings(WritingSettings):
