@@ -46,7 +46,8 @@ class RoleFailure(RunError):
     nodes: Sequence[str] = ()
     """The nodes that the process ran on, if those are known."""
     happened_in_learner = False
-    """Whether the process was one of a learner's workers. If so, a restart may keep the engines and judges running."""
+    """Whether the process was one of a learner's workers. If every role had started by then, the error is raised again
+    as a `LearnerFailure`."""
 
 
 class RoleTimeout(RoleFailure):
@@ -159,8 +160,8 @@ def raylrl_error_in(error: BaseException) -> Exception | None:
     failed_calls = [candidate for candidate in errors if isinstance(candidate, ModelFailure | SandboxFailure)]
     if len(failed_calls) < len(errors):
         return None
-    # `PromptTooLong` is blamed on the policy or on the row, which would be unfair if a server was also down. So any
-    # other failure is returned in preference.
+    # `PromptTooLong` is blamed on the row, or on the policy if its own turns filled the context. That would be unfair
+    # if a server was also down, so any other failure is returned in preference.
     for failed_call in failed_calls:
         if not isinstance(failed_call, PromptTooLong):
             return failed_call

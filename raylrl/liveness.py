@@ -16,7 +16,9 @@ from filelock import FileLock, Timeout
 # and allocates does not look like progress.
 ACTIVITY_UNIT_BYTES = 2**24
 LOCK_POLL_S = 1
-STORAGE_WORK = "storage"  # Pass this to `record_progress` after writing or reading a checkpoint's file.
+# Pass this to `record_progress` after writing or reading a checkpoint's file. A wait for a checkpoint watches only this
+# kind of work, as training goes on meanwhile and must not pass for progress.
+STORAGE_WORK = "storage"
 
 _progress_counts: Counter[str] = Counter()
 

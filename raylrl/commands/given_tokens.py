@@ -31,7 +31,7 @@ class ReplyTokenizer:
             model = job.settings.models[name]
             if not model.is_hosted:  # A model behind a URL has no tokenizer here.
                 continue
-            try:
+            try:  # A tokenizer that is built from tokenizer.json alone loads faster, as it does not import torch.
                 self._chats[name] = Chat(name, model, from_tokenizer_json_only=True)
             except UsageError as error:
                 say(f"The replies of {name} carry only the token ids that a run has stored: {error}")
@@ -58,6 +58,7 @@ class ReplyTokenizer:
 
             if chat:  # Some templates end the prompt with a tag such as <think>, which the reply's text then lacks.
                 prompt_ids = turn.prompt_ids or self._encode_prompt(turn.model, PLACEHOLDER_PROMPT)
+                # A prefill is text that the reply was made to begin with. A tag within it is the reply's own.
                 turn.starts_in_reasoning = opens_reasoning(chat, prompt_ids, turn.prefill)
 
     def _encode_prompt(self, model_name: str, prompt: list[Message]) -> list[int]:

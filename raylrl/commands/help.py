@@ -26,6 +26,8 @@ def task_help(words: Sequence[str]) -> str:
 
     This asks no cluster for its GPUs, and checks no values, so it works before a required setting is given.
     """
+    # `arguments.asked` is what the user has set, and `arguments.code` says where the task is defined. A data set may
+    # have a task of its own, and `arguments.source_types` has the settings class of each such task.
     arguments = TaskArguments.read(words)
     task_type = arguments.task_type
     profile = requested_profile(arguments.asked.get("profile")) or "cpu"

@@ -20,8 +20,9 @@ MAX_NAME_CHARACTERS = 300
 def check_is_only_text(row: Row, declared: Container[str]) -> None:
     """Raises ValueError if the row has an attachment that is meant for the model.
 
-    `declared` are the columns that the task lists as its own. The task uses such a column in its own way, so that
-    column is refused only if the row's text has a placeholder for it.
+    A column with exactly an attachment's name, such as `images`, is refused if it holds or names a media file. That
+    rule spares the `declared` columns, which the task lists as its own. If the rest of the row has any placeholder,
+    every filled column whose name even begins like an attachment's is refused.
     """
     for name in _columns_named_like_attachments(tuple(row)):
         value = row[name]

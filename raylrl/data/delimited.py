@@ -1,7 +1,8 @@
 """Reads records from delimited text, such as CSV and TSV, and works out which delimiter the file has.
 
 A record is a row together with its place in its file. A file's head is its first million characters or so, and its
-dialect is the keyword arguments with which `csv.reader` splits it.
+dialect is the keyword arguments with which `csv.reader` splits it. A `Line` is one row of the table. Its `cells` leave
+out any empty ones at its end, and its `width` counts those too.
 """
 
 import csv

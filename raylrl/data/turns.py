@@ -30,7 +30,10 @@ COLUMN_NAMES_BY_PART = {
 """For each part of a turn, what its column may be called, without separators and in the order of preference."""
 REQUIRED_PARTS = ("session_id", "role", "content")
 MESSAGE_FIELDS = (*WEIGHT_KEYS, "masked", *REASONING_KEYS, *TOOL_CALL_KEYS, "tool_call_id")
-"""The further columns that describe one turn. Any other column describes the whole conversation."""
+"""The further columns that describe one turn. Any other column describes the whole conversation.
+
+A weight says how much the turn counts in the loss, and a turn that is "masked" is not trained on.
+"""
 TURN_NUMBER = re.compile(r"\d+(\.\d+)?")  # pandas saves 2 as 2.0 once its column has a gap.
 EMPTY_CELLS = (None, "")
 

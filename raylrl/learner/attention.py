@@ -151,7 +151,7 @@ def flex_attention_kernel(query: Tensor, key: Tensor, value: Tensor, tree: Pack,
     query = _padded(query).transpose(0, 1)[None]
     key = _padded(key).transpose(0, 1)[None]
     value = _padded(value).transpose(0, 1)[None]
-    if scoring.window not in tree.block_masks:
+    if scoring.window not in tree.block_masks:  # The pack keeps each window's mask, for later layers to reuse.
         tree.block_masks[scoring.window] = _block_mask(tree, scoring.window, key_count=key.shape[2])
     attend = _compiled_on(query.device, flex_attention)
     output, auxiliary = attend(

@@ -1,8 +1,9 @@
 """Runs the recurrent layers of hybrid models (short convolutions and the gated delta rule) over a tree.
 
 A *tree* is a `Pack`, which stores several sequences in one row and their shared prefixes only once. A *branch* is the
-run of tokens that one sequence adds, and its *fork* is where the prefix that it continues ends. Each branch must go on
-from the state of its own prefix, and must not see the branch that happens to be stored before it.
+run of tokens that one sequence adds. Its *fork* is the index just after the stored token that it continues from, or 0
+if it shares no prefix. Each branch must go on from the state of its own prefix, and must not see the branch that
+happens to be stored before it.
 
 transformers has no interface for replacing these operations, as it has for attention. But its hybrid models call them
 as two functions of their own Python module, so those are swapped for ours while a layer runs. The layer's projections
@@ -143,7 +144,8 @@ class TreeRecurrence:
         """Returns the gated delta rule's output for the whole tree. Each tensor is [1, tokens, heads, ...].
 
         The parameters have transformers' names: `g` is the log of the state's decay, and `beta` is the rate at which a
-        token is written to the state. Padding has zeros for both, which leave the state as it is.
+        token is written to the state. Padding has zeros for both, which leave the state as it is. The second
+        result would be the final state, which training does not need.
         """
         segments = []
         for batch in self._segment_batches:

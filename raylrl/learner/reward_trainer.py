@@ -48,7 +48,7 @@ class RewardTrainer(ZeroModel):
         return load_classifier(folder, dtype, self._text_encoder.pad_id)
 
     def _choose_trained(self, model: Any) -> None:
-        """Freezes nothing. Even a mixture's routers are trained, since no engine has to route tokens the same way."""
+        """Freezes nothing. Even an MoE's routers are trained, as no sampling engine has to route tokens alike."""
 
     def _build_module(self, model: Any) -> nn.Module:
         return _ScoringModule(model)

@@ -6,6 +6,9 @@ model in *micro-batches*, and the tokens of a micro-batch are packed into one ro
 
 If a reply was sampled with top-k, top-p or a repetition penalty, the learner *replays* those settings: it applies them
 to its own logits, so that its log-probs can be compared with the sampler's.
+
+An example has one `advantage` for its whole reply, except under PPO and REINFORCE++, where it `has_token_advantages`.
+In distillation, its `TEACHER_ADVANTAGES` are added to each token's advantage.
 """
 
 import math
@@ -49,6 +52,7 @@ class Trainer:
         self.settings = settings
         self.micro_batch_tokens = micro_batch_tokens
         self._rl_loss = RlLoss(settings, custom)
+        # This counts the tokens that each expert of an MoE gets. For any other model, it does nothing.
         self._expert_load = ExpertLoad(model.module.model, model.module.architecture, model.device)
 
     def reset_optimizer_and_reference(self) -> None:
@@ -103,7 +107,8 @@ class Trainer:
             for micro_batch in self._micro_batches(batch.examples, whole_batch, aggregate="token_mean"):
                 predicted = self.model.predict(micro_batch.pack)
                 token_losses = -predicted.logprobs
-                if batch.kind == "weighted_sft":  # DPO trains this way, with each example's weight as its advantage.
+                # For DPO, each example's "advantage" is a weight under which SFT's gradient equals DPO's.
+                if batch.kind == "weighted_sft":
                     token_losses = token_losses * micro_batch.tokens.arrays[ADVANTAGES]
                 if predicted.values is not None:
                     # ZeRO expects a gradient for every parameter, so the idle value head gets a gradient of zero.
@@ -220,7 +225,10 @@ class Trainer:
     def _micro_batches(
         self, examples: list[Example], minibatch: range, aggregate: Aggregate, needed: Sequence[int] | None = None
     ) -> list[MicroBatch]:
-        """Returns this rank's micro-batches for a minibatch. They hold the `needed` examples, or by default all."""
+        """Returns this rank's micro-batches for a minibatch. They hold the `needed` examples, or by default all.
+
+        Their `loss_weights` average the tokens' losses as `aggregate` says, over the whole minibatch, needed or not.
+        """
         if needed is None:
             needed = minibatch
         return micro_batches_of_this_rank(

@@ -88,8 +88,9 @@ async def _client_of_actors(job: Job, roles: Roles) -> AsyncIterator[PoolClient]
             for failure in report.failures:
                 if failure.pool in pools.running:
                     pools.running[failure.pool].replace_failed_replica(failure.actor, failure.cause)
-            pools.set_demand(report.slots_by_pool)  # This also starts any pool that the client is waiting for.
-            # Where pools share GPUs, this wakes the pool that is needed first.
+            # A slot is one sequence, program or call that is waiting or running. This starts any pool that is needed.
+            pools.set_demand(report.slots_by_pool)
+            # Pools that share GPUs take turns to be awake on them. This gives the turn to a pool that a call waits for.
             pools.offer_turn(report.waiting_pools_and_steps)
             await asyncio.sleep(HEARTBEAT_EVERY_S)
 

@@ -1,4 +1,4 @@
-"""Runs a task's own function in a helper process, as `ctx.call` does.
+"""Runs a task's own function in a helper process. A task asks for this with `ctx.call(function, ...)`.
 
 A helper process can be killed if the function hangs. The function also runs on that process's main thread, which is
 the only thread where alarms work. A `UserModule` is one of the user's Python files, or a module that a setting names.
@@ -96,7 +96,7 @@ def _pool_for(
         threading.Thread(target=_shut_down, args=[outdated.pool], daemon=True).start()
     if key not in _started_pools:
         context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
-        user_folders = user_folder_states()
+        user_folders = user_folder_states()  # With these, a helper resolves the user's imports as this process does.
         setup_arguments = [preloaded, importable_files, user_folders]
         pool = ProcessPool(processes, initializer=_set_up_helper, initargs=setup_arguments, context=context)
         _started_pools[key] = _StartedPool(pool, all_modules)

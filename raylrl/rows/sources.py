@@ -84,9 +84,11 @@ def ranks_of(job: Job, source: Source) -> Sequence[int]:
     ranks = array(UINT64)
     named_flags = []
     for item in source.items:
+        # A conversation is named if the row or the task gives it an id. Otherwise its first user message is hashed.
         rank, is_named = conversation_rank(task, item.row)
         ranks.append(rank)
         named_flags.append(is_named)
+    # This splits up the unnamed rows that only share a common opening, such as "Hello", and gives duplicates one rank.
     return hold_out_ranks(ranks, named_flags, array(UINT64, source.identities))
 
 
@@ -173,7 +175,7 @@ def read_task_records(
     """Returns the rows of the file or data set `name` as the task is given them, each with its place.
 
     `rename_columns` gives a row the task's names for its columns. `on_read` is called with the JSON of each row as the
-    file has it.
+    file has it. `apply_check` runs a function on a record's row, and marks the record as bad if the function refuses.
     """
     data = job.settings.data
 
@@ -235,7 +237,10 @@ def validate_source(
 
 
 def check_prompt_length(job: Job, row: Row, prompts: PromptByPolicy) -> None:
-    """Raises ValueError unless each policy's first prompt leaves room for its reply. RL checks rows with this."""
+    """Raises ValueError unless each policy's first prompt leaves room for its reply. RL checks rows with this.
+
+    `prompts` has those prompts by the policy's name, or is empty if the caller has not built them.
+    """
     settings = job.settings
     max_prompt_tokens = settings.data.max_prompt_tokens
     if not prompts:

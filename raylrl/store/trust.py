@@ -32,7 +32,7 @@ from raylrl.tasks.loading import task_names
 RUNS_A_TASK = "is run, with any function that its own settings name"
 RUNS_A_FUNCTION = "is run"
 TABLES_FOR_LIBRARIES = (("engine_kwargs",), ("learner", "deepspeed"))
-"""The paths, within a model's settings, of the tables that are passed on unchecked to vLLM and DeepSpeed."""
+"""The paths, within a model's settings, of the dictionaries that are passed on unchecked to vLLM and DeepSpeed."""
 HARMLESS_OPTIONS = (
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -40,7 +40,7 @@ HARMLESS_OPTIONS = (
     "gpu_memory_utilization",
     "enforce_eager",
 )
-"""The options in those tables that only size an engine, and that raylrl mostly sets itself.
+"""The options in those dictionaries that only size an engine, and that raylrl mostly sets itself.
 
 Any other option may name a class to import, or turn on a model's own code.
 """
@@ -152,8 +152,8 @@ def _hazards_for_libraries(name: str, model: Any) -> Iterator[Hazard]:
 def _effect_of(leaf: Leaf) -> str | None:
     """Returns what makes one setting a hazard, or None if it is harmless.
 
-    A leaf is a single value in the tree of settings. Its kind is what the setting is declared to hold, such as code, a
-    path or an address.
+    A leaf is a single value in the tree of settings. Its kind is what the setting is declared to hold, or None if it
+    declares nothing. A PLACE is a path, a URL or a hub id, and an ADDRESS is a URL or a name.
     """
     if not leaf.value:
         return None
@@ -167,6 +167,7 @@ def _effect_of(leaf: Leaf) -> str | None:
         return "lets the programs in its rows and replies reach your files"
     if name.endswith("api_key_env"):
         return "is the variable whose value is sent as a key"
+    # `is_undeclared_url` finds a URL in a setting that has no kind.
     may_be_address = leaf.kind in (Kind.PLACE, Kind.ADDRESS) or is_undeclared_url(leaf)
     if may_be_address and _names_a_server(str(leaf.value)):
         return "is sent requests, with any key for it"

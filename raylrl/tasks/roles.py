@@ -125,7 +125,7 @@ class Roles:
         declared = [*self._task.policies, *self.trained_models, *self.frozen_models]
         names = []
         for name in self._settings.models:
-            if name not in declared and self._settings.has_model(name):
+            if name not in declared and self._settings.has_model(name):  # It has a path, a URL or an alias.
                 names.append(name)
         return names
 

@@ -107,7 +107,7 @@ class UserModule:
         except Exception as error:
             raise UsageError(f"{self.location} does not load:\n{format_user_traceback(error)}") from None
         if self.source is not None:
-            # `ctx.call` then sends a function's own code to the other process, which need not run the whole file.
+            # A function that is sent to another process then carries its code, so that process need not run the file.
             cloudpickle.register_pickle_by_value(module)
         return module
 

@@ -1,7 +1,8 @@
 """Watches for signs that training is going nowhere, such as flat rewards or a gradient that is not finite.
 
 A sign's *streak* is the number of steps in a row in which it has shown. At `guards.warn_steps` the user is warned, and
-at `guards.stop_steps` the run stops with a diagnosis.
+at `guards.stop_steps` the run stops with a diagnosis. An *episode* holds the replies that the task returned for one
+row, and each reply's `group` names the replies within that episode that it is compared with.
 """
 
 from collections.abc import Mapping, Sequence
@@ -124,7 +125,7 @@ class Guards:
                 if reply.reward is None:
                     continue
                 group = reply.model if compares_whole_step else (episode.id, reply.model, reply.group)
-                reward = training_reward(reply)
+                reward = training_reward(reply)  # This includes any shaping, such as a length penalty.
                 first_reward = first_reward_by_group.setdefault(group, reward)
                 if reward != first_reward:
                     return True

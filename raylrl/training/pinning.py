@@ -13,7 +13,10 @@ from raylrl.tasks.job import Job
 
 
 def pin_dataset_revisions(job: Job) -> Job:
-    """Returns the job with the present commit of each of its hub data sets in `data.revisions`."""
+    """Returns the job with the present commit of each of its hub data sets in `data.revisions`.
+
+    If that setting already names a branch, a tag or a commit for a data set, the commit is the one that it points to.
+    """
     data_settings = job.settings.data
     commits = {}
     for source in data_settings.sources(DATA_TRAIN_KEY, DATA_EVAL_KEY).values():

@@ -5,7 +5,7 @@ the run's state does not advance. So a run that stops during an outage resumes f
 
 The *buffer* hands out each step's episodes, and may sample them ahead of the step. The *guards* watch for signs that
 training is going nowhere. The *policies* are the trained models, and their weights' *version* is their count of steps.
-The buffer's `state` says how far through the rows the run has come.
+The buffer's `resume_state` says how far through the rows the run has come.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -34,6 +34,7 @@ class RlStage:
         self._policies = policies
         self._report = report
         self._guards = Guards(run.settings, run.state, data.steps, run.checkpoints)
+        # `rows_to_train` is how many rows the stage takes, over all epochs.
         self._buffer = Buffer(rollouts, data.train, data.rows_to_train, run.state)
         self._exit_stack = ExitStack()
         self._step_metrics: dict[str, float] = {}
@@ -111,7 +112,8 @@ class RlStage:
     def finish(self) -> None:
         """Marks the run as complete, by advancing its state to the last step.
 
-        This matters if the last steps fell in an outage that was too short to stop the run.
+        This matters if the last steps fell in an outage that was too short to stop the run. The last step is marked as
+        evaluated, so that a resume does not evaluate it again.
         """
         if self._run.state.step < self._data.steps:
             self._run.advance_state(step=self._data.steps, is_evaluated=True, **self._buffer.resume_state)

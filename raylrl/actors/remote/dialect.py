@@ -68,6 +68,7 @@ class Dialect:
         fields = self._sampling_fields(query)
         if n > 1:
             fields["n"] = n
+        # A conversation carries its own variables for the chat template in its first message.
         template_variables = self._settings.chat_template_kwargs | query.messages[0].get("chat_template_kwargs", {})
         if template_variables:
             fields["chat_template_kwargs"] = template_variables

@@ -1,7 +1,7 @@
 """The service, in one Ray actor, through which a run calls a model behind an OpenAI-compatible API.
 
 Every rollout worker's calls to the model pass through that actor, and so share its rate limits and its cached verdicts.
-A *verdict* is a judge's answer. A query to a judge has a `key`, under which its verdict is cached for reuse.
+A *verdict* is a judge's answer. It is cached for reuse under the query's `verdict_cache_key`.
 """
 
 import asyncio

@@ -1,4 +1,6 @@
-"""Checks the kinds of row that the task `reflection` reads.
+"""Checks the kinds of row that the task `reflection` (arXiv 2601.02702) reads.
+
+After a conversation, the *reflection prompt* asks a model for notes on how this user wants to be answered.
 
 - "training": `messages` holds the reflection prompt and a teacher's reply, which has the gold notes. Another column
   lists the corrections: the messages in which the user asked the agent to keep to a preference.
@@ -18,7 +20,7 @@ from raylrl.tasks.reflection.notes import json_value_as_text, parse_json_fields
 
 CORRECTIONS_COLUMN = "responses_that_enforce_preferences"
 LOG_COLUMNS = ("conversation", "full_conversation_log", "generated_conversations")
-PROFILE_COLUMNS = ("i", "persona", "preferences", "problems")  # The authors' files number each user in `i`.
+PROFILE_COLUMNS = ("i", "persona", "preferences", "problems")  # The paper's data numbers each user in `i`.
 COLUMNS = (CORRECTIONS_COLUMN, *LOG_COLUMNS, *PROFILE_COLUMNS)
 
 

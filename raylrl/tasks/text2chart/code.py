@@ -1,14 +1,14 @@
 """Extracts the plotting program from the coder's reply. Nothing inside the program is ever rewritten.
 
-The coder's reply usually continues a prefill: text that it is made to begin with, which opens a code fence and imports
-the plotting libraries.
+The *coder* is the model that turns a chart's description into a program. Its reply usually continues a prefill: text
+that it is made to begin with, which opens a code fence and imports the plotting libraries.
 """
 
 import re
 
 IMPORTS = ("import matplotlib.pyplot as plt", "import pandas as pd", "import numpy as np")
 SHOW = "plt.show()"
-# Three or more backticks. The paper's own models were taught to fence code with three typographic quotes.
+# Three or more backticks. The Text2Chart paper's own models were taught to fence code with three typographic quotes.
 FENCE = "(?:`{3,}|[“”]{3})"
 # A line that holds only a fence, and perhaps the name of a language.
 OPENING_FENCE = re.compile(rf"^[ \t]*{FENCE}[ \t]*(?P<language>[\w+]*)[ \t]*$", re.MULTILINE)
