@@ -134,7 +134,7 @@ class ScorerService(SleepableService):
 
     def _compute_scores(self, texts: list[str | list[Message]]) -> list[float]:
         plain_texts = [text for text in texts if isinstance(text, str)]
-        # This raises if truncating the texts to the model's context would make them all the same.
+        # This takes groups of texts, here just one. It raises if truncation would make a group's texts all the same.
         self._tokenization.check_texts_differ_within_context([plain_texts])
         sequences = []
         for text in texts:

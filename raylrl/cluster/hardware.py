@@ -5,8 +5,9 @@ describe hardware in place of, or in addition to, what is found.
 
 A "role" is a group of processes with one purpose, such as a learner or a model's engines. Its `Resources` say what
 each of those processes needs. An `Inventory` lists the nodes that are up, which have an `id`, and the nodes that an
-autoscaler could start, which have none. A node's `gpu_memory_gb` is the memory of its smallest GPU. The "profile" is a
-preset of model sizes: cpu, gpu or paper.
+autoscaler could start, which have none. Its `max_total("GPU")` counts the GPUs that are up, and those of up to
+`max_to_start` further nodes. A node's `gpu_memory_gb` is the memory of its smallest GPU. The "profile" is a preset of
+model sizes: cpu, gpu or paper.
 """
 
 import math
@@ -66,6 +67,7 @@ class Hardware:
     def describe_shortfall(self, resources: Sequence[Resources]) -> str | None:
         """Returns a sentence on the first role that finds no room, or None. Outside a cluster, only GPUs count."""
         if not self.is_cluster:
+            # A role's `bundle` is the Ray resources that it asks for, and its `labels` restrict it to certain nodes.
             gpu_roles = [role for role in resources if role.gpus_per_process]
             resources = [
                 replace(role, bundle={"CPU": 0, "GPU": role.gpus_per_process}, labels={}) for role in gpu_roles
@@ -86,6 +88,7 @@ def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list
 
     present = find_hardware()
     wanted_gpus = declared.gpus or max(GPUS_NEEDED_BY_PROFILE[settings.profile], 1)
+    # Unknown nodes may come from an autoscaler that does not list them, or may join while the run waits for nodes.
     are_all_nodes_known = present.inventory.lists_all_nodes and not declared.wait_for_nodes
     plans_for_absent_gpus = not present.gpus and declared.gpu_memory_gb
     if not are_all_nodes_known or plans_for_absent_gpus:

@@ -10,6 +10,7 @@ colocation, and a task may call its models in any order.
 
 A "switch" puts the awake role to sleep and wakes the next. In a "handover", a learner and its engines both have their
 weights on the GPUs, so that the weights can be copied. An "offer" gives idle GPUs to a pool that episodes wait for.
+An "episode" is the task's rollout for one row of a training step.
 """
 
 import asyncio

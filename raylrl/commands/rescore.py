@@ -143,7 +143,7 @@ def _reply_from_sample(sample: Row) -> Reply:
             prompt=prompt,
             earlier=list(turns),
             id=stored_turn["id"],
-            parent=stored_turn["parent"],
+            parent=stored_turn["parent"],  # This is the id of the reply that the turn continues, if any.
             versions=stored_turn["versions"],  # These say which step's weights sampled the turn.
         )
         turns.append(turn)

@@ -61,7 +61,7 @@ class SampledRowIndex:
         data_settings = job.settings.data
         rows_setting = DATA_EVAL_KEY if is_eval and data_settings.eval else DATA_TRAIN_KEY
         for source_key in data_settings.sources(rows_setting):
-            source = read_source(job, source_key, length_check=None)
+            source = read_source(job, source_key, length_check=None)  # No row is left out for being too long.
             is_unchanged = _content_part(source.rows_digest) == _content_part(stored_digests.get(source_key, ""))
             if run.store.has(prepared_rows_file(source_key)):
                 # The run turned this source's raw data into training rows, and stored them. Its samples answer those.
@@ -106,6 +106,7 @@ class SampledRowIndex:
             yield Mark(source, "identity", sample["identity"])
             return
         yield Mark(source, "place", sample["row_id"])
+        # The digest leaves out a system message that only repeats the setting `system_prompt`.
         system_prompt = self._job.for_source(source).settings.system_prompt
         yield Mark(source, "prompt", identity_of(first_prompt_of_sample(sample), system_prompt))
         yield Mark(source, "id", sample["row_id"])

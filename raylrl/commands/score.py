@@ -7,6 +7,9 @@ The replies are *played back*: the task's rollout runs as usual, but is handed t
 the rows that one `data.*` setting names, and it may have its own task and settings. A *job* is a task with its checked
 settings. Its *roles* are the models and the sandbox that a command starts. A *frozen* model is never trained, and a
 *scorer* is a reward model or an encoder. An *episode* is all the replies to one row.
+
+`job.serving_roles(NAMES)` gives the roles that it takes to call those models without training them. Without NAMES, the
+models are the task's policies and the frozen models that it calls.
 """
 
 import asyncio
@@ -146,6 +149,7 @@ def _play_back(
     # NAME@start, the frozen copy of a policy, is called only by evaluations, so no GPU is planned for it.
     models_to_plan = [name for name in needed_models if not name.endswith(START_SUFFIX)]
     fitted_job = fit_to_gpus(job, job.serving_roles(models_to_plan))
+    # With no `resources`, nothing is checked for room beforehand. Each model waits for its own room as it starts.
     return run_on_cluster(lambda: _score_in_ray_workers(fitted_job, make_calls), fitted_job.settings, resources=[])
 
 
@@ -153,7 +157,7 @@ def _models_that_may_be_called(job: Job, replies_by_row: list[RepliesByModel]) -
     """Returns the models for which some row has no replies. If the task calls such a model, it must really run."""
     names = []
     for name in job.serving_roles().required_models:
-        # Only training calls the teacher of distillation.
+        # Only training calls the teacher of distillation, and a model without a path, URL or alias cannot be called.
         if name == TEACHER_MODEL or not job.settings.has_model(name):
             continue
         is_played_back = name in job.settings.models and all(name in replies for replies in replies_by_row)

@@ -6,7 +6,8 @@ hardware.
 
 A command may resume an *earlier run*, *fork* it (start a new run from its checkpoint), or score it again. The command
 then inherits the settings that the earlier run was given. That run may be someone else's, so a *hazard* in it, a
-setting that runs code or sends requests, is taken only if the user trusts the run.
+setting that runs code or sends requests, is taken only if the user trusts the run. An older release *masked*
+whatever looked like a secret in the settings that it stored, so the user must give such a text again.
 
 A *named source* is one of several sets of rows, such as `data.train.math`. It may have a task and settings of its own.
 """
@@ -79,6 +80,7 @@ class TaskArguments:
         config_file = words.pop("config", None)
         from_file = read_settings_yaml(config_file) if config_file is not None else {}
         # The words cannot be parsed until the task is known, but they can already name a task or an earlier run.
+        # A word such as `output=null` names nothing.
         unparsed = from_file | {key: text for key, text in words.items() if text != "null"}
 
         earlier = find_earlier_run(unparsed, command)
@@ -106,6 +108,7 @@ class TaskArguments:
         )
         task_arguments = TaskArguments(code, task_type, given.merge_file_and_words(), earlier, given=given)
 
+        # This is None unless the config file is the config.yaml that a run stored in its folder.
         run_of_config_file = run_owning_config_file(config_file) if config_file else None
         if run_of_config_file:
             check_no_text_was_masked(run_of_config_file, task_arguments.asked, from_words)

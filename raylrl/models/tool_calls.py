@@ -71,6 +71,7 @@ class ToolCallReader:
         prompt_messages_alone = chat_template.render(PROBE_PROMPT, add_generation_prompt=False)
         generation_prompt = prompt.removeprefix(commonprefix([prompt, prompt_messages_alone]))
         try:
+            # `call` is what the model would write for the probe: its `text`, and then its `stop_token`.
             call = render_and_split_last_turn(chat_template, [*PROBE_PROMPT, PROBE_CALL_TURN], stop_tokens)
         except ValueError as error:
             raise UsageError(f"{name} cannot be given tools, as {error}.") from None
@@ -102,6 +103,7 @@ class ToolCallReader:
         from transformers.utils.chat_parsing import parse_response
 
         try:
+            # The parser uses these to cast each argument to its parameter's type, such as "7" to 7.
             schemas = schemas_for_casting(self.response_template, tools)
             message = parse_response(text, self.response_template, prefix=self.generation_prompt, tools=schemas)
             raw_calls = list(message.get("tool_calls", []))

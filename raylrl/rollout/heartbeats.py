@@ -77,6 +77,7 @@ class Heartbeats:
         self._busy_spans = _no_busy_spans()
         spans_by_pool: BusySpans = {}
         for name, pool in self._pools.running.items():
+            # A "leaving" replica is being removed, and takes no more requests.
             replica_numbers = [replica.number for replica in pool.replicas_in_state("serving", "leaving")]
             name_in_metrics = pool_name_in_metrics(name)
             spans_by_pool[name_in_metrics] = {number: reported_spans[name][number] for number in replica_numbers}
@@ -103,7 +104,7 @@ class Heartbeats:
 
         demand: Counter[str] = Counter()
         for report in self._latest_report_by_worker.values():
-            demand += report.slots_by_pool
+            demand += report.slots_by_pool  # A slot is one sequence, program or call that is running or waiting.
         self._pools.set_demand(demand)
 
     async def _beat_for_ever(self) -> None:
@@ -136,11 +137,13 @@ class Heartbeats:
 
     async def _exchange_with(self, worker: Replica, with_busy_spans: bool) -> None:
         """Sends the worker the roster, if that has changed, and acts on the worker's report."""
-        stub: RolloutWorker = worker.stub(timeout_key="health_s")  # The deadline is timeouts.health_s.
+        # A stub forwards each method call to the actor, here with the deadline timeouts.health_s.
+        stub: RolloutWorker = worker.stub(timeout_key="health_s")
         roster = self._pools.roster()
         changed_roster = None if roster == self._sent_roster_by_worker.get(worker) else roster
         self._sent_roster_by_worker[worker] = roster
         try:
+            # Heartbeats may arrive out of order. The rising version lets the worker ignore an outdated roster.
             report = await stub.heartbeat(next(self._roster_versions), changed_roster, with_busy_spans)
         except RunError:
             # If the worker has failed, its health check will replace it. If the worker was only unreachable, the next

@@ -97,12 +97,13 @@ class SlotFiller:
         )
 
     async def _run_episode(self, item: Item, episode_id: str, step: int) -> Episode:
+        # This remembers which row the episode is for, so that the row can be retired if the episode solves it.
         self.retired_rows.note_sampled(item, episode_id)
         return await self._rollout(item, episode_id, step)
 
     def _draw_spare(self, replaced: Item, episode_id: str) -> Item:
         """Returns a row to take the place of `replaced`. If nearly all rows are retired, it may be a retired one."""
-        # A `Mixture` holds the rows of several data sources, with one part for each source.
+        # A `Mixture` holds the rows of several data sources.
         candidates = self._items.items_by_source[replaced.source] if isinstance(self._items, Mixture) else self._items
         for draw in range(MAX_SPARE_DRAWS):
             draw_name = episode_id + "'" * draw  # Each further draw adds an apostrophe, and so gets a new seed.
@@ -121,6 +122,7 @@ class SlotFiller:
             if reply.model in self._policies and reply.reward is not None:
                 replies_by_group[reply.model, reply.group].append(reply)
         for group in replies_by_group.values():
+            # A task may have a reply trained on another number than its logged `reward`. This compares that number.
             distinct_rewards = {training_reward(reply) for reply in group}
             if len(distinct_rewards) == 1:
                 for reply in group:

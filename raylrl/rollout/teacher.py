@@ -3,7 +3,8 @@
 The driver later turns the gap between the teacher's log-probs and the sampler's into an advantage for each token.
 
 An "episode" is all that the task produced for one row. A reply's `reward` is what is logged, and its `credit`, if
-set, is trained on in place of the reward.
+set, is trained on in place of the reward. A reply may be a conversation of several `turns`. Its `dropped` says why it
+is not trained on, its `failure` why it could not be scored, and its `judge_failure` why the judge gave no verdict.
 """
 
 from statistics import fmean
@@ -17,8 +18,8 @@ from raylrl.rollout.context import EpisodeContext
 
 async def add_teacher_logprobs(episode: Episode, ctx: EpisodeContext) -> Episode:
     """Gives each turn its `teacher_logprobs`, and each reply the metric `teacher_kl`. Returns the same episode."""
-    # If the task has given a reply another prompt with `Reply.under`, the reply has no log-probs from the sampler to
-    # compare with, and is left out.
+    # A task may move a reply to another prompt than it was sampled for. Such a reply has no log-probs from the sampler
+    # to compare with, and is left out.
     replies = [reply for reply in episode.replies if reply.model in ctx.job.task.policies and reply.logprobs]
     await gather_or_cancel(_score_with_teacher(reply, ctx) for reply in replies)
 

@@ -125,8 +125,9 @@ async def sample_next_turn(
     # it belongs to the reply's own message.
     earlier_messages, _ = split_prefill(reply.prompt)
     prompt = [*earlier_messages, reply_message, *results]
+    # `dialogue_id` goes into the seed, so that two trajectories with the same prompt each have their own.
     turn = await model.sample_one_turn(prompt, prompt_ids, sampling, max_tokens=tokens_left, dialogue_id=reply.id)
-    return model.episode.add_turn(reply, turn)
+    return model.episode.add_turn(reply, turn)  # This makes `turn` the trajectory's latest turn, and returns it.
 
 
 def _room_for_prompt(model: Sampler, reply: Reply, sampling: Sampling, max_trajectory_tokens: int | None) -> int:

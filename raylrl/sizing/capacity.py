@@ -56,6 +56,7 @@ class Capacity:
 
 def capacities_of(roles: Sequence[SizedRole], hardware: Hardware) -> dict[str, Capacity]:
     """Returns the capacity of each role, by `str(role)`."""
+    # A reward model has a learner too, but that has ended before the policies' main stage.
     policy_learners = [role for role in roles if role.kind == "learner" and role.is_policy]
     all_trained_parameters = sum(learner.shape.trained_parameters for learner in policy_learners)
     capacities = {}

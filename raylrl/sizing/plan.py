@@ -125,7 +125,7 @@ class Plan:
     def _step_lines(self, step: StepTime) -> list[str]:
         """Returns the lines that say whether sampling runs ahead, how long a step takes, and what that assumes."""
         policy = next(role for role in self.roles if role.is_policy)
-        samples_replies = policy.main_stage is Stage.RL
+        samples_replies = policy.main_stage is Stage.RL  # SFT and DPO sample nothing: their answers are in the rows.
         lines = []
 
         staleness = self.workload.settings.staleness
@@ -175,6 +175,7 @@ class Plan:
         return max(total_gb_on_gpu(gpu, gb_by_role) / gpu_size_gb(gpu, self.capacities) for gpu in all_gpus)
 
     def _uses_unknown_host_memory(self, role: SizedRole) -> bool:
+        """Returns whether the role needs host memory of unknown size, which its capacity gives as infinite."""
         capacity = self.capacities[str(role)]
         uses_host_memory = self.colocate or offloaded_gb_per_node(role, capacity) > 0
         return uses_host_memory and math.isinf(capacity.host_gb_for_role)

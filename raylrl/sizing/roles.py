@@ -132,6 +132,7 @@ def to_sized_roles(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[
     Roles that start only when a task first calls them are left out, unless `with_on_demand` is set.
     """
     settings = job.settings
+    # `required_models` are all that the command needs from its start. Of those, `trained_models` are a run's policies.
     for name in job_roles.required_models:
         # raylrl must load a model's weights itself to train it, so neither a URL nor another model's alias will do.
         is_trained_without_weights = name in job_roles.trained_models and not settings.models[name].is_hosted

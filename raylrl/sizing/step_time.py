@@ -116,8 +116,8 @@ class StepTimer:
         seconds_by_part = {}
         for role in roles:
             time = self.role_time(role)
-            # A policy's replies may go on over several turns. Any other role must finish the oldest step's rows within
-            # a single turn.
+            # A policy's engines may carry unfinished replies over to their next turn on the GPUs. Any other role must
+            # finish the oldest step's rows within a single turn.
             seconds_by_part[str(role)] = time.pipelined_s if self.in_turns and role.is_policy else time.latency_s
         seconds_by_part["syncs"] = self._syncs_s(roles)
         if self.in_turns:
@@ -189,6 +189,7 @@ class StepTimer:
         loading_s = speeds.delay_s(SYNC_OVERHEAD_S + weight_bytes / LOADED_BYTES_PER_S)
         gathering_s = 0.0
         if learner.model_settings.learner.zero == 3:  # Each worker has only a shard of the weights that are to be sent.
+            # An all-gather passes the weights once around the ring of GPUs.
             gathering_s = speeds.ring_pass_s(weight_bytes, gpus=learner.workers_or_replicas)
 
         # The transport, such as NCCL or CUDA IPC, depends on the sizes of both roles, so their settings are combined.

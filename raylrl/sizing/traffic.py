@@ -36,6 +36,7 @@ def learner_traffic_bytes(role: SizedRole, micro_batches: int) -> float:
     if learner.zero == 2:
         return micro_batches * micro_batch_gradient_bytes + new_weight_bytes
 
+    # Stage 3 also gathers the weights for each pass without gradients, such as the KL reference model's.
     gathers = GATHERS_PER_TRAINING_PASS + no_grad_passes_per_step(role) / training_passes_per_step(role)
     gathered_weight_bytes = gathers * bytes_per_element(role) * shape.parameters
     return micro_batches * (gathered_weight_bytes + micro_batch_gradient_bytes)

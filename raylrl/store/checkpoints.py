@@ -100,11 +100,14 @@ class RunState(FrozenRecord):
     layout: str = ""
     """A digest of which valid rows are in the training split. It is empty until the run starts to train."""
     parent_layout: str = ""
-    """In a fork, the `layout` of the parent, in which `rows_trained` was counted."""
+    """In a fork, the `layout` of the parent, in which `rows_trained` was counted.
+
+    If the fork's own `layout` turns out to differ, `rows_trained` starts again from 0.
+    """
     earlier_seeds: list[tuple[int, int]] = []
     """In a fork, the seeds that shuffled the rows earlier, each as (seed, rows taken when that seed was replaced)."""
     split: dict[str, Any] | None = None
-    """How rows were held out, and which rows are trained on, as a `Split`. An export records it."""
+    """The rule by which rows were held out, and under "trained" which rows are trained on. An export records it."""
     is_evaluated: bool = False
     """Whether the evaluation after this step is done."""
     reward: float | None = None
@@ -155,7 +158,7 @@ class Checkpoint(FrozenRecord):
     state: RunState
     settings: dict[str, Any]
     inputs: dict[str, str]
-    """By setting, the task's name and a digest of the rows and of each prompt, template and model on disk."""
+    """What the run depends on, by setting: the task's name, and digests of the rows, prompts, templates and models."""
     policies: list[str]
     """The names of the models that the task trains."""
     models: dict[str, SavedModel]

@@ -124,7 +124,8 @@ def _part_digests(name: str, model: ModelSettings) -> dict[str, str]:
 def _part_digests_if_found(name: str, model: ModelSettings) -> dict[str, str]:
     """Returns `_part_digests`, or an empty dictionary if the model is missing. Another check reports a missing model.
 
-    A failure of a bucket is raised, because the model may well be there.
+    A `StorageError`, which is a kind of `UsageError`, is still raised. It means that a folder or a cloud bucket cannot
+    be read, so the model may well be there.
     """
     try:
         return _part_digests(name, model)

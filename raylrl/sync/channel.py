@@ -116,6 +116,7 @@ class Channel:
 
 def connected_nccl_group(store: Any, rank: int, size: int, device: torch.device, timeout: timedelta) -> Any:
     """Returns an NCCL group that is already connected, and whose failures raise instead of ending the process."""
+    # The device must be numbered, as "cuda:0" is and "cuda" is not.
     assert device.index is not None, "torch would connect a second time, for the device that the tensors name"
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout

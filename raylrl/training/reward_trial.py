@@ -39,7 +39,7 @@ async def _try_source(job: Job, rollouts: Rollouts, items: list[Item]) -> None:
     crashes: list[TaskError] = []
     tie_messages: list[str] = []
     for item in items:
-        gold = job.task.gold_answer(item.row)
+        gold = job.task.gold_answer(item.row)  # Without one, a fixed sentence of small talk is tried.
         try:
             answer_reward, empty_reward = await _score_answer_and_empty_reply(
                 job, rollouts, item, gold or STOCK_REPLIES[0]
@@ -96,7 +96,8 @@ def _played_reply(job: Job, name: str, text: str) -> Reply:
         finish_reason="stop",
         token_ids=token_ids,
         logprobs=[0.0] * len(token_ids),
-        versions=[0],  # As if the untrained weights had sampled every token.
+        # As if version 0 of the weights, from before any RL step, had sampled every token from index 0 on.
+        versions=[0],
         version_starts=[0],
         sampling_settings=job.settings.models[name].sampling,
     )

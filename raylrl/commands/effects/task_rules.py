@@ -2,8 +2,8 @@
 
 Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
 one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
-in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
-0, or if the key comes from a config file and a cause from the command line.
+in a note. The `causes` are the settings that make the keys unread. Even with a refusal, the key is only listed if the
+user set a cause to 0, or if the key comes from a config file and a cause from the command line.
 
 `usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
 set KEY, or a setting under it, for this command.
@@ -106,7 +106,7 @@ def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
     # only if the user wrote that method.
     if is_built_in_task(job) or is_defined_by_user(job.task, "unread_settings"):
         for rule in job.task.unread_settings(usage.command):
-            if rule_applies_to_rows(rule, usage):
+            if rule_applies_to_rows(rule, usage):  # Some rules apply only if no row has a certain column.
                 yield rule
     if not is_built_in_task(job):
         return
@@ -120,7 +120,7 @@ def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
     if task_name == "environment" and not job.settings.is_offline:  # The offline algorithms are SFT and DPO.
         refusal = "an environment's prompt comes from its reset, and is not measured. Set models.policy.max_model_len."
         yield Unread(["data.max_prompt_tokens"], refusal, causes=["task"])
-    if not job.roles.uses_sandbox:  # No sandbox is started for this job, so none of that section is read.
+    if not job.roles.uses_sandbox:  # No source's task starts a sandbox, so none of that section is read.
         yield Unread(["sandbox"])
     if not any(model.url for model in job.settings.models.values()):  # Only a remote judge's verdicts are cached.
         yield Unread(["verdicts"])
@@ -158,4 +158,5 @@ def _column_rules(job: Job) -> Iterator[Unread]:
         # Renaming a column such as `system` has an effect under any new name: it no longer shapes the prompt.
         hides_a_special_column = name_in_file in (*PROMPT_SHAPING_COLUMNS, *ATTACHMENT_KEYS)
         if new_name not in columns_read and not hides_a_special_column:
+            # `reward` is the cause, as another reward function might read the column.
             yield Unread([f"data.columns.{new_name}"], refusal, causes=["reward"])

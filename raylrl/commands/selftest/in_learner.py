@@ -114,7 +114,7 @@ def _check_gradient(
 
     The last comparison is made only if `may_offload` is true. `learner_settings` go under models.policy.learner.
     """
-    examples = random_groups()
+    examples = random_groups()  # These have random tokens and advantages, and are the same on every rank.
     expected_gradients = _plain_gradients(settings, examples)
     usual_dtype = _usual_dtype(learner)
     dtypes_and_offloads = [("float32", False)]
@@ -236,7 +236,7 @@ def _new_learner(learner: Learner, settings: Settings, dtype: str, learner_setti
     changed_settings = Settings.model_validate(deep_merge(settings.model_dump(), changes))
     stop_ids = [EOS]
     new_learner = Learner("policy", changed_settings, stop_ids, learner.model.device)
-    new_learner.reset_optimizer_and_reference()
+    new_learner.reset_optimizer_and_reference()  # This stores the present weights as the reference model.
     return new_learner
 
 
@@ -249,6 +249,7 @@ def _relative_gradient_error(learner: Learner, expected_gradients: dict[str, Ten
     expected_pieces = []
     for fragment in learner.model.fragments():
         # DeepSpeed stores many fragments in one flat buffer, and `view_in` cuts this fragment's part out of it.
+        # That part has its `values`, its tensor's `name`, and its `start` within the flattened tensor.
         first_moments = learner.model.adam_state(fragment)["exp_avg"]
         gradient = fragment.view_in(first_moments)
         actual_pieces.append(gradient.values.cpu())

@@ -1,7 +1,6 @@
 """The self-test's checks of a model's tokenizer and chat template, each against what the template itself writes.
 
-Each check returns a status, and a sentence on what it found. A
-`Chat` holds a model's tokenizer and chat template.
+Each check returns a status, and a sentence on what it found. A `Chat` holds a model's tokenizer and chat template.
 """
 
 from raylrl.commands.selftest.results import Outcome, pass_or_fail
@@ -43,8 +42,10 @@ def check_end_of_turn(chat: Chat) -> Outcome:
 def check_multi_turn(chat: Chat) -> Outcome:
     """Checks that raylrl adds the same tokens after a reply as the template does, when the conversation goes on."""
     next_question: list[Message] = [{"role": "user", "content": "And 2 + 4?"}]
+    # A demonstration is an SFT example. `reply_ids` are its last message's tokens, up to and including the stop token.
     _prompt_ids, reply_ids = chat.encode_demonstration(QUESTION_AND_ANSWER)
     template_ids = chat.encode_prompt([*QUESTION_AND_ANSWER, *next_question])
+    # These are only the tokens after the reply: the rest of its turn's ending, the question, and a generation prompt.
     appended_ids = chat.encode_next_turn(QUESTION, reply_ids, next_question)
     if template_ids == chat.encode_prompt(QUESTION) + reply_ids + appended_ids:
         return "passed", "a further turn extends the tokens of the one before"

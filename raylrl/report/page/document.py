@@ -57,6 +57,7 @@ class RunView:
             "settings": settings,
             "series": series,  # The curve of each metric, by stage.
             "concerns": list(describe_concerns(series["rl"])),  # Sentences that warn of signs of trouble.
+            # `replies` is the number of replies in the chunk.
             "chunks": [{"kind": chunk.kind, "step": chunk.step, "replies": chunk.replies} for chunk in chunks],
             "stride": self._samples.stride,  # The page has the samples of one step in this many.
         }

@@ -35,7 +35,7 @@ class EarlierRun:
         self._inputs = checkpoint.inputs
         """By setting, the digests of what the run read. A source's digest ends in its number of valid rows."""
         self.rule = cast(Split, checkpoint.state.split or {"fraction": 0.0, "seed": None})
-        """The rule by which the run held rows out."""
+        """The rule by which the run held rows out. If the checkpoint has no rule, this one holds out no rows."""
 
     @cached_property
     def row_counts(self) -> dict[str, int]:
@@ -54,7 +54,8 @@ class EarlierRun:
     def valid_count_then(self, source: Source) -> int | None:
         """Returns how many of the source's rows were valid then.
 
-        Returns None for prepared rows, which have no digest, and for an evaluation set that the run did not read.
+        Returns None for an evaluation set that the run did not read. It also does for rows that the task has prepared
+        from raw data, as those have no digest.
         """
         if not source.rows_digest or source.setting_key not in self._inputs:
             return None
@@ -72,7 +73,7 @@ class EarlierRun:
     @cached_property
     def evaluated_row_names(self) -> set[RowName]:
         """Returns the rows that the run's samples show it to have evaluated, before or after its warm-up."""
-        return self._sampled_rows("eval/") | self._sampled_rows("base/")
+        return self._sampled_rows("eval/") | self._sampled_rows("base/")  # base/ is from before the warm-up.
 
     @cached_property
     def trained_row_names(self) -> set[RowName]:

@@ -75,7 +75,7 @@ def parse_test_cases(row: Row) -> list[Case]:
     if row.get("entry_point") and row.get("test"):
         cases.append(_parse_check_case(row))
     if not cases:
-        # If the row has neither column, this raises the `KeyError` that reports a missing `tests`.
+        # If the row has neither column, this raises a `KeyError`, which the user sees as a missing column `tests`.
         tests = row["tests"] if row.get("test_list") is None else row["test_list"]
         raise ValueError(f"tests is {tests!r:.60}; expected a list of at least one test")
     return cases
@@ -156,7 +156,7 @@ def _parse_call_case(statement: ast.stmt) -> CallCase:
             tolerances = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
             case = CallCase(ast.unparse(call), _literal_value(literal), tolerances)
             case.accepts(0)  # This raises unless the literal and the tolerances are numbers.
-        # assert CALL is None
+        # assert CALL is None, or True, or False
         case ast.Compare(left=call, ops=[ast.Is()], comparators=[ast.Constant(True | False | None as constant)]):
             case = CallCase(f"({ast.unparse(call)}) is {constant}", expected=True)
         # assert CALL == LITERAL, or the other way round

@@ -21,7 +21,7 @@ ENCODING_BY_BYTE_ORDER_MARK = {
 def validate_row(row: Row) -> Row:
     """Returns the row with None in each text field that holds a placeholder. Only `description` is required."""
     fields = {name: _text_or_none(name, row[name]) for name in TEXT_FIELDS if name in row}
-    description = fields["description"]
+    description = fields["description"]  # The user sees a `KeyError` here as a missing column.
     if description is None:
         raise ValueError("description is empty")
     csv_name = fields.get("csv-name")

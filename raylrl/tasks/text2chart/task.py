@@ -4,7 +4,7 @@ Both policies are trained. The coder's reward is a reward model's score, plus a 
 program draws a chart. The describer's reward is how much of the original description it recovers, by BERTScore.
 
 Before RL, the reward model learns to prefer each row's reference program to the coder's own. Each policy's reply
-continues a prefill: fixed text that it is made to begin with.
+continues a prefill: fixed text that it is made to begin with. The task follows the Text2Chart paper (arXiv 2410.04064).
 """
 
 import asyncio
@@ -140,7 +140,7 @@ class Text2Chart(Task):
             program.dropped = f"not run: {failure}"
             program.info["status"] = program.dropped
             return
-        program.metrics["error_ratio"] = execution.status != "ok"
+        program.metrics["error_ratio"] = execution.status != "ok"  # Its mean is the share of programs that fail.
         program.metrics["drew"] = bool(execution.figures)  # These are PNG images of the plots that have data on them.
         program.info["status"] = execution.status
         program.info["stderr"] = execution.stderr[-STDERR_CHARACTERS_KEPT:]
@@ -177,6 +177,7 @@ class Text2Chart(Task):
         if not row.get("code"):
             return {}
         code = extract_program(prefill="", text=row["code"])
+        # The coder's answer is only what it would write after its prefill to give this program.
         coder_answer = {"role": "assistant", "content": reply_after_prefill(self.prompts["coder_prefill"], code)}
         # The space separates the description from the describer's prefill.
         describer_answer = {"role": "assistant", "content": f" {row['description'].strip()}"}
@@ -234,7 +235,10 @@ class Text2Chart(Task):
         return str(row["description"])
 
     def is_raw(self, row: Row) -> bool:
-        """Returns whether the setting `data_type` excludes the row. Preparing such a row only drops it."""
+        """Returns whether the setting `data_type` excludes the row.
+
+        If any row is *raw*, raylrl first passes every row of its data set through `prepare`, which here drops raw rows.
+        """
         return self.settings.data_type is not None and row.get("data-type") != self.settings.data_type
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
@@ -264,6 +268,7 @@ def _after_prefill(reply: Reply) -> str:
     """Returns what the model wrote, without its prefill and without any reasoning.
 
     A prefill is taken to begin the answer, even if the chat template has opened the model's reasoning before it.
+    Without a prefill, `reply.answer` is the text after any reasoning.
     """
     return without_reasoning(reply.text) if reply.prefill else reply.answer
 
