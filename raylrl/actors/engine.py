@@ -5,7 +5,8 @@ The engine of a trained model also takes new weights from the model's trainer, w
 the engine serves no request until it has verified that its weights are the learner's.
 
 In a colocated run, the engine and the learner take turns on the same GPUs. The engine *sleeps* outside its turn, with
-its weights in host memory. The base class provides that, and the event `_awake`.
+its weights in host memory. `SleepableService` provides that, and the event `_awake`. It wakes in two stages: first
+the weights come back, and then the KV cache.
 """
 
 import asyncio
@@ -49,7 +50,7 @@ UNKNOWN_TOKEN_LOGPROB = -30.0
 class Engine(SleepableService):
     """What every engine does alike.
 
-    To add an engine, implement the abstract methods here and in the base class. Then register:
+    To add an engine, implement the abstract methods here and in `SleepableService`. Then register:
 
     - its import path in `ENGINE_CLASSES` of `raylrl.rollout.model_pools`;
     - its name in the setting `engine` and in `SEQUENCES_AT_ONCE` of `raylrl.config.hosted_model`. Then
@@ -71,7 +72,7 @@ class Engine(SleepableService):
         self.device = "cuda" if self.settings.gpus else "cpu"
         self.dtype = compute_dtype(self.settings.dtype, self.device)
         self.folder = merged_model_folder(self.settings)
-        """The local folder with the model's files."""
+        """The local folder with the model's files. Any starting adapter is merged into a cached copy of the weights."""
         self.chat = Chat(name, self.settings)
         """The model's tokenizer, stop tokens and context length."""
         process_count = self.settings.min_replicas * self.settings.tensor_parallel
@@ -125,7 +126,7 @@ class Engine(SleepableService):
 
         The ids may have been sampled by another model with the same tokenizer, whose embedding is padded to a larger
         size. An id from that padding stands for no text. So it is left out of this model's input, and gets
-        `UNKNOWN_TOKEN_LOGPROB`.
+        `UNKNOWN_TOKEN_LOGPROB`. The first id is never such an id, as it comes from a prompt's text.
         """
         vocabulary_size = self.config.get_text_config().vocab_size
         known_ids = [token for token in ids if token < vocabulary_size]
@@ -151,6 +152,7 @@ class Engine(SleepableService):
         """Frees the GPU. In a deterministic run, the requests that are running first finish."""
         self._awake.clear()
         # An interrupted reply is prefilled again on waking, which rounds differently from decoding token by token.
+        # There is no wait in the middle of a sync, when the running requests may be paused and could never finish.
         while self.is_deterministic and self._requests_running and self._serving.is_set():
             await asyncio.sleep(POLL_S)
         await super().sleep()
@@ -190,7 +192,7 @@ class Engine(SleepableService):
 
         `expected` holds the learner's checksums, and its log-probs for a fixed text. Returns the mean gap between the
         two sets of log-probs. Raises `SyncError` if a tensor still has old values, or if the gap exceeds `max_gap`,
-        whose default depends on the dtype.
+        which is positive, or None for the dtype's default.
         """
         self._check_awake("verify its weights")
         stale_names = await self._stale_tensors(expected)
@@ -240,9 +242,9 @@ class Engine(SleepableService):
         there is one, and honour `request.sampling`: max_tokens, min_tokens, temperature, top_p, top_k and
         repetition_penalty. Each `Completion` has:
 
-        - `tokens.ids`, and in `tokens.arrays[SAMPLER_LOGPROBS]` their log-probs under the distribution that each was
-          drawn from, after the temperature, masks, penalty and truncation. A greedy token's log-prob is 0. Any other
-          array that the engine puts in `tokens.arrays` reaches the loss under its name;
+        - `tokens.ids`, and in `tokens.arrays[raylrl.records.SAMPLER_LOGPROBS]` their log-probs under the distribution
+          that each was drawn from, after the temperature, masks, penalty and truncation. A greedy token's log-prob is
+          0. Any other array that the engine puts in `tokens.arrays` reaches the loss under its name;
         - `finish_reason`: "stop" if it ends with one of `self.chat.stop_ids` or `request.stop`, whose tokens it
           keeps, and else "length";
         - `tokens.versions` and `tokens.version_starts`: each value that `self.version` had during the sampling, and

@@ -160,7 +160,7 @@ class ScalingPolicy:
         If replicas are still pending, the pool gives up all of those. Otherwise it gives up one replica.
         """
         pool = span.end.pools[name]
-        fewest_replicas, _ = self._bounds[name]
+        fewest_replicas, _ = self._bounds[name]  # The settings allow no minimum below 1.
         if pool.pending:  # New replicas have been waiting for a node all through the span.
             if span.share(name, "queued_s") < SHRINK_MAX_QUEUED:
                 return Resize(name, pool.serving, "work no longer queues")
@@ -171,6 +171,7 @@ class ScalingPolicy:
         one_fewer = pool.serving - 1
         if span.share(name, "queued_with_one_fewer_s") < SHRINK_MAX_QUEUED:
             return Resize(name, one_fewer, "fewer would leave no queue")
+        # This assumes that the time for the same work is inversely proportional to the number of replicas.
         busy_share_with_fewer = span.share(name, "busy_s") * pool.serving / one_fewer
         if span.learners_idle_share < SHRINK_MAX_LEARNER_IDLE and busy_share_with_fewer < SHRINK_MAX_BUSY:
             return Resize(name, one_fewer, "fewer would keep the learner busy")

@@ -2,8 +2,9 @@
 
 The two sides are paired row by row, on the rows that both evaluated. A *sample* is one line of an evaluation's sample
 file, and describes one reply. A *set* is a named source of rows: "math" for `data.eval.math`. A row's *identity* is a
-digest of the question or prompt in it, which survives reformatting or moving the row. Its *hash* is a digest of all of
-its columns. A `Row` is any dictionary of JSON values, so a sample has that type too.
+digest of what the row asks, which by default is the prompt that the task makes from it. The identity survives
+reformatting or moving the row. A row's *hash* is a digest of all of its columns. A `Row` is any dictionary of JSON
+values, so a sample has that type too.
 """
 
 import math
@@ -207,8 +208,8 @@ def _pair_rows(samples_a: list[Row], samples_b: list[Row]) -> list[Row]:
     has_hashes = all("row_hash" in sample for sample in all_samples)  # Release 0.1.0 stored only ids.
     row_key: RowKey = itemgetter("row_hash") if has_hashes else _id_and_last_request
     paired_by_row = _pair_by(row_key, samples_a, samples_b)
-    # Pairing by prompt splits a row that has several prompts, as with several policies. So it is used only if it pairs
-    # more distinct rows.
+    # In a task with several agents, each gets its own prompt from the same row, and pairing by prompt counts that row
+    # once for each agent. So pairing by prompt is used only if it pairs more distinct rows.
     paired_by_prompt = _pair_by(_identity_of_prompt, samples_a, samples_b)
     distinct_rows = {(row["set"], row["row_id"]) for row in paired_by_prompt}
     return paired_by_prompt if len(distinct_rows) > len(paired_by_row) else paired_by_row

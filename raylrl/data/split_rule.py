@@ -1,7 +1,8 @@
 """The rule by which a share of the rows is held out for evaluation.
 
 Each row has a key that names its conversation, and each key has a rank, which is a hash of the key. The rows with the
-lowest ranks are held out. So the rows of one conversation stay together, and adding rows moves no other row.
+lowest ranks are held out. So the rows of one conversation stay together. Adding rows normally moves no other
+row. It can if the rule has a seed, or if one conversation had to be moved so that neither side was empty.
 """
 
 from bisect import bisect_left
@@ -43,11 +44,12 @@ class Split(TypedDict):
     Without a seed, the rows with the lowest identities (digests of what they ask) are evaluated.
     """
     trained: NotRequired[str]
-    """An encoded `IdentitySet` of the rows that the run trains on, and that its starting weights were trained on."""
+    """The identities of all rows that this run or any earlier run of these weights trains on, packed into a string."""
     carried_over: NotRequired[dict[str, str]]
     """For each source of rows, bit masks of the rows that are trained on and of those that are evaluated.
 
-    It is present only for a run of release 0.1.0 whose rows no rule can reproduce, as other rows are valid today.
+    It is present only if a run of release 0.1.0 was resumed, and today's validation accepts different rows from that
+    release's. The rule would then give another split, so the split is stored row by row.
     """
 
 
@@ -63,6 +65,8 @@ def rank_threshold(fraction: float) -> float:
 
 def split_by_rank(items: Sequence[T], ranks: Iterable[int], split: Split) -> tuple[Subset[T], Subset[T]]:
     """Returns the items to train on, and the held-out items. `ranks` has the rank of each item (row).
+
+    There must be at least one item. A source without rows is refused when it is read.
 
     If the rule would leave either side empty, one conversation is moved to that side. A lone conversation is trained
     on, and so is everything if the fraction is 0.

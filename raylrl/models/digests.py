@@ -89,7 +89,8 @@ def model_digests(model: ModelSettings) -> Digests:
 
     if model.chat_template:
         # If the setting names a file, the file's contents are digested. Otherwise the setting's own text is.
-        digests[TEMPLATE_PART] = digest_if_local_path(model.chat_template) or digest(model.chat_template)
+        sha256_of_template_file = digest_if_local_path(model.chat_template)
+        digests[TEMPLATE_PART] = sha256_of_template_file or digest(model.chat_template)
     else:
         template_files = _matching_files(folder, TEMPLATE_FILES)
         digests[TEMPLATE_PART] = digest([_names_and_digests(template_files), template_in_config])
@@ -132,8 +133,8 @@ def check_adapter_has_its_base(model: ModelSettings) -> None:
 def training_start_settings(model: ModelSettings) -> dict[str, Any] | None:
     """Returns the settings (`path`, `adapter` and any `revisions`) of the model that an export's RL began with.
 
-    Returns None if no start is recorded. Raises UsageError if the start has changed since, in anything but its chat
-    template.
+    That is the model that the user compares the export with, to see what training changed. Returns None if no start is
+    recorded. Raises UsageError if the start has changed since, in anything but its chat template.
     """
     metadata = export_metadata(model)
     recorded_start = metadata.get("start")

@@ -1,7 +1,8 @@
 """The HTTP server through which a user's agents reach their endpoints. Each rollout worker has one, on loopback.
 
-An endpoint (`endpoint.py`) answers one attempt of an agent. While it is open, it has a session here and an API key.
-A request's key then says which endpoint answers it. `openai_api.py` has the forms of requests and responses.
+An endpoint (`endpoint.py`) answers one run of the user's agent on one row. While it is open, it has a session here and
+an API key. A request's key then says which endpoint answers it. `openai_api.py` has the forms of requests and
+responses.
 """
 
 import asyncio

@@ -60,6 +60,7 @@ class Rollouts:
         self._retries = RowRetries(job.settings.recovery, self.outages)
         self._rows_at_once = asyncio.Semaphore(job.settings.rollout.concurrency)
         self._heartbeats = Heartbeats(self.pools, job.settings)
+        """Regularly tells the workers which replicas serve, and collects their stalls, token counts and busy times."""
         self._reported_unapplied_fields: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -187,23 +188,23 @@ class Rollouts:
         """
         await self._make_room(resources)
         await self.pools.colocated_gpus.wait_until_reserved()
-        unplaced_roles = []
-        for role in resources:
-            if role.learner_name or (role.pool_name and role.pool_name not in self.pools.running):
-                unplaced_roles.append(role)
-        await self._wait_for_room(unplaced_roles)
+        unplaced_resources = []
+        for entry in resources:
+            if entry.learner_name or (entry.pool_name and entry.pool_name not in self.pools.running):
+                unplaced_resources.append(entry)
+        await self._wait_for_room(unplaced_resources)
 
         # Every role asks for some CPU, so a node that offers none, as a head node often does, can take no role.
         usable_node_count = sum("CPU" in node.resources for node in live_nodes())
         if usable_node_count < 2:  # With one node, the order cannot matter.
             return
-        early_roles = [role for role in unplaced_roles if role.must_be_placed_early]
-        for role in in_placement_order(early_roles, Inventory(live_nodes())):
-            pool = self.pools.get_or_start(role.pool_name) if role.pool_name else None
+        early_resources = [entry for entry in unplaced_resources if entry.must_be_placed_early]
+        for entry in in_placement_order(early_resources, Inventory(live_nodes())):
+            pool = self.pools.get_or_start(entry.pool_name) if entry.pool_name else None
             if pool:
                 await pool.wait_until_placed()  # The replicas go on loading.
-            elif learners and role.learner_name and role.learner_name in learners:
-                await learners[role.learner_name]()
+            elif learners and entry.learner_name and entry.learner_name in learners:
+                await learners[entry.learner_name]()
 
     async def _make_room(self, resources: Sequence[Resources]) -> None:
         """Shrinks or stops the pools that are running already, where they might hold what another role needs.
@@ -220,10 +221,10 @@ class Rollouts:
             return
         # If a role that needs certain nodes has yet to start, the pools that can run anywhere are stopped, as they
         # may be on those nodes. They start again on their next use.
-        if any(role.needs_certain_nodes and role.pool_name not in self.pools.running for role in resources):
-            for role in resources:
-                if role.pool_name and not role.needs_certain_nodes:
-                    await self.stop_pool(role.pool_name)
+        if any(entry.needs_certain_nodes and entry.pool_name not in self.pools.running for entry in resources):
+            for entry in resources:
+                if entry.pool_name and not entry.needs_certain_nodes:
+                    await self.stop_pool(entry.pool_name)
 
     async def _wait_for_room(self, resources: Sequence[Resources]) -> None:
         """Waits until the roles fit on the cluster.
@@ -261,6 +262,7 @@ class Rollouts:
                 pool_names.append(target)
         chats_by_model = {}
         for name in pool_names:
+            # A scorer is an encoder or a reward model. It generates no text, so the workers need no chat for it.
             if settings.models[name].is_hosted and name not in roles.scorer_models:
                 chats_by_model[name] = job.chat(name)  # This is the model's tokenizer and chat template.
         if roles.uses_sandbox:

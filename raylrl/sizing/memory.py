@@ -5,7 +5,8 @@ Its `kind` is "learner" if its workers train a model, "engines" if its replicas 
 replicas run an encoder or a reward model. A *rank* is one worker, or one GPU's part of a replica.
 
 Roles that *take turns* use the same device one after the other, and each *sleeps* between its turns, with its tensors
-moved off the device. A `Job` is a task together with its settings.
+moved off the device: from a GPU to host memory, or from a CPU's memory to disk. A `Job` is a task together with its
+settings.
 """
 
 from dataclasses import dataclass

@@ -89,19 +89,19 @@ class Planner:
     def size_roles_side_by_side(self) -> list[SizedRole] | None:
         """Returns the roles with all their sizes, or None if they do not fit.
 
-        The result has the lowest fill that works, and at that fill, the fewest roles that share a GPU.
+        Shared GPUs get the lowest fill that works, and at that fill, the fewest roles share a GPU. Roles with whole
+        GPUs go by the fill of the most ample tier for which there is room.
         """
-        for fill in FILLS:
+        for shared_gpu_fill in FILLS:
             for equally_large_choices in self._sharing_choices():
                 proposals = []
                 for sharing_roles in equally_large_choices:
-                    proposal = self._proposal(sharing_roles, fill)
+                    proposal = self._proposal(sharing_roles, shared_gpu_fill)
                     if proposal:
                         proposals.append(proposal)
                 if proposals:
-                    proposals.sort(
-                        key=self._busy_seconds_of_sharing_roles
-                    )  # In a tie, the least busy roles are the ones to share.
+                    # In a tie, the least busy roles are the ones to share.
+                    proposals.sort(key=self._busy_seconds_of_sharing_roles)
                     return first_tied_for_fastest(proposals, self._timer.step_s)
         return None
 
@@ -173,9 +173,9 @@ class Planner:
         shared_gpus = 1 if sharing_roles else 0
         return len(all_places - sharing_places) + shared_gpus
 
-    def _proposal(self, sharing_roles: list[SizedRole], fill: float) -> list[SizedRole] | None:
+    def _proposal(self, sharing_roles: list[SizedRole], shared_gpu_fill: float) -> list[SizedRole] | None:
         """Returns all roles with their sizes, such that only `sharing_roles` share GPUs, or None if they do not fit."""
-        shared = size_sharing_roles(sharing_roles, self.capacities, fill)
+        shared = size_sharing_roles(sharing_roles, self.capacities, shared_gpu_fill)
         if not shared:
             return None
         sharing_names = {str(role) for role in sharing_roles}

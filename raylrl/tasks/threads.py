@@ -78,7 +78,7 @@ class _Attempt:
         parts = outcome.values() if isinstance(outcome, dict) else [outcome, getattr(outcome, "__cause__", None)]
         text = " ".join(str(part) for part in parts if isinstance(part, str | BaseException))
         # Python's error says "signal only works in main thread", and SQLite's ends with "this is thread id N". A tool
-        # may return a page that only quotes those words, so the call must also have set a handler, or N must be ours.
+        # may return a page that only quotes those words, so the call must have tried to set a handler, or N be ours.
         if self.tried_to_set_handler and "main thread" in text:
             return "it sets a signal handler"
         if any(f"this is thread id {thread_id}" in text for thread_id in self.thread_ids):
@@ -96,6 +96,7 @@ class Threads:
     """
 
     def __init__(self, on_main_thread: OnMainThread | None = None) -> None:
+        """An episode always gives `on_main_thread`. It is left out for tools that are only described, and not run."""
         self._on_main_thread = on_main_thread
         self._kept_threads: list[tuple[object, _Thread]] = []
         """Each object that a call with `keeps_thread` returned, with the thread that made it."""

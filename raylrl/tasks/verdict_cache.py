@@ -2,7 +2,7 @@
 
 A `ChatQuery` is one request to the judge, and a `ChatResult` has its answers, as `completions`, and their token counts.
 A result with `is_reused` counts as no new call. A query's `pattern` is a regular expression that constrains the
-answers, and its `verdict_format` is the rubric or the vote that can tell whether an answer is well-formed.
+answers. Its `verdict_format` is an object whose `fault(text)` says why an answer is malformed, or returns None.
 """
 
 import asyncio
@@ -47,7 +47,7 @@ class VerdictCache:
 
         `judge` is a JSON value that identifies the judge. A call is cancelled only when all of its callers are.
         """
-        # `query.key` identifies what the judge is asked about. `query.n` is the number of answers.
+        # `query.verdict_cache_key` identifies what the judge is asked about. `query.n` is the number of answers.
         key = digest([judge, query.verdict_cache_key, query.n, query.pattern, query.sampling.model_dump()])
         if self._store is not None:
             stored_completions = self._store.get(key)

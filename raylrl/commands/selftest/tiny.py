@@ -21,7 +21,7 @@ BOS = 0
 EOS = 1
 FIRST_ORDINARY_ID = len(SPECIAL_TOKENS)
 MAX_TOKENIZER_SIZE = 320
-EMBEDDING_ROWS = 384  # The model's embedding has spare rows beyond the tokenizer's, as many real ones do.
+EMBEDDING_ROWS = 384  # This is more than the tokenizer has tokens, as in many real models.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"

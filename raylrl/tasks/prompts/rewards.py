@@ -3,9 +3,11 @@
 A function with TRL's signature is called once for a group of replies, and returns a list of scores. A function with
 verl's signature is called once for each reply.
 
-A `Transcript` holds all that followed a reply's first prompt, as messages, as text and as token ids. A `Keywords` lists
-a function's parameters: the `named` ones, the `required` ones, and whether it `takes_any` other through `**kwargs`. Its
-method `taken_from` keeps only the arguments that the function accepts.
+A *reply* is one rollout, which may have several turns. Its `Transcript` is all that came after the opening prompt: the
+model's turns and any messages from tools or an environment. It has those as messages, as text and as token ids.
+
+A `Keywords` lists a function's parameters: the `named` ones, the `required` ones, and whether it `takes_any` other
+through `**kwargs`. Its method `taken_from` keeps only the arguments that the function accepts.
 """
 
 import copy
@@ -20,6 +22,8 @@ from raylrl import Keywords, Row, UsageError, UserFunction
 from raylrl.tasks.prompts.rows import ground_truth
 from raylrl.tasks.prompts.transcripts import Transcript
 
+# These are offered to a function of each signature. One with TRL's also gets the row's columns, other than `prompt`.
+# Before a run starts, the task refuses a function that requires an argument which is never offered.
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 VERL_ARGUMENTS = ("solution_str", "data_source", "ground_truth", "extra_info")
 # A function that takes none of these would see nothing of the replies.
@@ -46,7 +50,7 @@ class RewardFunction:
 
     @property
     def __name__(self) -> str:
-        """The function's name, by which the logs and the errors of `ctx.call` refer to it."""
+        """The function's name, by which metrics and error messages refer to it."""
         return self.function.name
 
     def keywords(self) -> Keywords:
@@ -61,6 +65,9 @@ class RewardFunction:
 
     def __call__(self, row: Row, group: list[Transcript], **extra_arguments: Any) -> Any:
         """Returns a `Score` for each reply in the group or, if the function is async, an awaitable of those scores.
+
+        `extra_arguments`, such as each reply's environment in `environments`, are offered only to a function with TRL's
+        signature.
 
         This method is not async itself, so that a plain function runs outside any event loop, and may start its own.
         """

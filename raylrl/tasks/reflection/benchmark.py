@@ -59,7 +59,7 @@ async def _update_notes(players: RolePlayers, notes: str, conversation: Sequence
         return None
     if reply.truncated:
         return None
-    return parse_json_fields(reply.answer).get("agent_notes")
+    return parse_json_fields(reply.answer).get("agent_notes")  # `answer` is the text without any reasoning.
 
 
 async def _attempt_problem(players: RolePlayers, user: Row, problem: Row, arm: Arm, notes: str = "") -> Reply:
@@ -76,6 +76,7 @@ async def _attempt_problem(players: RolePlayers, user: Row, problem: Row, arm: A
     result.prompt = session.conversation
     result.text = session.draft_answer
     result.reward = await _task_success(players, problem, session.draft_answer, result)
+    # This drops the judge's own metric, "accuracy", whose mean would mix the two arms.
     result.metrics = {
         f"{arm}/user_effort": len(corrections_in(session.log)),
         f"{arm}/length": len(session.conversation),
@@ -89,6 +90,9 @@ async def _task_success(players: RolePlayers, problem: Row, draft_answer: str, r
     """Returns 1 if the draft agrees with the problem's solution, and otherwise 0. Any verdict is recorded on `result`.
 
     With no judge, the draft must contain the solution's words.
+
+    If the judge fails, this returns 0 and sets `result.judge_failure`. The rollout worker later removes the reward of
+    such a result, unless the setting `on_judge_failure` is "zero".
     """
     if not draft_answer:
         return 0.0

@@ -1,7 +1,7 @@
 """The task `arxiv`: two agents expand an abstract into an introduction.
 
 The first agent writes the background, and the second writes the methods. The base class, `Writing`, has the rollout and
-the reward. This file only reads the rows.
+the reward. This file only reads the rows. The task follows the MAGRPO paper (arXiv 2508.04652).
 """
 
 import re
@@ -23,6 +23,7 @@ class Arxiv(Writing):
     settings: ArxivSettings
     prompt_folder = HERE / "prompts" / "arxiv"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "arxiv.yaml"  # The task's default settings for each kind of hardware.
+    # These are the columns that the task reads. "id" need not be listed, as raylrl reads it for every task.
     columns = (*ABSTRACT_COLUMNS, "article_id", "paper_id")
 
     def source(self, row: Row) -> str:
@@ -43,6 +44,7 @@ class Arxiv(Writing):
         first_budget = settings.models[first_agent].sampling.max_tokens
         second_budget = settings.models[second_agent].sampling.max_tokens
         is_sampling = not settings.replies  # That setting names a file of replies for `raylrl score` to grade.
+        # Part of the reward asks for the second text to be longer than the first, which unequal budgets bring about.
         if first_budget < second_budget and is_sampling:
             notes.append(
                 f"The agents are cut off at {first_budget} and {second_budget} tokens, which gives them most of the "
@@ -54,7 +56,7 @@ class Arxiv(Writing):
         """Returns the row with its abstract in the column `abstract_text`."""
         filled_columns = [column for column in ABSTRACT_COLUMNS if row.get(column) is not None]
         abstract_column = filled_columns[0] if filled_columns else "abstract_text"
-        abstract = row[abstract_column]
+        abstract = row[abstract_column]  # raylrl reports a `KeyError` from `validate` as a missing column.
         joined_nonempty_text(_cleaned(abstract), abstract_column)  # This refuses an abstract that has nothing but tags.
         other_columns = {column: value for column, value in row.items() if column != abstract_column}
         return other_columns | {"abstract_text": abstract}
