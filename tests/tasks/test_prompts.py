@@ -63,6 +63,7 @@ def running(completions): return [len(completions) * eval(text, {"exit": sys.exi
 def extreme(solution_str): return {"score": solution_str == "good" or -sys.float_info.max, "pred": numpy.str_("A")}
 def length(completions, trainer_state): return [trainer_state.max_steps] * len(completions)
 def scalar(completions): return 1.0
+def table(completions): return [numpy.ones(2) for _ in completions]
 def factory(size): ...
 def needy(completions, gold): ...
 def roles(completions): return [len(turns) for turns in completions]
@@ -244,3 +245,8 @@ def test_what_cannot_work_is_refused_before_any_weights_load(raylrl, llama, mine
         "run", "task=prompts", "profile=cpu", f"data.train={rows}", *tiny(llama), *words.format(mine, mine).split()
     )
     assert result.status == 2 and lines_naming(result.err, *facts)
+
+
+async def test_several_numbers_for_one_reply_are_refused_with_the_rewards_name(mine):
+    with pytest.raises(Exception, match=naming("table", "expected a number or None")):
+        await scored(job_of(f"reward={mine}:table", task="prompts"), {"prompt": "Why?"}, "because")

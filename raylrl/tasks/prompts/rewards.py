@@ -149,7 +149,7 @@ class RewardFunction:
                 else:
                     score.info[f"{self.__name__}/{name}"] = detail
             value = value["score"]
-        if value is not None and not hasattr(value, "__float__"):
+        if value is not None and not _converts_to_float(value):
             raise UsageError(f"The reward {self.__name__} gave {value!r:.80}; expected a number or None")
         score.value = None if value is None or math.isnan(value) else float(value)
 
@@ -166,6 +166,17 @@ def _verl_arguments(row: Row, transcript: Transcript) -> dict[str, Any]:
         "ground_truth": ground_truth(row),
         "extra_info": dict(row.get("extra_info") or {}),
     }
+
+
+def _converts_to_float(value: Any) -> bool:
+    """Returns whether `value` can be a score. A tensor of one number can, and a tensor of several cannot."""
+    if not hasattr(value, "__float__"):
+        return False
+    try:
+        float(value)
+    except (TypeError, ValueError, RuntimeError):  # Libraries differ in which of these they raise.
+        return False
+    return True
 
 
 def _is_number(value: Any) -> bool:
