@@ -1,5 +1,6 @@
 import re
 from statistics import fmean
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -9,6 +10,8 @@ from raylrl import Reply
 from raylrl.data.items import Item
 from raylrl.errors import TaskError
 from raylrl.rows.sources import read_sources
+from raylrl.tasks.prompts.rewards import RewardFunction
+from raylrl.tasks.prompts.transcripts import Transcript
 from tests.support.judge import sections_of
 from tests.support.local import PLAIN_TASK, job_of, local_worker, said, write_lines
 from tests.support.messages import lines_naming, naming
@@ -64,6 +67,7 @@ def extreme(solution_str): return {"score": solution_str == "good" or -sys.float
 def length(completions, trainer_state): return [trainer_state.max_steps] * len(completions)
 def scalar(completions): return 1.0
 def table(completions): return [numpy.ones(2) for _ in completions]
+def popping(solution_str, ground_truth, extra_info): return ground_truth.pop() + extra_info["bonus"].pop()
 def factory(size): ...
 def needy(completions, gold): ...
 def roles(completions): return [len(turns) for turns in completions]
@@ -250,3 +254,20 @@ def test_what_cannot_work_is_refused_before_any_weights_load(raylrl, llama, mine
 async def test_several_numbers_for_one_reply_are_refused_with_the_rewards_name(mine):
     with pytest.raises(Exception, match=naming("table", "expected a number or None")):
         await scored(job_of(f"reward={mine}:table", task="prompts"), {"prompt": "Why?"}, "because")
+
+
+async def test_a_reward_that_changes_a_list_in_its_row_scores_every_reply_alike(mine):
+    row = {"prompt": "Q", "ground_truth": [1, 2], "extra_info": {"bonus": [10, 20]}}
+    replies = await scored(job_of(f"reward={mine}:popping", task="prompts"), row, "a", "b")
+    assert [reply.reward for reply in replies] == [22, 22]
+
+
+def test_a_reward_in_this_process_cannot_change_the_tool_calls_of_a_reply():
+    def clearing(completions):
+        completions[0][0]["tool_calls"].clear()
+        return [0]
+
+    transcript = Transcript([{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}], "", [], 0)
+    reward = RewardFunction(SimpleNamespace(name="clearing", load=lambda: clearing))
+    reward({"prompt": said("Q")}, [transcript])
+    assert transcript.messages[0]["tool_calls"] == [{"id": "1"}]

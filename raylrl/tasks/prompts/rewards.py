@@ -115,7 +115,7 @@ class RewardFunction:
         if isinstance(row["prompt"], str):  # As in TRL, the completions have the same form as the prompt.
             completions: list[Any] = [transcript.text for transcript in group]
         else:
-            completions = [transcript.messages for transcript in group]
+            completions = [copy.deepcopy(transcript.messages) for transcript in group]
         # In asynchronous training, the replies of one group may have begun at different RL steps.
         earliest_step = min(transcript.starting_step for transcript in group)
         return columns | {
@@ -159,12 +159,12 @@ def has_verls_signature(keywords: Keywords) -> bool:
 
 
 def _verl_arguments(row: Row, transcript: Transcript) -> dict[str, Any]:
-    """Returns all that verl offers a reward function."""
+    """Returns all that verl offers a reward function. Each call gets its own copies, which it may change."""
     return {
         "solution_str": transcript.text,
         "data_source": row.get("data_source"),
-        "ground_truth": ground_truth(row),
-        "extra_info": dict(row.get("extra_info") or {}),
+        "ground_truth": copy.deepcopy(ground_truth(row)),
+        "extra_info": copy.deepcopy(dict(row.get("extra_info") or {})),
     }
 
 
