@@ -10,6 +10,7 @@ handler would ring on the main thread, in raylrl's own code.
 
 What is patched: `_signal.signal` (which `signal.signal` calls), `signal.alarm` and `signal.setitimer`. The wrappers act
 only within a user's call that this module runs off the main thread. All other callers get Python's own behaviour.
+If a call goes on without its alarm's handler, the copies of the last two that its modules imported are patched too.
 
 For how long: from a process's first such call until the process ends. Calls overlap, and a thread may outlive its
 call, so there is no moment at which the patches could safely be removed.
@@ -265,7 +266,18 @@ def _patched_signal(signal_number: int, handler: Any) -> Any:
             # Some code catches Python's `ValueError` and still does its work. This reads the source to tell.
             if not works_without_alarm(callers_frames):
                 _stop_at_alarm(attempt)
+            for frame, _ in callers_frames:
+                _patch_imported_alarm_functions(frame.f_globals)
     return _original_signal(signal_number, handler)
+
+
+def _patch_imported_alarm_functions(module_globals: dict[str, Any]) -> None:
+    """Patches the names in a module that ran `from signal import alarm, setitimer` before `signal` was patched."""
+    for name, value in list(module_globals.items()):
+        if value is _original_alarm:
+            module_globals[name] = _patched_alarm
+        elif value is _original_setitimer:
+            module_globals[name] = _patched_setitimer
 
 
 def _patched_alarm(seconds: int) -> int:

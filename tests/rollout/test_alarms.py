@@ -1,11 +1,13 @@
 """A call that can do without its alarm runs once, where it is. One that is moved loses no state in silence."""
 
+import signal
+
 import cloudpickle
 import pytest
 
 from raylrl import UsageError
 from raylrl.rollout.main_thread import MainThreadRunner
-from raylrl.tasks.threads import Threads
+from raylrl.tasks.threads import Threads, _original_alarm, _original_setitimer
 from raylrl.tasks.user_code import UserModule
 from tests.support.messages import naming
 
@@ -87,3 +89,18 @@ async def test_nor_may_a_function_that_was_passed_to_train(tmp_path):
     table = UserModule(str(tmp_path / "given.pickle"), cloudpickle.dumps({"put": script["put"]}))
     with pytest.raises(UsageError, match=naming("changes", "variable", "STORE")):
         await Threads(MainThreadRunner((table,), 1).call).call(table.load().put, "sail")
+
+
+@pytest.mark.parametrize(
+    ("imported", "arguments"), [(_original_alarm, "600"), (_original_setitimer, "signal.ITIMER_REAL, 600")]
+)
+async def test_an_alarm_function_that_was_imported_by_name_sets_no_alarm_from_a_thread(tmp_path, imported, arguments):
+    body = f"with contextlib.suppress(ValueError): signal.signal(signal.SIGALRM, print)\nring({arguments})"
+    module = with_tool(tmp_path, body)
+    module.ring = imported  # As after `from signal import alarm as ring`, before anything was patched.
+    earlier_timer = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        await Threads().call(module.tool)
+    finally:
+        seconds_left, _ = signal.setitimer(signal.ITIMER_REAL, *earlier_timer)
+    assert seconds_left == 0
