@@ -64,6 +64,8 @@ TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_
 ADAPTER_WEIGHT_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
 # These keys say where a file was saved, and by which release. They change nothing that a model computes.
 PROVENANCE_KEYS = ("transformers_version", "peft_version", "_name_or_path", "name_or_path", "base_model_name_or_path")
+# In these lists of an adapter's config, the order changes what the adapter computes.
+ORDERED_ADAPTER_KEYS = ("layer_replication", "trainable_token_indices", "alora_invocation_tokens")
 REMEMBERED_BYTES = 2**26  # The digest of a file of this size or more is cached.
 SHA256_IN_HEX = re.compile(r"[0-9a-f]{64}")
 
@@ -211,10 +213,10 @@ def _names_and_digests(files: Iterable[Path]) -> list[tuple[str, str]]:
 
 
 def _adapter_config(folder: Path) -> dict[str, Any]:
-    """Returns the adapter's config with its lists sorted. peft writes the lists from sets, in any order."""
+    """Returns the adapter's config with its unordered lists sorted. peft writes those from sets, in any order."""
     config = _json_without_provenance(folder / "adapter_config.json")
     for key, value in config.items():
-        if isinstance(value, list):
+        if isinstance(value, list) and key not in ORDERED_ADAPTER_KEYS:
             config[key] = sorted(value, key=str)
     return config
 

@@ -188,3 +188,18 @@ def test_prepared_rows_are_cached_by_what_a_file_in_the_settings_holds(llama, tm
         job = job_of(f"glossary={tmp_path}/words.txt", f"models.policy.path={llama}", task=tmp_path / "own.py")
         keys.add(preparation_digest(job))
     assert len(keys) == 2
+
+
+def test_an_adapters_digest_depends_on_the_order_of_its_layers_and_not_of_its_targets(base, tmp_path):
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    save_file({"weight": torch.zeros(1)}, adapter / "adapter_model.safetensors")
+
+    def digest_with(targets, layers):
+        config = {"peft_type": "LORA", "target_modules": targets, "layer_replication": layers}
+        (adapter / "adapter_config.json").write_text(json.dumps(config))
+        return digests.model_digests(ModelSettings(path=str(base), adapter=str(adapter)))["adapter"]
+
+    original = digest_with(["q_proj", "v_proj"], [[0, 1], [1, 2]])
+    assert digest_with(["v_proj", "q_proj"], [[0, 1], [1, 2]]) == original
+    assert digest_with(["q_proj", "v_proj"], [[1, 2], [0, 1]]) != original
