@@ -7,6 +7,9 @@ the inherited methods must do. vLLM is imported only inside methods, as it reads
 The *learner* is the model's trainer. In a *sync* it sends its weights through a *transport*, such as NCCL, and the
 weights' *version* is the number of RL steps that they have had. An engine that `takes_turns` shares its GPUs with the
 learner, and *sleeps* while the learner has them. vLLM's *core* is the process that runs its scheduler.
+
+`self.is_trained` says that this run trains the model, so that the engine gets syncs. `self.chat` holds the model's
+tokenizer and stop tokens, and its `name` is the model's key under `models` in the settings.
 """
 
 import asyncio
@@ -75,6 +78,7 @@ class VllmEngine(Engine):
         targets = self.lora_config.target_modules
         # vLLM adapts modules, and no bare parameters.
         unsupported_targets = list(self.lora_config.target_parameters or ())
+        # vLLM merges these projections into other weights on loading, and so cannot adapt them.
         for path in self.architecture.modules_folded_by_vllm:
             module_name = path.rpartition(".")[2]
             if path in targets or module_name in targets:
@@ -126,6 +130,7 @@ class VllmEngine(Engine):
         await self._llm.is_sleeping()
 
     def _reported_load(self) -> float:
+        """Returns how many engines like this one the present work would fill. Above 1, requests are waiting."""
         return self._load_logger.load
 
     # Sampling
@@ -288,6 +293,7 @@ class VllmEngine(Engine):
         self._learner_checksums = {name: checksum(tensor) for name, tensor in adapter.items()}
 
     async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
+        """Returns the names of the tensors that a sync failed to update. `expected` has the learner's checksums."""
         if self.lora_config:
             return await self._stale_adapter_tensors(expected)
         return await self._stale_model_tensors(expected)
@@ -316,7 +322,7 @@ class VllmEngine(Engine):
         for name, value in self._learner_checksums.items():
             if value != previous_learner_checksums.get(name):
                 changed_in_learner.add(_name_suffix(name))
-        # The learner sends a tied tensor under one of its names, and vLLM may hold it under the other.
+        # The learner sends a tied tensor under one name, `sync_name`, and vLLM may hold it under the other.
         tied_pairs = self.sync_name_by_tied_name.items()
         tied_names = [tied_name for tied_name, sync_name in tied_pairs if _name_suffix(sync_name) in changed_in_learner]
         changed_in_learner.update(_name_suffix(name) for name in tied_names)

@@ -1,4 +1,4 @@
-"""A pool: the replicas (Ray actors) of one service, such as a model's engines, the sandbox or the rollout workers.
+"""A pool: the replicas (Ray actors) of one service, such as a model's engines, the code sandbox or rollout workers.
 
 The pool knows which replicas are alive and how many there should be. Requests never pass through the pool, but go
 straight to a replica through a `Balancer`. A replica goes through these states:
@@ -80,6 +80,7 @@ class Pool:
         """
         self.colocated_gpus_by_replica = colocated_gpus_by_replica
         self.min_size = size
+        """The size that a caller may shrink the pool back to. The pool itself does not enforce it."""
         self.demand = 0
         """The sequences, programs or calls that callers have in flight or waiting."""
         self._service = service
@@ -297,6 +298,7 @@ class Pool:
         result_ref = replica.actor.call.remote(method, *arguments)
         try:
             if method == "sleep":  # The replica may first finish the requests that it has, which takes longer.
+                # The deadline starts anew whenever `progress` shows that the replica has done some work.
                 await replica.wait(result_ref, "episode_s", method, progress=replica.actor.progress.remote)
             else:
                 await replica.wait(result_ref, "sync_s", method)
@@ -322,7 +324,10 @@ class Pool:
             self._set_task(replica, self._watch(replica))
 
     def _launch(self, retries: RetryBudget | None) -> Replica:
-        """Asks Ray for a new replica's actor, on a free seat if there is one. Its service is not started yet."""
+        """Asks Ray for a new replica's actor, on a free seat if there is one. Its service is not started yet.
+
+        `retries` is a replacement's budget of further tries. It is None for a replica that replaces no other.
+        """
         taken_seats = [replica.turn_gpus for replica in self._replicas]
         free_seats = [seat for seat in self.colocated_gpus_by_replica if seat not in taken_seats]
         seat = free_seats[0] if free_seats else ()
@@ -366,12 +371,12 @@ class Pool:
         await self._watch(replica)
 
     async def _watch(self, replica: Replica) -> None:
-        """Checks the replica's health again and again, and fails the replica once a check fails."""
+        """Checks the replica's health again and again, and replaces the replica once a check fails."""
         error = await until_unhealthy(replica.check_health)
         self.replace_failed_replica(replica.actor, error)
 
     async def _ping(self, replica: Replica) -> None:
-        """Fails the replica unless its actor answers."""
+        """Replaces the replica unless its actor answers."""
         try:
             await replica.wait_for_node(timeout_key="health_s")  # This call needs no loaded model.
         except RunError as error:

@@ -4,7 +4,8 @@ Ray gives a GPU to one actor, or cuts it into fractions that it may place anywhe
 the same whole GPUs. So actors that do nothing, the *holders*, reserve the GPUs for the whole run. Each role that takes
 turns is sent to a holder's node and told which GPU to use, and reserves none itself.
 
-A `Job` is the task with its settings. A "pool" is the replicas of one model's engine or scorer.
+A `Job` is the task with its settings. A *pool* is the replicas of one model's engine, or of a *scorer*, which is a
+reward model or an encoder. The GPUs of one replica that takes turns are its *seat*.
 """
 
 import asyncio
@@ -116,6 +117,7 @@ class TurnGpus:
     async def _list_held_gpus(self) -> list[SharedGpu]:
         """Asks each holder which GPUs Ray gave it, and numbers them all node by node."""
         holders = self._holders
+        # The deadline is the setting `timeouts.start_s`.
         ids_by_holder = await gather_or_cancel(
             holder.wait(holder.actor.gpu_ids.remote(), timeout_key="start_s") for holder in holders
         )

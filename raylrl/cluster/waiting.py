@@ -82,8 +82,8 @@ async def with_deadline(
     """Returns the result of `work`, which `role` is doing, or raises an error that names the role.
 
     The error is a `RoleTimeout` after `timeout_s`, a `RoleFailure` if the role died, and a `RoleException` if the
-    role raised an exception that is not one of raylrl's own. raylrl's own errors are raised as they are. `setting`
-    names the setting that gives `timeout_s`. The deadline starts anew whenever `progress` returns a new value.
+    role raised an exception. But a `RunError`, `ModelFailure` or `SandboxFailure` is raised as it is. `setting` names
+    the setting that gives `timeout_s`. The deadline starts anew whenever `progress` returns a new value.
     """
     wait = PendingRequest(role, request, nodes)
     _open_waits[wait] = None

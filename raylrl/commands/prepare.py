@@ -42,7 +42,7 @@ def main(job: Job) -> None:
     model_names = [name for name in job.roles.frozen_models if name not in job.roles.scorer_models]
     roles = job.serving_roles(model_names)
     check_models_can_load(job, roles)
-    job = fit_to_gpus(job, roles)
+    job = fit_to_gpus(job, roles)  # This chooses settings with which the models fit the GPUs.
 
     journal = open_journal(job, source)
     resources = resources_of_roles(job, roles)
@@ -57,7 +57,9 @@ def main(job: Job) -> None:
         say(f"Wrote {job.settings.output}")
     else:
         print_results([text])
-    if has_few_failures(rows, counts):  # Otherwise the journal stays, so that a second try does only what is missing.
+    # This limit on failures is stricter than the one above. Beyond it, the journal stays, so that a second try does
+    # only what is missing.
+    if has_few_failures(rows, counts):
         journal.remove()
 
 

@@ -7,7 +7,7 @@ torch, because the processes that run a task's code import it too.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:  # The settings need pydantic, and the learner's benchmark imports this file without it.
+if TYPE_CHECKING:  # The settings need pydantic, and benchmarks/speed/learner.py must run without it.
     from raylrl.config.models import ModelSettings
 
 DEFAULT_CONTEXT = 4096  # This applies if neither the model's config nor its settings name a limit.

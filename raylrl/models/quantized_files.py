@@ -1,6 +1,7 @@
 """Converts a model's files from FP8 or MXFP4 to bf16, and from full weights to the 4 bits that vLLM reads.
 
 Each conversion reads the folder `source`, and writes a whole model, with its tokenizer, to the folder `destination`.
+`model` has the settings of the model whose files `source` holds.
 """
 
 import json
@@ -79,13 +80,14 @@ def save_int4(model: ModelSettings, source: Path, destination: Path) -> None:
     tensors = {}
     unquantized_modules = ["lm_head"]
     for name, tensor in files.stored_tensors():
+        # transformers may rename a tensor as it loads it.
         name_in_model = files.model_name_by_stored_name.get(name)
         if name_in_model not in names_to_quantize:
             tensors[name] = tensor
             if tensor.ndim == 2:  # It may be a linear layer, which vLLM expects in 4 bits unless it is listed.
                 unquantized_modules.append(name.removesuffix(".weight"))
         elif tensor.ndim == 2:
-            packed, scales = quantize(tensor)
+            packed, scales = quantize(tensor)  # `packed` is uint8, with two weights in each byte.
             tensors[f"{name}_packed"] = packed.view(torch.int32)  # The format holds eight weights in each int32.
             tensors[f"{name}_scale"] = scales
             tensors[f"{name}_shape"] = torch.tensor(tensor.shape)

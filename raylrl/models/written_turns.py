@@ -43,9 +43,10 @@ def render_and_split_last_turn(
 ) -> WrittenTurn:
     """Returns the text of the conversation's last message, and the prompt that would ask the model for that message."""
     *history, original_turn = conversation
-    if template.reads_reasoning:
+    if template.reads_reasoning:  # The template shows a message's field `reasoning_content`.
         history = [with_reasoning_in_own_field(message) for message in history]
     prompt = template.render(history)
+    # This moves the text between think tags to `reasoning_content`. The opening tag may be at the end of `prompt`.
     turn = with_reasoning_in_own_field(original_turn, prompt)
     full_text = _render_with_history(template, history, turn, prompt)
 
@@ -65,6 +66,7 @@ def render_and_split_last_turn(
         elif ENDS_WITH_CLOSED_REASONING.search(prompt):
             full_text = prompt + _answer_part(template, history, full_text, prompt)
 
+    # If the two texts still differ near the prompt's end, the prompt that is returned stops where they diverge.
     turn_start = len(commonprefix([prompt, full_text]))
     text, stop_token = _split_at_first_stop(full_text[turn_start:], stop_tokens)
     text_after_stop = full_text[turn_start + len(text + stop_token) :]

@@ -16,8 +16,8 @@ class that says what a valid row is, how it becomes a prompt, and how replies ar
 
 The other files support those stages:
 
-    row_keys.py     computes two hashes of each row: its *identity*, which is equal for rows that ask the same, and its
-                    *rank*, by which rows are sorted so that the first few can be held out
+    row_keys.py     computes two hashes of each row: its *identity*, a digest of what the row asks the model, and
+                    its *rank*, by which rows are sorted so that the first few can be held out
     cache_keys.py   computes a cache key from everything that checked or prepared rows depend on
     journal.py      records each raw row once it is prepared, so that an interrupted preparation can continue
     examples.py     tokenizes the answers that are written in rows, for SFT, DPO and the SFT warm-up before RL

@@ -51,7 +51,7 @@ def checked_rows_cache_key(job: Job, key: str, content: str | None, length_check
         installed_code = _installed_code()
         if installed_code is None:
             return None
-        # A module's neighbours are the user's other files that it imports.
+        # A module's neighbours are the user's other files that it imports. `task.prompts` are the prompt templates.
         task_inputs = [code.source_code(), code.module.neighbours, code.class_name, code.name, dict(task.prompts)]
         row_inputs = [list(task.columns), task.policies, task.validation_inputs(), job.settings.data.model_dump()]
         length_inputs = _length_inputs(job, length_check) if length_check else None
@@ -78,8 +78,8 @@ def preparation_digest(job: Job) -> str:
         if repr(reference) in inputs_text:
             contents.append([function.module.source, function.module.neighbours])
     for leaf in setting_leaves(job.settings.model_dump(), type(job.settings)):
-        # A leaf is a single value among the settings. A setting that is declared as a path may name a file, and so may
-        # a setting with no declared kind. Taking some text for a file's name by mistake costs at most a cache miss.
+        # A leaf is a single value among the settings. A setting of the kind `PLACE` is a path, and one with no declared
+        # kind may be too. Taking some text for a file's name by mistake costs at most a cache miss.
         may_name_a_file = leaf.kind in (Kind.PLACE, None) and isinstance(leaf.value, str | Path)
         if may_name_a_file and repr(str(leaf.value)) in inputs_text:
             # The value may be any text. pathlib raises errors for some, where os.path does not.
@@ -95,7 +95,8 @@ def _model_content(model: ModelSettings) -> object:
     """Returns the digests and hub commits that identify a model, or None if the model cannot be found.
 
     The weights of a model on the hub or in a bucket may not be on this node yet, and the key must not change once they
-    are. So the digests that need those weights are left out.
+    are. So the digests that need a local copy are left out. One digest covers all the weights, and another only samples
+    of them, which can be read straight from a bucket.
     """
     try:
         digests = model_digests(model)

@@ -5,6 +5,7 @@ the run that saved the model that a policy starts from (an *export*). A job is a
 valid rows of one `data.*` setting, and a part is some of a source's rows.
 
 A row's identity is a digest of what the row asks. To hold rows out, a run ranks them by a hash, and takes the lowest.
+A `Split` is the rule for that. Its `seed` goes into the hash, and is None unless the rule comes from release 0.1.0.
 """
 
 from collections.abc import Sequence
@@ -61,6 +62,8 @@ def exported_ancestors(job: Job) -> list[Ancestor]:
             continue
         base_folder, adapter_folder = fetch_base_and_adapter(model, download_weights=False)
         run_folder = _run_folder_containing(adapter_folder or base_folder)
+        # An export of release 0.1.0 may have no record of its rule. The rule then comes from its run's settings, or, if
+        # those cannot be found, is the `assumed` one.
         split = split_of_export(
             export_record,
             run_settings=stored_settings(run_folder) if run_folder else {},

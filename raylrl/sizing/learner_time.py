@@ -6,7 +6,7 @@ of one forward pass over all layers.
 
 `role` is always a learner, which is the group of workers that trains one model. `role.shape` holds that model's
 dimensions. A *row* is one example of the dataset, and its *group* is the sequences that are trained on for that row.
-*Traffic* is what the workers send to each other.
+*Traffic* is what the workers send to each other. A *ring pass* sends data once around them, as an all-gather does.
 
 `speeds` turns FLOPs and bytes into seconds at an assumed *pace*, which is fast, usual or slow. `speeds.delay_s` scales
 a fixed time by that pace.
@@ -44,6 +44,7 @@ REFERENCE_SWAP_COPIES = 4  # The policy's weights and the reference's are swappe
 def learner_step_s(role: SizedRole, workload: Workload, speeds: Speeds) -> float:
     """Returns the time that the learner `role` takes for one step."""
     learner = role.model_settings.learner
+    # The group has `size` sequences, each of `input_length` tokens, which counts both the prompt and the reply.
     group = workload.group_learned_per_row(role)
 
     # These three are counted for one worker, in one update.

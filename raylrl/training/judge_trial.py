@@ -28,7 +28,8 @@ async def try_remote_models(job: Job, rollouts: Rollouts, items: Sequence[Item])
         serving_model = job.settings.models[job.settings.resolve_alias(name)]
         if not serving_model.url:
             continue
-        # The task's code may fail because a stock reply lacks something, such as tokens. The model is not to blame.
+        # `CallFailed` means that the task's code raised an error or timed out in its worker. That may be because a
+        # stock reply lacks something, such as tokens, so the model is not blamed.
         with suppress(CallFailed):
             await try_frozen_model(job, name, rollouts, items)
 
@@ -81,7 +82,8 @@ async def _prepared_rows(job: Job, rollouts: Rollouts, items: Sequence[Item]) ->
             consecutive_failures = 0
             yield Item(item.id, item.row, item.source)
             continue
-        rows, counts = await rollouts.prepare(item)  # A task counts each failure as "failed" and "failed because ...".
+        # `counts` is a `Counter`, in which a task counts each failure as "failed" and as "failed because ...".
+        rows, counts = await rollouts.prepare(item)
         consecutive_failures = consecutive_failures + 1 if counts["failed"] else 0
         if consecutive_failures == min(FAILURES_ALLOWED, len(items)):
             named_causes = [counter for counter in counts if counter.startswith("failed ")]

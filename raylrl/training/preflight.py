@@ -35,8 +35,8 @@ from raylrl.tasks.roles import Roles
 def check_rows_have_task_columns(job: Job, *sources: Source) -> None:
     """Raises if the task reads a column that the first training row of a source lacks.
 
-    A task that implements `first_prompts`, or that first converts the rows (`is_raw`), was checked as the rows were
-    read. For any other task, this runs the rollout as far as its first call to a model.
+    A row for which the task's `first_prompts` gives a prompt, or that the task first converts (`is_raw`), was checked
+    as it was read. For any other row, this runs the rollout as far as its first call to a model.
     """
     if not job.roles.runs_rollouts:
         return
@@ -112,6 +112,7 @@ def check_models_can_load(job: Job, roles: Roles) -> None:
         for name in job.task.policies:
             _check_can_distill_into(job, name)
     for learner in roles.learner_roles:
+        # A learner has the name of the model that it trains. An untrained reward model is one that this run must train.
         is_reward_model = learner.name == roles.untrained_reward_model
         _check_long_sequence_settings(settings.models[learner.name], learner.name, is_reward_model=is_reward_model)
 
@@ -139,7 +140,7 @@ def _base_folder_without_weights(model: ModelSettings) -> Path:
 
 
 def _check_can_distill_into(job: Job, name: str) -> None:
-    """Raises unless the teacher's log-probs can be compared with those of the policy `name`."""
+    """Raises unless the teacher can give log-probs for the policy `name`'s tokens that compare with the policy's."""
     job.check_can_give_logprobs(TEACHER_MODEL, name)
     sampling = job.settings.models[name].sampling
     if not sampling.is_plain_softmax or sampling.temperature != 1:
@@ -193,7 +194,7 @@ def _has_begun_with_this_lora(job: Job, name: str) -> bool:
 
 
 def _check_quantization(model: ModelSettings, name: str, *, is_trained: bool) -> None:
-    """Raises if the model is stored or held in a quantised form that does not allow what the job does with it."""
+    """Raises if the model is quantised, in its files or by its settings, in a way that the job cannot use."""
     key = f"models.{name}"
     stored_method = stored_quantization(model)  # Such as "fp8" or "gptq", or None if its files are not quantised.
     if stored_method:

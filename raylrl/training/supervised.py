@@ -28,8 +28,8 @@ async def run_supervised_steps(
     """
     guards = Guards(run.settings, run.state, steps)
     title = run.stage.value
-    # If SFT or DPO is the run's main stage, each step prints its metrics. The progress line is then marked as routine,
-    # so that it is not printed as well.
+    # The main stage is the one that the run ends with. If this is that stage, each step prints its metrics. The
+    # progress line is then marked as routine, so that it is not printed as well.
     prints_each_step = run.stage is run.job.roles.main_stage
     for step in range(run.state.step + 1, steps + 1):
         report.progress.show_phase(f"{title} {step}/{steps}", is_routine=prints_each_step)

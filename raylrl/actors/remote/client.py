@@ -112,7 +112,7 @@ class Client:
 
     async def complete(self, query: ChatQuery, n: int) -> ChatResult:
         """Returns from one to `n` answers, as not every server gives several in one call."""
-        # A call that waits out an outage stays within the limit, and so keeps further calls from piling up.
+        # A call that waits out an outage still counts toward `concurrency`, and so keeps further calls from piling up.
         async with self._concurrency_limit:
             if self.retry_policy:
                 return await self.retry_policy.call_through_outages(partial(self._complete, query, n))
@@ -171,6 +171,7 @@ class Client:
         estimated_prompt_tokens = sum(len(message["content"].encode()) for message in query.messages) / BYTES_PER_TOKEN
         # OpenAI counts all that a request may use against the limit, however little of it is used.
         estimated_tokens = estimated_prompt_tokens + n * query.sampling.max_tokens
+        # Only a judge's query has this key. The HTTP client rejects a judge's answer that has no `finish_reason`.
         is_verdict = query.verdict_cache_key is not None
         call = CallState(estimated_tokens=estimated_tokens, is_verdict=is_verdict)
         current_call.set(call)  # The HTTP client beneath the library reads and updates this.
@@ -185,7 +186,7 @@ class Client:
         prompt_tokens = _read_token_count(response, "prompt_tokens")
         completion_tokens = _read_token_count(response, "completion_tokens")
         tokens_beyond_estimate = max(prompt_tokens + completion_tokens - call.estimated_tokens, 0)
-        self._quota.tokens.charge(tokens_beyond_estimate)
+        self._quota.tokens.charge(tokens_beyond_estimate)  # The HTTP client has charged the estimate already.
         if await self._was_prompt_truncated(body, prompt_tokens, estimated_prompt_tokens):
             raise ModelFailure(
                 f"{self._model_at_url} read only {prompt_tokens} tokens of the prompt, and dropped the rest. "

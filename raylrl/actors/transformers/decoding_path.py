@@ -31,7 +31,7 @@ from raylrl.records import Request
 
 @dataclass(frozen=True)
 class DecodingPath:
-    """One of the three ways to decode. It is the fastest way against which the fields below give no reason."""
+    """One of the three ways to decode: way 1 if neither field is set, way 2 if only the first is, and otherwise 3."""
 
     why_no_shared_cache: str | None = None
     """Why the model cannot use `SharedCache`, or None if it can."""
@@ -69,7 +69,7 @@ class DecodingPath:
         """Changes `model` in place for this way of decoding.
 
         Returns the model's decoder, and any linear layers that were replaced with faster ones for a CPU, by the names
-        of their weights.
+        of their weights. `prefixes` keeps the keys and values of earlier sequences, for prompts that begin alike.
         """
         use_fp32_head(model)
         if self.why_no_shared_cache:

@@ -2,8 +2,8 @@
 
 Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
 one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
-in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
-0, or if the key comes from a config file and a cause from the command line.
+in a note. The `causes` are the settings that make the keys unread. A refusal also gives way to a note if the user set a
+cause to 0, or if the key comes from a config file and a cause from the command line.
 
 `usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
 set KEY, or a setting under it, for this command. Here the keys and causes are relative to one model: "revisions" stands
@@ -31,9 +31,11 @@ OTHER_THINKING_SWITCH = re.compile(r"reasoning_effort|\sthinking is (not )?defin
 def model_file_rules(usage: Usage, name: str, model: ModelSettings) -> Iterator[Unread]:
     """Yields the rules for the model `name`. Its files are opened only for a setting that the user gave."""
     job = usage.job
+    # An entry under `models` may be an alias of another entry, which then serves its calls.
     serving_name = job.settings.resolve_alias(name)
     serving_model = job.settings.models[serving_name]
     has_template = serving_model.is_hosted and name not in job.roles.scorer_models
+    # `raylrl run` trains, and `raylrl check` finds what a run would refuse.
     is_trained_policy = usage.is_run_or_check and name in job.task.policies and model.is_hosted
     try:
         if model.is_hosted and model.revisions and usage.user_gave(f"models.{name}.revisions"):

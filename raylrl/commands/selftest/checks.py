@@ -208,13 +208,13 @@ class _PolicyChecks:
 @asynccontextmanager
 async def _started_policy(testbed: Testbed, job: Job) -> AsyncIterator[_PolicyChecks]:
     """Starts the job's learner and engines, and stops them when the block ends."""
-    # A role's `pool` is the name of the model whose engines it is. The learner and the rollout workers have None.
+    # For a model's engines, `pool_name` is the model's name. For the learner and the rollout workers, it is None.
     # The task's other models, such as its judge, are never called here, so they need no room.
     needed_roles = [role for role in training_run_resources(job) if role.pool_name in (None, "policy")]
     await testbed.wait_for_room_and_copy_model(needed_roles)
     async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()
-        await policy.reset_optimizer_and_reference()
+        await policy.reset_optimizer_and_reference()  # This also makes the first sync, after which the engines serve.
         yield _PolicyChecks(policy)
 
 

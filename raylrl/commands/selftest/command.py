@@ -115,7 +115,7 @@ def _check_model(model_settings: dict[str, str], groups: list[str], results: Res
     model = settings.models["policy"]
     if not model.is_hosted:  # It has no path, or a server serves it.
         raise UsageError(f"Set {MODEL_PREFIX}path to a hub id or a folder.")
-    check_miniature(model, results, groups)
+    check_miniature(model, results, groups)  # This runs the chosen groups other than "template".
     if "template" in groups:
         chat = Chat("policy", model)  # This loads the model's tokenizer and chat template.
         for name, check in TEMPLATE_CHECKS.items():

@@ -84,7 +84,8 @@ class Testbed:
         """Returns settings to train the tiny model on a built-in task. Each engine and learner worker gets `gpus`."""
         return [
             f"task={SELFTEST_TASK}",
-            "profile=cpu",
+            "profile=cpu",  # These are the task's defaults for a CPU, which are small. They are used on GPUs too.
+            # After a sync of weights, an engine's log-probs may differ from the learner's by this much on average.
             f"sync.max_gap={self.max_logprob_gap}",
             "sync.bucket_mb=0.03",  # Buckets are small, so that even the tiny model is sent in several.
             *TIMEOUT_WORDS,

@@ -1,4 +1,8 @@
-"""Learn2Ask's reward, which has three parts: the decision to ask or to stop, the question's content, and its format."""
+"""Learn2Ask's reward, which has three parts: the decision to ask or to stop, the question's content, and its format.
+
+The policy plays a doctor, and each row is a real consultation up to some turn. A judge model scores a question's
+content and format. In a run without a judge, `content_score` and `format_score` stand in for it.
+"""
 
 import re
 from dataclasses import dataclass
@@ -28,7 +32,7 @@ class Scores:
         """Combines the parts into one reward.
 
         In the paper's terms, Ra rewards what is asked, Rs rewards when to stop, and "Ra+Rs" rewards both. `fusion_mode`
-        matters only for "Ra+Rs". By default, a question's content counts only if the decision to ask was right.
+        matters only for "Ra+Rs". Unless it is "sum", content counts only if the decision was right.
         """
         if train_mode == "Ra":
             return 2 * self.content + self.format

@@ -131,7 +131,7 @@ class Environment(Prompts):
             if outcome.is_done:
                 reply.ending = "answered"
             elif len(reply.turns) >= settings.max_turns:
-                reply.ending = "turns"
+                reply.ending = "turns"  # The trajectory has run out of turns.
             else:
                 observation = outcome.text.strip() or "(nothing)"
                 # With `cut_to_fit`, an observation that is too long for the model's context is shortened.
@@ -175,6 +175,7 @@ class Environment(Prompts):
 
         The name is included because seed 3 of one environment is not seed 3 of another.
         """
+        # `prompt_of` returns the row's prompt as messages. The empty list adds none of the run's tools to them.
         prompt = prompt_of(row, tools_messages=[]) if "prompt" in row else None
         if self._reset_keywords and not self._reset_keywords.takes_any:
             reset_columns = {"seed", *self._reset_keywords.named}
@@ -186,7 +187,7 @@ class Environment(Prompts):
         return {"environment": environment_name, "prompt": prompt, "start": reset_arguments}
 
     def validation_inputs(self) -> object:
-        """Returns the cache key's inputs for checked rows, which here include the parameters of `reset`."""
+        """Returns what the checks of rows depend on, so that rows that were cached are checked again if it changes."""
         return super().validation_inputs(), self._reset_keywords
 
     @cached_property

@@ -43,7 +43,7 @@ class Writing(Task, ABC):
             ctx,
             self.first_prompts(row),
             score,
-            joint_mode=self.settings.joint_mode,
+            joint_mode=self.settings.joint_mode,  # This pairs the agents' samples by index, or in every combination.
             turns=self.settings.turns,
             transition=next_requests,
             stop_above=self.settings.early_termination_threshold,  # A mean reward above this ends the turns.
@@ -56,7 +56,11 @@ class Writing(Task, ABC):
         return pair_metrics(first_text, second_text, self.settings.reward)
 
     def _reward(self, metrics: dict[str, float]) -> float:
-        """Returns the pair's reward. The gated total sums the reward's levels up to the first that the pair fails."""
+        """Returns the pair's reward.
+
+        A pair is scored on four things in order: its word counts, its ratio of lengths, its ratio of distinct words and
+        its coherence. The gated total sums those scores, and stops at the first test that the pair fails.
+        """
         return metrics["gated_total_reward"] * self.settings.reward.scale + self.settings.reward.shift
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:

@@ -15,7 +15,7 @@ LABEL_BY_SECTION = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "P
 class Tldr(Writing):
     prompt_folder = HERE / "prompts" / "tldr"  # Each NAME.txt in it becomes `self.prompts[NAME]`.
     profile_file = HERE / "tldr.yaml"  # The task's default settings for each kind of hardware.
-    columns = ("prompt", "source", "info", *LABEL_BY_SECTION)
+    columns = ("prompt", "source", "info", *LABEL_BY_SECTION)  # The task reads these, and a row needs only some.
 
     def source(self, row: Row) -> str:
         """Returns the text that the agents write about."""
@@ -28,7 +28,7 @@ class Tldr(Writing):
         """
         sections = row["info"] if isinstance(row.get("info"), dict) else row
         if row.get("prompt") is None and sections.get("post") is not None:
-            joined_nonempty_text(sections["post"], "post")
+            joined_nonempty_text(sections["post"], "post")  # This raises if the post is empty, or is not text.
             paragraphs = [f"{label}{sections[name]}" for name, label in LABEL_BY_SECTION.items() if sections.get(name)]
             return {"id": sections.get("id"), **row, "prompt": "\n\n".join(paragraphs)}
 
