@@ -64,21 +64,22 @@ def main(job: Job) -> None:
 async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: Policies, report: Report) -> None:
     """Goes through the stages that the run has left. Each stage, when it ends, moves `run.stage` on to the next."""
     data = await prepare_dataset(run, sources, rollouts, report.progress)
-    if data.is_finished(run.state) and run.is_exported():
+    if data.is_finished(run.state) and run.is_exported():  # The export is the trained weights, in the folder final/.
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
 
     # These come before any weights load, so that a fault in the rows, the reward or a judge shows at once.
     warmup_batches: list[WarmupBatch] = []
     if run.stage is Stage.WARMUP:
+        # A run that starts from another's checkpoint needs that run's seeds, to continue its order of rows.
         warmup_batches = build_warmup_batches(run.job, data.train, run.state.earlier_seeds)
     # A run records its split into train and eval rows as it first trains.
     is_new_run = not run.state.has_recorded_split
     if is_new_run and Stage.RL in run.job.roles.stages:
-        await try_rewards(run.job, rollouts, data.train)
-        await try_remote_models(run.job, rollouts, data.train)
+        await try_rewards(run.job, rollouts, data.train)  # This scores a right and an empty reply to a few rows.
+        await try_remote_models(run.job, rollouts, data.train)  # This calls each model that is behind a URL.
 
-    await policies.start(data)
+    await policies.start(data)  # This starts the learners and engines, and restores the last checkpoint.
     if run.stage is Stage.WARMUP:
         await warm_up(run, warmup_batches, data.eval, rollouts, policies, report)
     if run.stage is Stage.REWARD_MODEL:

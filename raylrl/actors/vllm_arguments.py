@@ -4,7 +4,8 @@ The user's own variables take precedence over these, except for OMP_NUM_THREADS 
 `models.NAME.engine_kwargs` is merged over these arguments.
 
 An engine that `takes_turns` is colocated with training, and uses vLLM's sleep mode while training has the GPUs. An
-engine that `is_deterministic` must give the same samples whatever else is in its batch or its cache.
+engine that `is_deterministic` must give the same samples whatever else is in its batch or its cache. An engine that
+`is_trained` serves a model that this run trains. `engine.chat.max_length` is the model's context length, in tokens.
 """
 
 import os

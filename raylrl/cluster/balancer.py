@@ -111,6 +111,8 @@ class Balancer:
 
         `load` is the request's size, in any unit that the pool's requests share. `timeout_key` names the deadline among
         the `timeouts` settings, and `request` is what errors call the work.
+
+        Raises `CallFailed` if the request fails in a healthy replica, and `ReplicaFailure` if no retry is left.
         """
         retries = RetryBudget(after_faults=self._tries - 1, after_lost_nodes=self._settings.recovery.node_retries)
         while True:
@@ -155,7 +157,7 @@ class Balancer:
         self, replica: Replica, method: str, arguments: tuple[Any, ...], load: int, timeout_key: str, request: str
     ) -> Any:
         """Sends one request to the replica, and returns its result. The deadline starts anew on any progress there."""
-        result_ref = replica.actor.serve.remote(method, *arguments)
+        result_ref = replica.actor.serve.remote(method, *arguments)  # The actor passes this on to its service.
         self._load_by_actor[replica.actor] += load
         try:
             with self._busy_time_by_replica_number[replica.number]:

@@ -91,7 +91,8 @@ def hold_own_cluster() -> None:
     """Prints the address of a new cluster on this machine, and keeps the cluster up until standard input ends."""
     import ray
 
-    # The calling process reads the address from standard output, so nothing else may be printed there.
+    # raylrl's Python API runs this in a subprocess, and reads the address from its standard output. So nothing else may
+    # be printed there.
     with stdout_reserved_for_results(), _own_cluster():
         print_results([ray.get_runtime_context().gcs_address])
         sys.stdin.read()

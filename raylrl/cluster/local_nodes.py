@@ -19,5 +19,6 @@ class LocalNodes(FakeMultiNodeProvider):
         """Returns the id of the next node. Ray's provider calls this private method just before it starts a node."""
         node_id = str(super()._next_hex_node_id())
         # The provider has no setting for the folder. Ray reads this constant next, as it starts the node with this id.
+        # The constant is a path relative to Ray's temporary folder.
         ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME = f"{RAY_UPLOADS_FOLDER}/{node_id[-ID_CHARACTERS_IN_FOLDER_NAME:]}"
         return node_id

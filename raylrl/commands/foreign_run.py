@@ -40,6 +40,7 @@ def check_tasks_are_trusted(run: StoredCommand, all_settings: SettingsTree, user
     # The task cannot yet say which of its settings name code, so `find_likely_hazards` also goes by how a value looks.
     inherited_hazards = hazards_not_in(find_likely_hazards(all_settings), find_likely_hazards(user_settings))
     untrusted = _untrusted_hazards(run, inherited_hazards, user_settings)
+    # The other hazards can wait for `check_trusted`, once the tasks are loaded. But an error lists them all.
     if any(hazard.effect == RUNS_A_TASK for hazard in untrusted):
         raise untrusted_run_error(run.path, untrusted)
 
@@ -90,8 +91,8 @@ def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: SettingsTree)
     """Returns the parent of the fork `run`, if this command is the one that created `run`. Otherwise returns None.
 
     A fork's command, such as `start_from=PARENT@100 output=FORK`, inherits its task's code from the parent. If that
-    command is submitted again to resume the fork, it may land on a node that has no record of trust. The command may
-    then use a hazard only if both the parent's folder and the fork's folder name it.
+    command is submitted again to resume the fork, it may land on another node, whose home folder does not record that
+    this user made the fork. The command may then use a hazard only if the folders of both parent and fork name it.
     """
     output = str(user_settings.get("output") or "")
     start_from = str(user_settings.get("start_from") or "")

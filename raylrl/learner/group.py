@@ -59,8 +59,9 @@ class LearnerGroup:
         self._stop_ids = stop_ids
         self._custom_loss = loss
 
+        # `learner=True` asks whether the model's learner takes turns, rather than its engines.
         self._turn_gpus = turn_gpus if settings.is_colocated(name, learner=True) else None
-        self._shared_gpus: list[SharedGpu] = []
+        self._shared_gpus: list[SharedGpu] = []  # If the learner takes turns, this identifies each worker's GPU.
         self._switch_lock = asyncio.Lock()  # It is held while the learner falls asleep, wakes up or begins to stop.
         self._may_be_asleep = False
 
@@ -105,7 +106,7 @@ class LearnerGroup:
         """Starts the workers, waits until each has loaded the model, and returns the learner's notes for the user."""
         async with self.turn():
             await self.place()
-            try:
+            try:  # The workers send their first answer unasked, once they have loaded the model.
                 return list(await self._answer("start_s", "loading"))
             except RoleException as error:
                 # A run restarts after a RoleException, but that would only load everything again, and fail alike.
@@ -276,7 +277,8 @@ class LearnerGroup:
     async def _answer(self, timeout_key: str, request: str) -> Any:
         """Waits for the workers' answer to the last command, and returns it. An answer that is an error is raised."""
         answer = await self._wait(self._mailbox.wait_for_answer.remote(), timeout_key, request)
-        # After an error that is not recoverable, some workers may still be waiting for the worker that failed.
+        # A failed weight transfer or a storage error is recoverable. After any other error, some workers may still be
+        # waiting for the worker that failed.
         self.is_idle = isinstance(answer, RECOVERABLE_ERRORS) or not isinstance(answer, Exception)
         self._raise_if_error(answer, request)
         return answer

@@ -3,6 +3,8 @@
 A *pack* is a micro-batch's sequences in one row, stored as a prefix tree so that shared tokens are computed once. Its
 *targets* are the tokens that get a loss, and [trained] in a shape counts them. For each target, `predictor_indices`
 says which token of the row predicts it, and `cannot_stop` says whether `min_tokens` banned the stop tokens there.
+A pack has a `replay` only if some reply was sampled with top-k, top-p or a repetition penalty. The forward pass then
+also stores there each target's log-prob under those settings, and `is_cut_off`: whether top-k or top-p excludes it.
 
 There are two fast paths: packing, and a *chunked head*, which never holds all the logits at once. Each is used only if
 it agrees with plain transformers on the model's *miniature*, a tiny random model of the same architecture. On CUDA,
@@ -99,7 +101,7 @@ class LogProbModel(nn.Module):
         self.model = model
         self.stop_ids = stop_ids
         self.architecture = Architecture.of(model)
-        # This attention runs anywhere. `try_fast_kernels` may adopt a faster one.
+        # This kernel takes the tree one branch at a time, and runs anywhere. `try_fast_kernels` may adopt a faster one.
         self.kernel: Kernel = per_branch_attention
         self.sequence_parallel: SequenceParallel | None = None  # This is set if several ranks share each pack.
         self.is_packed = not paths.packing_obstacle
@@ -111,7 +113,7 @@ class LogProbModel(nn.Module):
         if self.is_packed:
             model.set_attn_implementation(TREE_ATTENTION)
             if self.architecture.recurrent_layer_count:
-                add_recurrence_argument(model)
+                add_recurrence_argument(model)  # The layers then accept the `recurrence` of `_with_chunked_head`.
         else:
             self.notes.append(f"The learner {paths}.")
 
@@ -259,8 +261,7 @@ class LogProbModel(nn.Module):
         chunked_head = self.model.get_output_embeddings()
         logprobs, entropies = chunked_head(hidden, own_part)
 
-        # A pack's `replay` gets the log-probs under the sampler's top-k, top-p and penalty. The head has stored them
-        # for this rank's targets only, so they are gathered too.
+        # The head has filled in the replay for this rank's targets only, so its results are gathered too.
         if self.sequence_parallel and pack.replay and own_part.replay:
             assert own_part.replay.logprobs is not None and own_part.replay.is_cut_off is not None
             pack.replay.logprobs = self.sequence_parallel.gather_target_values(own_part.replay.logprobs, pack)
@@ -282,7 +283,7 @@ class LogProbModel(nn.Module):
         if len(raw_logits) != len(pack.predictor_indices):  # Some models ignore `logits_to_keep`.
             raw_logits = raw_logits[pack.predictor_indices]
         logits = sampling_logits(raw_logits, pack.temperatures, pack.cannot_stop, self.stop_ids)
-        if pack.replay:
+        if pack.replay:  # The replay reads the logits a slice of targets at a time, through `logits_of`.
             pack.replay.fill_in_logprobs(logits_of=logits.__getitem__, targets=pack.targets, vocabulary=logits.shape[1])
         all_logprobs = logits.log_softmax(-1)
         # The entropies need a temporary tensor as large as the logits. raylrl's estimate of the GPU memory that a run

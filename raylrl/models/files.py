@@ -266,7 +266,7 @@ def is_fine_tuned(model: ModelSettings) -> bool:
 def export_metadata(model: ModelSettings) -> dict[str, Any]:
     """Returns the contents of the model's raylrl.json, or an empty dictionary if raylrl has not trained the model.
 
-    There, `start` holds the `path` and `adapter` that RL began with, and `split` says which rows that run held out.
+    There, `start` holds the `path` and `adapter` that RL began with, and `split` says which rows training held out.
     """
     base, adapter = fetch_base_and_adapter(model, download_weights=False)
     metadata_file = (adapter or base) / EXPORT_METADATA_FILE

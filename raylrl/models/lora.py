@@ -20,6 +20,9 @@ def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
     peft takes a target either by its full name, such as "model.layers.0.mlp.up_proj", or by a short name, such as
     "up_proj". A short name would also match a mixture of experts' routers and experts, or the layers of a vision
     tower. So full names are used where the model has any of those modules.
+
+    Unless `lora.targets` says otherwise, every linear layer but the head gets an adapter, except for the routers and
+    the projections that vLLM folds. With `adapts_routers`, those get adapters too, and so do the routed experts.
     """
     import peft
 

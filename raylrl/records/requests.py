@@ -2,7 +2,8 @@
 
 A *hosted* model runs in one of raylrl's engines, which take and return token ids: `Request` in, `Completion`s out. A
 *remote* model is behind an OpenAI-style URL, and deals in text. `ChatQuery` and `ChatResult` serve for both kinds. A
-*verdict* is the answer of a judge, which is a model that scores replies.
+*verdict* is the answer of a judge, which is a model that scores replies. A `TokenSequence` holds token ids, and named
+`arrays` with a value for each token.
 """
 
 from __future__ import annotations

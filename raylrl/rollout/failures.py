@@ -6,7 +6,7 @@ it filled its context. A reply's `reward` is what is logged. Its `credit`, if se
 "source" is one of the data sets in a mixture, and each source may have its own scale of rewards.
 
 An "episode" is all that the task produced for one row. An episode has an `abort_reason` if an error cut its rollout
-short. A reply that is `dropped` is not trained on.
+short. A reply is not trained on if `dropped` is set, to a text that says why.
 """
 
 from collections import defaultdict
@@ -30,7 +30,8 @@ def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
 
     If the task does not catch a timeout, the whole group is left unscored. The reply that timed out, the culprit,
     then has no peers to rank below. So the other replies get their source's worst reward. The value hardly matters: a
-    group has its own baseline, so only their lead over the culprit counts.
+    group has its own baseline, so only their lead over the culprit counts. If no reply of their model is scored at
+    all, they stay dropped, as `rank_failed_replies_last` then gives the culprit no reward either.
     """
     last_places = _last_place_by_source(episodes)
     scored_models = {model for _, model in last_places}

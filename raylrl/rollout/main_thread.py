@@ -5,6 +5,10 @@ alarm. Such a call is "moved" to a helper process, where it works on copies of t
 it uses. A change to a copy would be lost. So the copies are compared before and after the call, and a change raises
 `CannotRunInOtherProcess`.
 
+`ReachableVariables(function)` finds those variables. Their *data values* are the plain ones, such as numbers, lists and
+objects of the user's own classes. A library's object, such as a client, changes merely by being used, so it is no data.
+The *state to compare* is the data values, and the count of writes to any SQLite database in memory.
+
 A `UserModule` is one of the user's Python files, or an installed module that a setting names. A `UserFunction` is the
 name of a function in such a module. Both can be sent to another process, where `load()` gives the real object.
 """
@@ -31,7 +35,7 @@ class MainThreadRunner:
     modules: tuple[UserModule, ...]
     """The user's code: the task's own file, and each file that a setting names."""
     processes: int | None
-    """How many helper processes there may be. None takes the default."""
+    """How many helper processes there may be. With None, there is one for each CPU core, up to 8."""
 
     async def call(self, function: Callable[..., Any], arguments: Sequence[Any], timeout_s: float | None) -> Any:
         """Returns `function(*arguments)` from a helper process. Raises `CallUnfinished` if it overruns or exits."""

@@ -5,7 +5,7 @@ directly. The workers learn which actors serve from the *roster*, which the driv
 
 A `Job` is the task with its settings. A "role" is a group of processes with one purpose, such as a learner or a
 model's engines. Under colocation, roles "take turns" on the same GPUs: one is awake, and the others have offloaded
-their tensors. A "scorer" is an encoder or a reward model.
+their tensors. A "switch" puts one role to sleep and wakes another. A "scorer" is an encoder or a reward model.
 """
 
 from collections import Counter
@@ -110,7 +110,7 @@ class ModelPools:
                 oldest_step_by_pool[pool] = step
         try:
             self.colocated_gpus.turns.offer(oldest_step_by_pool)
-        except RunError as error:
+        except RunError as error:  # An earlier switch has failed.
             if self.roles.is_training:  # The error then reaches the run's supervisor, which starts the run again.
                 raise
             # In any other command, the calls that wait for the colocated pools fail with this error.
@@ -183,7 +183,8 @@ class ModelPools:
 
         model = settings.models[name]
         if model.url:
-            # The client asks for no resources, so it stays on the driver's node. It writes verdicts to the run folder.
+            # The client asks for no resources, so it stays on the driver's node. It caches a judge's answers in the
+            # run's folder there.
             arguments = (name, settings, self._api_keys.get(name), self._waits_out_outages)
             return Service(f"The client of {name}", REMOTE_MODEL_CLASS, arguments, slots=model.concurrency)
 

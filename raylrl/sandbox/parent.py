@@ -3,9 +3,10 @@
 A program is code that a model wrote. Its supervisor runs it in a further process, and watches its limits. `Confinement`
 holds the rules on which files and system calls a program may use.
 
-The service (`raylrl.actors.sandbox`) asks for a run by passing a new connection over the control socket. The forked
-supervisor reads a pickled `Program` from that connection, and writes the pickled result back. A second descriptor, the
-"link", may come with a connection: it is a socket to another program, and becomes this program's standard input.
+The "service" is the Ray actor that started this process. It asks for a run by passing a new connection over the control
+socket. The forked supervisor reads a pickled `Program` from that connection, and writes the pickled result back. A
+second descriptor, the "link", may come with a connection. It is a socket to another program, such as a checker that
+tests this one, and becomes this program's standard input.
 """
 
 import contextlib

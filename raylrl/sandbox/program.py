@@ -63,7 +63,7 @@ def run_program_and_exit(
         with socket.socket(fileno=HANDSHAKE_SOCKET) as handshake:
             _reset_interpreter(folder)
             _set_limits(program)
-            # The supervisor gets seccomp's listener, through which it allows or refuses certain system calls.
+            # Confining returns seccomp's listener: a descriptor on which the supervisor allows or refuses system calls.
             listeners = [confinement.confine_this_process(folder)] if confinement else []
             socket.send_fds(handshake, [READY_MESSAGE], listeners)
             for listener in listeners:

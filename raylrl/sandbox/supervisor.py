@@ -49,7 +49,8 @@ def supervise(
     """Runs the program in a new folder. Returns how it ended, or a text that says why it could not start.
 
     Call this in a process of its own. If the `caller`'s connection closes, the run ends early. The program's standard
-    input is the descriptor `link`, which is a socket to a second program. Without a link, the input is empty.
+    input is the descriptor `link`, which is a socket to a second program, such as a checker that tests this one from
+    outside its process. Without a link, the input is empty.
     """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # Adopting orphans lets us find and kill them all.
@@ -169,14 +170,15 @@ class _RunningProgram:
             if descriptor in self._open_pipes:
                 self._read(descriptor)
             elif self._gate and event & select.POLLIN:
-                overrun = self._gate.answer_one_call()
+                overrun = self._gate.answer_one_call()  # The call may ask for a process or a folder too many.
                 if overrun:
                     return overrun
         return None
 
     def _usage_overrun(self, first_process: psutil.Process) -> ExecutionStatus | None:
         """Returns the status of a limit on files, memory or processes that the running program overruns, or None."""
-        # Listing processes is slow, and the gate knows if the program has never started another.
+        # The program's processes are all of our descendants. Listing them is slow, and the gate knows if the program
+        # has never started a second one.
         is_single_process = self._gate is not None and not self._gate.has_seen_process_start
         processes = [first_process] if is_single_process else program_processes()
         overrun = self._monitor.files_overrun()

@@ -36,7 +36,7 @@ def activation_bytes(role: SizedRole) -> int:
     one_layer_bytes = most_micro_batch_tokens(role) * layer_bytes_per_token(role)
 
     if not learner.uses_gradient_checkpointing:
-        saved_bytes = shape.trained_layers * one_layer_bytes
+        saved_bytes = shape.trained_layers * one_layer_bytes  # The frozen layers below those save nothing.
     elif offloads_activations(role):
         saved_bytes = one_layer_bytes  # This is the layer that is being computed again.
     else:
@@ -75,7 +75,7 @@ def most_micro_batch_tokens(role: SizedRole) -> int:
     learner = role.model_settings.learner
     if not role.is_policy:  # A reward model learns from pairs of texts, and a pair is never split.
         pair_tokens = 2 * role.max_sequence_tokens
-        batch_tokens = pair_tokens * role.job_settings.reward_model.pairs  # This is the pairs in one batch.
+        batch_tokens = pair_tokens * role.job_settings.reward_model.pairs  # `pairs` is the batch size.
         return max(min(learner.micro_batch_tokens, batch_tokens), pair_tokens)
     if not role.shape.packs_sequences:  # Each micro-batch is a single sequence.
         return role.max_sequence_tokens
@@ -160,6 +160,6 @@ def _linear_input_width(role: SizedRole) -> int:
     output_projection_width = shape.widest_attention_layer.heads * shape.widest_attention_layer.head_dim
     down_projection_width = 0 if role.model_settings.learner.tiled_mlp else shape.intermediate_size
     distinct_input_width = shared_input_width + output_projection_width + down_projection_width
-    if shape.uses_lora:  # An adapter may leave some of the maps untrained.
+    if shape.uses_lora:  # Only the maps that have an adapter count. The first width is the sum of their input sizes.
         return min(shape.trained_input_width_per_layer, distinct_input_width)
     return distinct_input_width

@@ -2,6 +2,7 @@
 
 An engine samples from a language model, with vLLM or with raylrl's own transformers engine. A scorer runs an encoder or
 a reward model. `role` stands for all of one model's engines or scorers, and `role.shape` holds the model's dimensions.
+`stored_weight_bytes` counts any quantised weights at their smaller size.
 
 "Cache" means the KV cache. A *context* is one sequence of the greatest length that the role may be given.
 """
@@ -151,7 +152,7 @@ def _forward_bytes(role: SizedRole, tokens: int) -> float:
 def _sync_buffer_bytes(role: SizedRole) -> float:
     """Returns what a policy's engine holds while it receives new weights from the learner, a bucket at a time."""
     shape = role.shape
-    if not role.is_policy or shape.uses_lora:
+    if not role.is_policy or shape.uses_lora:  # The copies of an adapter are counted with the weights.
         return 0
     element_bytes = bytes_per_element(role)
     # No tensor is split between buckets, so the largest tensor may overfill one.

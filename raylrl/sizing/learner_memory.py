@@ -5,7 +5,7 @@ only a *shard* of: nothing at stage 0, the optimiser's state at 1, also the grad
 The *reference* is the copy of a policy's trained weights against which the KL penalty is measured.
 
 `role` is always a learner, and `role.shape` holds its model's dimensions. With `learner.offload`, the optimiser's state
-and the reference are kept in host memory.
+and the reference are kept in host memory. `stored_weight_bytes` counts any quantised weights at their smaller size.
 """
 
 from raylrl.sizing.activations import (
@@ -162,7 +162,8 @@ def _backward_buffer_bytes(role: SizedRole) -> float:
     if learner.zero == 2:
         bucket_count = 2 if role.is_on_gpu else 1  # On a GPU, one bucket is filled while the other is reduced.
         reducing_bytes = element_bytes * (bucket_count * bucket_elements + elements_reduced_at_once)
-        if element_bytes == FP32_BYTES:  # The worker's shard of the gradients is complete before it joins the sum.
+        # In fp32, the worker's whole shard of a micro-batch's gradients is held before it is added to the running sum.
+        if element_bytes == FP32_BYTES:
             return reducing_bytes + FP32_BYTES * _updated_parameters_on_device(role)
         return reducing_bytes
 

@@ -29,7 +29,8 @@ from raylrl.store.rollback import cut_metrics, remove_later_files
 DEFAULT_STORAGE = "~/raylrl-runs"
 ADVICE_TO_SHARE = "Set output, or RAYLRL_STORAGE, to a folder that all nodes share, or to an s3:// or gs:// URL."
 # A run that resumes from a bucket reads these or appends to them, so they are first downloaded to its local folder.
-# rows/ has the training rows that the task prepared, and verdicts/ has the judges' cached answers.
+# rows/ has the training rows that the task prepared, and verdicts/ has the judges' cached answers. The pairs are the
+# preference pairs on which the run trains its reward model.
 FILES_NEEDED_LOCALLY = (METRICS_FILE, TIMELINE_FILE, PAIRS_FILE, WANDB_STATE_FILE)
 FOLDERS_NEEDED_LOCALLY = ("rows", "verdicts")
 
@@ -124,12 +125,12 @@ class Output:
 
     def flush(self, folder: RunFolder) -> None:
         """Makes the driver's files outlast a crash, but for the report page, which is large and can be made again."""
-        folder.flush()
+        folder.flush()  # `folder` is the writer of the files in `local_folder`. This forces them to disk.
         if self._mirror:
             self._mirror.upload(skipped=REPORT_FILE)
 
     def roll_back(self, state: RunState) -> None:
-        """Removes the metrics and samples that were logged after `state`, both locally and in the bucket."""
+        """Removes the metrics and samples that were logged after a checkpoint's `state`, locally and in the bucket."""
         pause_of_uploads = self._mirror.lock if self._mirror else contextlib.nullcontext()
         with pause_of_uploads, as_storage_errors("write to", self.local_folder):
             cut_metrics(self.local_folder, state)

@@ -33,7 +33,7 @@ def row_fields(episode: Episode) -> dict[str, Any]:
 
 
 def reply_fields(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
-    """Returns the fields that describe one reply, but for its `info` and the `row_fields`."""
+    """Returns the fields that describe one reply, but for the `row_fields` and the task's own extra `info`."""
     return {
         "step": step,
         "row_id": episode.row_id,
@@ -41,13 +41,13 @@ def reply_fields(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "id": reply.id,
         "model": reply.model,
         "group": reply.group,
-        "parent": reply.parent,
+        "parent": reply.parent,  # The id of the reply that this one continues.
         "prompt": reply.prompt,
         "text": reply.text,
         "finish_reason": reply.finish_reason,
-        "tokens": reply.sampled_tokens,
+        "tokens": reply.sampled_tokens,  # How many tokens were sampled, in this turn and the earlier ones.
         **_token_fields(reply),
-        "ending": reply.ending,
+        "ending": reply.ending,  # Why a conversation ended: "answered", or the limit that it hit.
         "earlier": _earlier_turns(reply),
         "reward": reply.reward,
         "parts": reply.metrics,  # The components of the reward, and any other numbers that the task recorded.
@@ -55,10 +55,10 @@ def reply_fields(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "advantage": reply.advantage,
         "versions": reply.versions,  # The versions of the policy's weights that sampled the reply.
         "version_starts": reply.version_starts,  # The index of the token at which each of those versions took over.
-        "verdict": reply.verdict,
-        "judge_failure": reply.judge_failure,
-        "failure": reply.failure,
-        "dropped": reply.dropped,
+        "verdict": reply.verdict,  # The judge's answer.
+        "judge_failure": reply.judge_failure,  # Why the judge gave no usable answer.
+        "failure": reply.failure,  # Why the reply could not be scored, if that is its own fault.
+        "dropped": reply.dropped,  # Why the reply was not trained on.
     }
 
 

@@ -2,7 +2,7 @@
 
 Its members form a process group of their own, a `Channel`, which uses NCCL on GPUs and gloo on CPUs. The group lasts
 from one sync to the next, and is built anew when an engine joins or leaves. Tensors travel in *buckets*: several
-tensors laid end to end in one flat tensor.
+tensors laid end to end in one flat tensor. A `WeightLayout` lists the names and shapes of the tensors in each bucket.
 
 The driver has its own instance of this class, and so has each process of the learner and of the engines. The driver's
 methods use a `SyncLink` to run the sending side's methods in the learner, and the receiving side's in the engines.
@@ -47,6 +47,7 @@ class BroadcastTransport(Transport):
     @classmethod
     def can_reach_engine(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
         """Returns True only if each member of the group is sure to have its own GPU, as NCCL requires, or a CPU."""
+        # Weights go from device to device unless they are a LoRA adapter, or only one of the two sides is on GPUs.
         if is_on_learner_gpu or not should_send_device_to_device(model):
             return False
         if model.gpus in (0, 1):  # The engines are on CPUs, or each process has a whole GPU.
@@ -83,8 +84,10 @@ class BroadcastTransport(Transport):
             engine_joins[engine] = link.run_in_engine(
                 engine, self.join_as_receiver, address, first_rank, group_size, timeout_s
             )
-        link.is_transferring = True  # If the joining breaks off, engines may be left waiting for the learner.
-        self._backend = await link.wait_for_learner_and_engines(learner_joins, engine_joins)
+        # If the joining breaks off, engines may be left waiting for the learner. The flag then stays set, so that those
+        # engines are stopped along with the learner.
+        link.is_transferring = True
+        self._backend = await link.wait_for_learner_and_engines(learner_joins, engine_joins)  # The learner's answer.
         link.is_transferring = False
 
     async def send(self, link: SyncLink, engines: list[Replica], version: int, layout: WeightLayout) -> None:

@@ -2,7 +2,7 @@
 
 It is the slowest for a whole model, as the weights pass through host memory. It carries LoRA adapters, which are small,
 and serves the engines that no other transport can reach. Tensors travel in *buckets*: several tensors laid end to end
-in one flat tensor.
+in one flat tensor. A `WeightLayout` lists the names and shapes of the tensors in each bucket.
 
 The driver has its own instance of this class, and so has each process of the learner and of the engines. The driver
 uses a `SyncLink` to run `put` in the learner, and then gives each engine a `Delivery`, which says where the weights
@@ -51,7 +51,7 @@ class ObjectStoreTransport(Transport):
     # The sending side
 
     def put(self, worker: LearnerProcess, layout: WeightLayout) -> list[Any]:
-        """On rank 0, stores each bucket and returns the references. The other ranks only help to gather."""
+        """On rank 0, stores each bucket and returns the references. The other ranks gather, but store nothing."""
         import ray
         import torch
 

@@ -13,6 +13,7 @@ from raylrl.tasks.job import Job
 # These are the methods of a task's context that reach a model, as in ctx.model("critic") or ctx.judge(model="critic").
 METHODS_TAKING_A_NAME_FIRST = ("model", "scorer")
 METHODS_TAKING_A_MODEL_KEYWORD = ("judge", "grade", "compare")
+# A base class from one of these packages is assumed to call no model that the user's own code or settings do not name.
 PACKAGES_THAT_CALL_NO_OTHER_MODEL = ("raylrl", "builtins", "abc", "typing")
 
 

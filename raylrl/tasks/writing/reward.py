@@ -1,9 +1,9 @@
-"""The reward of the MAGRPO paper for a pair of texts, one from each agent. Training and evaluation both use it.
+"""The reward for a pair of texts that two models write together, from the MAGRPO paper (arXiv 2508.04652).
 
 The reward has four levels. The first three are gates: a pair that fails one earns nothing from the later levels.
 
 1. Both texts have an allowed number of words.
-2. The second text is longer than the first by the right ratio.
+2. The second text is longer than the first by the right ratio, in characters.
 3. The second text has more distinct words than the first by the right ratio.
 4. The texts use transition words, such as "however", and share some vocabulary.
 
