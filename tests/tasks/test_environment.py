@@ -55,6 +55,10 @@ class Sum:
 
 def calls(environments, **columns):
     return [environment.total for environment in environments]
+
+
+def planned_steps(environments, trainer_state):
+    return [trainer_state.max_steps] * len(environments)
 '''
 
 
@@ -111,6 +115,13 @@ async def test_trls_kind_has_its_methods_as_tools_and_reaches_the_reward(file, c
     again = await worker.score(Item("row", {"prompt": "What is 1 + 2?", "start": 10}), {"policy": replies})
     assert sorted(reply.reward for reply in again["policy"]) == sorted(rewards)
     assert max(rewards) > 10
+
+
+async def test_a_reward_that_takes_environments_is_told_the_runs_steps(file, caller):
+    words = f"environment={file}:Sum", f"reward={file}:planned_steps", f"models.policy.path={caller}"
+    worker = local_worker(job_of(*words, "steps=7", "batch.group_size=2", "max_turns=1", task="environment"))
+    episode = await worker.rollout(Item("row", {"prompt": "What is 1 + 2?", "start": 10}), "1-0")
+    assert [reply.reward for reply in episode.replies] == [7, 7]
 
 
 async def test_a_simulated_user_sees_the_roles_flipped_and_no_secret_of_the_policys(llama, judge):

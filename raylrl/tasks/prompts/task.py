@@ -162,7 +162,8 @@ class Prompts(Task):
     ) -> list[Score]:
         """Returns the scores of a function that takes `environments`, whose open connections cannot be pickled."""
         transcripts = [transcript_for_reward_function(reply) for reply in replies]
-        call = partial(reward, row, transcripts, environments=list(environments))
+        reward_with_steps = replace(reward, total_steps=ctx.steps)  # For TRL's `trainer_state.max_steps`.
+        call = partial(reward_with_steps, row, transcripts, environments=list(environments))
         return list(await ctx.in_thread(call, timeout_s=self.settings.reward_timeout_s))
 
     async def _score_by_rubric(self, row: Row, replies: list[Reply], ctx: Context) -> list[Score]:
