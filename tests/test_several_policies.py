@@ -124,6 +124,6 @@ def test_text2chart_runs_its_three_stages_and_a_later_run_can_name_their_results
     job = job_of(*models, *named, task="text2chart")
     items = read_source(job, "data.train", length_check=None).items
     assert list(build_warmup_batches(job, items)[0]) == ["describer"]
-    assert job.roles.untrained_reward_model is None
+    assert job.roles.reward_model_to_train is None
     job = job_of(*models, *named, f"models.describer.path={run}/stages/sft/describer", task="text2chart")
     assert build_warmup_batches(job, items) == []

@@ -33,12 +33,12 @@ def activations_mb(tokens, column):
     import numpy as np
 
     from raylrl.commands.selftest.tiny import tiny_model
-    from raylrl.learner.logprobs import FastPaths, LogProbModel
+    from raylrl.learner.logprobs import FastPathObstacles, LogProbModel
     from raylrl.learner.tiling import tile_feed_forwards, tile_tokens
     from raylrl.records import Example
 
     model = tiny_model("qwen3", **MODEL_FIELDS, max_position_embeddings=tokens)
-    module = LogProbModel(model, stop_ids=[], paths=FastPaths()).train()  # All fast paths are on.
+    module = LogProbModel(model, stop_ids=[], paths=FastPathObstacles()).train()  # All fast paths are on.
     if "gradient_checkpointing" in column:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if "tiled_mlp" in column:

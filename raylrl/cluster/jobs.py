@@ -83,7 +83,7 @@ def why_path_is_temporary(path: Path) -> str | None:
     return None
 
 
-def model_credentials(settings: Settings) -> dict[str, str]:
+def actor_credentials(settings: Settings) -> dict[str, str]:
     """Returns the driver's environment variables that an actor needs to read or write models.
 
     The variables for buckets are included only if the run's output or a model is in a bucket.

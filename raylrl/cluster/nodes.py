@@ -155,8 +155,8 @@ def with_node_types(live: list[Node], running: Counter[str], config: dict[str, A
             resources = {name: float(amount) for name, amount in node_type.get("resources", {}).items()}
             startable_nodes.append(Node(resources, node_type.get("labels") or {}))
     # A type may declare no resources, and leave them to be detected when a node starts.
-    is_whole = bool(config) and all(node.resources for node in startable_nodes)
-    return Inventory(live + startable_nodes, may_start, is_whole)
+    lists_all_nodes = bool(config) and all(node.resources for node in startable_nodes)
+    return Inventory(live + startable_nodes, may_start, lists_all_nodes)
 
 
 def autoscaler_config(session: str) -> dict[str, Any] | None:

@@ -100,18 +100,18 @@ class TaskArguments:
         code = _find_task(task_name, key="task")
         task_type = code.load()
         check_keys_are_known(from_file, task_type.settings_type)
-        from_words = _parsed_words(words, task_type.settings_type)
+        from_command_line = _parsed_words(words, task_type.settings_type)
         output = unparsed.get("output")
         resumes = bool(earlier and isinstance(output, str) and earlier.path == absolute_place(output))
         given = GivenSettings(
-            from_file, from_words, earlier_run_settings=earlier.settings if earlier else {}, is_resume=resumes
+            from_file, from_command_line, earlier_run_settings=earlier.settings if earlier else {}, is_resume=resumes
         )
         task_arguments = TaskArguments(code, task_type, given.merge_file_and_words(), earlier, given=given)
 
         # This is None unless the config file is the config.yaml that a run stored in its folder.
         run_of_config_file = run_owning_config_file(config_file) if config_file else None
         if run_of_config_file:
-            check_no_text_was_masked(run_of_config_file, task_arguments.asked, from_words)
+            check_no_text_was_masked(run_of_config_file, task_arguments.asked, from_command_line)
         if not earlier or not inherited:
             return replace(task_arguments, asked=_with_absolute_paths(task_arguments.asked))
         if not is_same_task(str(task_name), str(inherited.get("task"))):

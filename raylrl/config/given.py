@@ -20,7 +20,7 @@ ABSENT = object()  # Pass this as `value_at`'s default to tell a missing setting
 @dataclass(frozen=True)
 class GivenSettings:
     from_file: SettingsTree = field(default_factory=dict)
-    from_words: SettingsTree = field(default_factory=dict)
+    from_command_line: SettingsTree = field(default_factory=dict)
     earlier_run_settings: SettingsTree = field(default_factory=dict)
     """The settings of the earlier run that the command resumes, starts from or scores again."""
     is_resume: bool = False
@@ -32,10 +32,10 @@ class GivenSettings:
         Merging unsets what conflicts with a new value. For example, a new `data.train` unsets `data.eval`. That is
         right if `data.eval` was a default. Here it came from the user's own file, so this method puts it back.
         """
-        tree = merge_unsetting_conflicts(self.from_file, self.from_words)
+        tree = merge_unsetting_conflicts(self.from_file, self.from_command_line)
         for path in self._paths_to_restore():
             file_value = value_at(self.from_file, path)
-            is_in_words = value_at(self.from_words, path, default=ABSENT) is not ABSENT
+            is_in_words = value_at(self.from_command_line, path, default=ABSENT) is not ABSENT
             # A resume must keep the settings that the run began with, so it restores nothing that the run lacks.
             run_began_without_it = self.is_resume and value_at(self.earlier_run_settings, path) is None
             if file_value is not None and not is_in_words and not run_began_without_it:
@@ -45,7 +45,9 @@ class GivenSettings:
     def _paths_to_restore(self) -> list[tuple[str, ...]]:
         """Returns the paths of the settings that merging may unset, and that should keep the file's value."""
         paths: list[tuple[str, ...]] = [("data", "eval")]
-        words_set_the_length = self.from_words.get("steps") is not None or self.from_words.get("epochs") is not None
+        words_set_the_length = (
+            self.from_command_line.get("steps") is not None or self.from_command_line.get("epochs") is not None
+        )
         if not words_set_the_length:
             paths += [("steps",), ("epochs",)]
 

@@ -54,24 +54,24 @@ TRIAL_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class FastPaths:
+class FastPathObstacles:
     """For each fast path, the reason why a model cannot take it, or None if the model can."""
 
     packing_obstacle: str | None = None
     chunked_head_obstacle: str | None = None
 
     @staticmethod
-    def of(model: Any, max_length: int | None = None) -> "FastPaths":
+    def of(model: Any, max_length: int | None = None) -> "FastPathObstacles":
         """Finds the paths that `model` can take with sequences of up to `max_length`. The model needs no weights."""
         if not isinstance(model.get_output_embeddings(), nn.Linear):
             reason = "its output head has an adapter"
-            return FastPaths(packing_obstacle=reason, chunked_head_obstacle=reason)
+            return FastPathObstacles(packing_obstacle=reason, chunked_head_obstacle=reason)
         packing_obstacle = Architecture.of(model).prefix_sharing_obstacle(max_length)
         if not packing_obstacle:
             packing_obstacle = fast_path_fault_on_miniature(model.config, _packing_error)
         if not packing_obstacle:  # The check of packing uses the chunked head too, so both have passed.
-            return FastPaths()
-        return FastPaths(
+            return FastPathObstacles()
+        return FastPathObstacles(
             packing_obstacle=packing_obstacle,
             chunked_head_obstacle=fast_path_fault_on_miniature(model.config, _chunked_head_error),
         )
@@ -91,11 +91,11 @@ class LogProbModel(nn.Module):
     """
 
     def __init__(
-        self, model: Any, stop_ids: list[int], paths: FastPaths | None = None, *, has_values: bool = False
+        self, model: Any, stop_ids: list[int], paths: FastPathObstacles | None = None, *, has_values: bool = False
     ) -> None:
         super().__init__()
         if paths is None:
-            paths = FastPaths.of(model)
+            paths = FastPathObstacles.of(model)
         lm_head = model.get_output_embeddings()
         self.value_head = ValueHead(lm_head.in_features) if has_values else None
         self.model = model
@@ -301,7 +301,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 @torch.enable_grad()
-def errors_against_transformers(model: Any, paths: FastPaths) -> tuple[float, float]:
+def errors_against_transformers(model: Any, paths: FastPathObstacles) -> tuple[float, float]:
     """Compares the fast `paths` with plain transformers on a few small examples.
 
     Returns the largest gap between their log-probs, and the error of the gradient relative to the gradient's norm.
@@ -338,13 +338,13 @@ def _flat_gradient(loss: Tensor, model: nn.Module) -> Tensor:
 
 def _packing_error(miniature: Any) -> float:
     """Returns one number for how far both fast paths together are from plain transformers."""
-    logprob_gap, gradient_error = errors_against_transformers(miniature, FastPaths())
+    logprob_gap, gradient_error = errors_against_transformers(miniature, FastPathObstacles())
     return logprob_gap + gradient_error
 
 
 def _chunked_head_error(miniature: Any) -> float:
     """Returns one number for how far the chunked head alone is from plain transformers."""
     logprob_gap, gradient_error = errors_against_transformers(
-        miniature, FastPaths(packing_obstacle="only the head is tried")
+        miniature, FastPathObstacles(packing_obstacle="only the head is tried")
     )
     return logprob_gap + gradient_error

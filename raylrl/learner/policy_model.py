@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from raylrl.config.models import ModelSettings
 from raylrl.learner.compiling import Compiler
-from raylrl.learner.logprobs import FastPaths, LogProbModel
+from raylrl.learner.logprobs import FastPathObstacles, LogProbModel
 from raylrl.learner.packing import Pack
 from raylrl.learner.sequence_parallel import SequenceParallel
 from raylrl.learner.tiling import tile_feed_forwards, tile_tokens
@@ -91,7 +91,7 @@ class PolicyModel(ZeroModel):
         for layer in _lora_layers(model):  # Each layer gets a dropout that is off until `adapter_dropout` turns it on.
             layer.lora_dropout[ADAPTER_NAME] = nn.Dropout(0.0)
         # This finds whether the model can have its sequences packed, and its logits computed a chunk at a time.
-        paths = FastPaths.of(model, self._settings.max_model_len)
+        paths = FastPathObstacles.of(model, self._settings.max_model_len)
         module = LogProbModel(model, self._stop_ids, paths, has_values=self._value_lr_factor is not None)
 
         learner = self._settings.learner

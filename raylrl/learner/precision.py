@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 # A bf16 value is the upper 16 bits of an fp32 value. So, read as integers, neighbouring bf16 values are this far apart.
-BF16_STEP = 2**16
-MAX_OFFSET = BF16_STEP // 2 - 1  # An fp32 value this near to a bf16 value still rounds to it.
+BF16_SPACING = 2**16
+MAX_OFFSET = BF16_SPACING // 2 - 1  # An fp32 value this near to a bf16 value still rounds to it.
 ELEMENTS_PER_CHUNK = {"cpu": 2**16, "cuda": 2**24}
 HASH_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)  # These are for an integer hash that alternates xor-shifts and products.
 
@@ -92,7 +92,7 @@ def dither_(values: Tensor, start: int, seed: int) -> None:
     chunk_size = ELEMENTS_PER_CHUNK[values.device.type]
     chunks = values.view(torch.int32).split(chunk_size)
     for bits in chunks:
-        is_off_grid = (bits & (BF16_STEP - 1)).any()  # On the grid, the lower 16 bits are zero.
+        is_off_grid = (bits & (BF16_SPACING - 1)).any()  # On the grid, the lower 16 bits are zero.
         if is_off_grid:
             return
     for chunk_number, bits in enumerate(chunks):

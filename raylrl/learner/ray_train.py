@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raylrl.actors.cpu import ENV_VARS_TO_KEEP_FREED_MEMORY
-from raylrl.cluster.jobs import model_credentials
+from raylrl.cluster.jobs import actor_credentials
 from raylrl.cluster.replica import SharedGpu
 from raylrl.cluster.resources import learner_resources
 from raylrl.config.settings import Settings
@@ -76,7 +76,7 @@ class LearnerJob:
             environment = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
             backend = "nccl"
 
-        credentials = model_credentials(self.settings)  # Environment variables, to read and write models.
+        credentials = actor_credentials(self.settings)  # Environment variables, to read and write models.
         serve_arguments = (
             self.mailbox,
             self.name,

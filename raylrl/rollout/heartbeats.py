@@ -39,7 +39,7 @@ class Heartbeats:
         self._roster_versions = itertools.count()
         self._exchanges: set[asyncio.Task[None]] = set()
         self._busy_spans = _no_busy_spans()
-        self._judge_tokens = 0
+        self._frozen_model_tokens = 0
         self._prometheus = PrometheusPoolMetrics()
 
     def start(self, workers: Pool) -> None:
@@ -66,8 +66,8 @@ class Heartbeats:
 
     def take_frozen_model_tokens(self) -> int:
         """Returns the tokens that frozen models have read and written since the last call of this method."""
-        tokens = self._judge_tokens
-        self._judge_tokens = 0
+        tokens = self._frozen_model_tokens
+        self._frozen_model_tokens = 0
         return tokens
 
     async def take_busy_spans(self) -> BusySpans:
@@ -152,7 +152,7 @@ class Heartbeats:
             return
 
         self._latest_report_by_worker[worker] = report
-        self._judge_tokens += report.judge_tokens
+        self._frozen_model_tokens += report.judge_tokens
         for failure in report.failures:
             if failure.pool in self._pools.running:
                 self._pools.running[failure.pool].replace_failed_replica(failure.actor, failure.cause)
@@ -169,7 +169,7 @@ class Heartbeats:
         """
         with suppress(RunError):
             tokens = await client.stub(timeout_key="health_s").pop_tokens_used()
-            self._judge_tokens += tokens
+            self._frozen_model_tokens += tokens
 
 
 def _no_busy_spans() -> BusySpans:

@@ -36,7 +36,7 @@ class LocalPools(PoolClient):
 
     async def call(self, pool: str, method: str, arguments: tuple[Any, ...], **routing: Any) -> Any:
         """Returns the result of the service's method, or None if the pool is a reward model that is not trained yet."""
-        if pool == self._job.roles.untrained_reward_model:
+        if pool == self._job.roles.reward_model_to_train:
             return None
         if pool not in self._service_by_pool:
             self._service_by_pool[pool] = asyncio.ensure_future(self._start_service(pool))

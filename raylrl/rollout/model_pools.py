@@ -11,7 +11,7 @@ their tensors. A "switch" puts one role to sleep and wakes another. A "scorer" i
 from collections import Counter
 from collections.abc import Collection
 
-from raylrl.cluster.jobs import model_credentials
+from raylrl.cluster.jobs import actor_credentials
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Service
 from raylrl.cluster.resources import pool_resources
@@ -188,7 +188,7 @@ class ModelPools:
             arguments = (name, settings, self._api_keys.get(name), self._waits_out_outages)
             return Service(f"The client of {name}", REMOTE_MODEL_CLASS, arguments, slots=model.concurrency)
 
-        credentials = model_credentials(settings)  # These are environment variables, such as the hub's token.
+        credentials = actor_credentials(settings)  # These are environment variables, such as the hub's token.
         if name in self.roles.scorer_models:
             return Service(
                 role=f"The scorer {name}",

@@ -17,7 +17,7 @@ from typing import Any, Self, cast
 
 from raylrl.cluster.autoscaler import Autoscaler
 from raylrl.cluster.balancer import Balancer
-from raylrl.cluster.jobs import model_credentials
+from raylrl.cluster.jobs import actor_credentials
 from raylrl.cluster.nodes import Inventory, live_nodes
 from raylrl.cluster.placement import in_placement_order, wait_for_room
 from raylrl.cluster.pool import Pool
@@ -72,7 +72,7 @@ class Rollouts:
             import_path="raylrl.rollout.worker:RolloutWorker",
             arguments=(self.job.spec,),  # Each worker builds its own instance of the task from this.
             resources=rollout_worker_resources(settings),
-            environment=model_credentials(settings),
+            environment=actor_credentials(settings),
         )
         self._workers = Pool(worker_service, size=settings.rollout.workers, settings=settings)
         # The balancer tries each call only once, since `RowRetries` decides whether a row runs again.

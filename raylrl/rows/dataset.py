@@ -187,7 +187,7 @@ def build_dataset(
         rows_to_train=rows_to_train,
         steps=math.ceil(rows_to_train / settings.batch.prompts),
         eval_every=settings.eval.every,
-        layout_digest=division.layout,
+        layout_digest=division.layout_digest,
         split=run_division.split_to_store(),
     )
 
@@ -231,7 +231,7 @@ def _division_with_layout(
     # The present release splits rows by their identities, and records the trained rows. Release 0.1.0 did neither.
     if recorded and recorded.get("by") == "identity" and "trained" in recorded:
         division = divide(job, train, eval_sets, recorded)
-        if division.layout == layout:
+        if division.layout_digest == layout:
             return RunDivision.resumed(division, recorded, IdentitySet.from_base64(recorded["trained"]))
     return division_by_earlier_rules(job, train, eval_sets, layout, recorded)
 

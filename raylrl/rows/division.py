@@ -105,7 +105,7 @@ class Division:
         return identities[~is_evaluated_too]
 
     @property
-    def layout(self) -> str:
+    def layout_digest(self) -> str:
         """Returns a digest of which valid rows are trained on. A resume compares it with the stored one."""
         flags = []
         for part in self.trained:

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
-from raylrl.learner.logprobs import FastPaths
+from raylrl.learner.logprobs import FastPathObstacles
 from raylrl.models.architecture import Architecture, AttentionLayer, first_numeric_attribute, is_within_modules
 from raylrl.models.files import fetch_base_and_adapter
 from raylrl.models.quantization import INT4_BITS_PER_WEIGHT, quantizable_weight_names
@@ -113,7 +113,7 @@ def _read_shape(folder: Path, is_language_model: bool, is_policy: bool, settings
     if is_policy:
         # The learner's fast paths are packing sequences and chunking the logits. For each of the two, `obstacles` holds
         # the reason why this model cannot use it, or None if it can.
-        obstacles = FastPaths.of(model, settings.max_model_len)
+        obstacles = FastPathObstacles.of(model, settings.max_model_len)
         packs_sequences = not obstacles.packing_obstacle
         chunks_logits = not obstacles.chunked_head_obstacle
 

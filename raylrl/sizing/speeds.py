@@ -119,9 +119,9 @@ class Speeds:
         received_bytes = size * (gpus - 1) / gpus  # Each GPU has its own part already.
         return received_bytes / (bytes_per_s * self.pace.links)
 
-    def broadcast_s(self, size: float, *, leaves_node: bool) -> float:
+    def broadcast_s(self, size: float, *, crosses_nodes: bool) -> float:
         """Returns the time to send `size` bytes to any number of other GPUs, which pass the bytes on."""
-        bytes_per_s = self.gpu_kind.network_bytes_per_s if leaves_node else self.gpu_kind.link_bytes_per_s
+        bytes_per_s = self.gpu_kind.network_bytes_per_s if crosses_nodes else self.gpu_kind.link_bytes_per_s
         return size / (bytes_per_s * self.pace.links)
 
     def host_copy_s(self, size: float) -> float:

@@ -196,8 +196,10 @@ class StepTimer:
         model = engines.model_settings.model_copy(update={"learner": learner.model_settings.learner})
         is_on_learner_gpu = self._are_on_learner_gpus(engines, learner, all_roles)
         transport = choose_transport(model, is_on_learner_gpu=is_on_learner_gpu)
-        leaves_node = total_gpus_side_by_side(all_roles) > speeds.gpus_per_node
-        return loading_s + gathering_s + transport.estimate_transfer_s(weight_bytes, speeds, leaves_node=leaves_node)
+        crosses_nodes = total_gpus_side_by_side(all_roles) > speeds.gpus_per_node
+        return (
+            loading_s + gathering_s + transport.estimate_transfer_s(weight_bytes, speeds, crosses_nodes=crosses_nodes)
+        )
 
     def _are_on_learner_gpus(self, engines: SizedRole, learner: SizedRole, all_roles: Sequence[SizedRole]) -> bool:
         """Returns whether every replica of `engines` is on a GPU that `learner` is on too."""

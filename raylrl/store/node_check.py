@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from raylrl.cluster.jobs import model_credentials
+from raylrl.cluster.jobs import actor_credentials
 from raylrl.cluster.waiting import gather_or_cancel, with_deadline
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
@@ -24,7 +24,7 @@ async def first_fault_on_nodes(node_ids: Sequence[str | None], probe: str, setti
 
     `node_ids` are Ray's ids of nodes that are up. `probe` is the path or URL of the probe.
     """
-    credentials = model_credentials(settings)  # If the output is a bucket, these include the bucket's.
+    credentials = actor_credentials(settings)  # If the output is a bucket, these include the bucket's.
     checks = [_check_node(node_id, probe, credentials) for node_id in node_ids]
     # `role` and `setting` only go into messages, such as the error after a timeout.
     faults = await with_deadline(

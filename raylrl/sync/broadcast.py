@@ -57,8 +57,8 @@ class BroadcastTransport(Transport):
         return model.learner.gpus == 1 and model.max_replicas == 1
 
     @classmethod
-    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
-        return speeds.broadcast_s(size_bytes, leaves_node=leaves_node)
+    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, crosses_nodes: bool) -> float:
+        return speeds.broadcast_s(size_bytes, crosses_nodes=crosses_nodes)
 
     # The driver's side
 

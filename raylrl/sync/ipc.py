@@ -46,7 +46,7 @@ class IpcTransport(Transport):
         return is_on_learner_gpu and should_send_device_to_device(model)
 
     @classmethod
-    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, crosses_nodes: bool) -> float:
         """Returns 0 seconds, as the weights never leave the GPU. The time to load them is estimated separately."""
         return 0.0
 

@@ -34,7 +34,7 @@ class ObjectStoreTransport(Transport):
         return True
 
     @classmethod
-    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, crosses_nodes: bool) -> float:
         usual_s = size_bytes / STORED_BYTES_PER_S
         return speeds.delay_s(usual_s)  # This scales the time for an optimistic or a pessimistic estimate.
 

@@ -82,7 +82,7 @@ class EngineProcess:
 class LinkSpeeds(Protocol):
     """What the plan knows of the hardware's speed. `raylrl.sizing.speeds.Speeds` implements it."""
 
-    def broadcast_s(self, size: float, *, leaves_node: bool) -> float:
+    def broadcast_s(self, size: float, *, crosses_nodes: bool) -> float:
         """Returns the seconds that it takes to send `size` bytes from one GPU to any number of others."""
 
     def delay_s(self, usual_s: float) -> float:
@@ -107,7 +107,7 @@ class Transport(ABC):
 
     @classmethod
     @abstractmethod
-    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+    def estimate_transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, crosses_nodes: bool) -> float:
         """Returns the seconds that the plan counts for moving the weights, without gathering or loading them."""
 
     # The driver's side

@@ -138,7 +138,7 @@ class Roles:
         return _without_repeats(names)
 
     @cached_property
-    def untrained_reward_model(self) -> str | None:
+    def reward_model_to_train(self) -> str | None:
         """The name of the reward model that a run must train. None if there is none, or if it is trained already."""
         name = self._task.reward_model
         if not name or not self.runs_rollouts:
@@ -166,7 +166,7 @@ class Roles:
         """The run's stages, in order. A command that is not a run has none."""
         if not self.is_training:
             return ()
-        if self.untrained_reward_model:
+        if self.reward_model_to_train:
             return (Stage.WARMUP, Stage.REWARD_MODEL, self.main_stage)
         return (Stage.WARMUP, self.main_stage)
 
@@ -209,7 +209,7 @@ class Roles:
 
     def _roles_of_model(self, name: str, *, is_on_demand: bool) -> list[Role]:
         """Returns a hosted model's roles: its learner if it is trained, and its pool if a task calls it."""
-        if self.is_training and name == self.untrained_reward_model:
+        if self.is_training and name == self.reward_model_to_train:
             # The learner ends before the scorer starts, so the two can have the same place on the cluster.
             learner = Role(name, "learner", (Stage.REWARD_MODEL,), is_on_demand)
             scorer = Role(name, "scorer", (self.main_stage,), is_on_demand)

@@ -105,7 +105,7 @@ class Policies:
             if run.settings.kl.target:  # The coefficient adapts, so it goes on from the checkpoint's value.
                 policy.kl_coef = run.state.kl_coefs.get(policy.name) or policy.kl_coef
         # The name of the reward model that this run trains, if any.
-        reward_model = run.job.roles.untrained_reward_model
+        reward_model = run.job.roles.reward_model_to_train
         if reward_model and self._is_in_main_stage():
             await self.point_scorer_at_trained_weights(reward_model)
 

@@ -113,7 +113,7 @@ def check_models_can_load(job: Job, roles: Roles) -> None:
             _check_can_distill_into(job, name)
     for learner in roles.learner_roles:
         # A learner has the name of the model that it trains. An untrained reward model is one that this run must train.
-        is_reward_model = learner.name == roles.untrained_reward_model
+        is_reward_model = learner.name == roles.reward_model_to_train
         _check_long_sequence_settings(settings.models[learner.name], learner.name, is_reward_model=is_reward_model)
 
 
@@ -241,7 +241,7 @@ def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_reward_
         return
     if is_reward_model:
         raise UsageError(f"{name} is a reward model, which cannot use {key}.sequence_parallel or tiled_mlp.")
-    from raylrl.learner.logprobs import FastPaths
+    from raylrl.learner.logprobs import FastPathObstacles
     from raylrl.models.weights import meta_device_model, set_trainable_parameters
 
     base_folder = _base_folder_without_weights(model)
@@ -250,7 +250,7 @@ def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_reward_
     architecture = Architecture.of(empty)
     # Both settings cut a sequence into parts. That is safe only if nothing but attention and recurrent layers mixes
     # tokens, which is also the condition for packing several sequences into one.
-    packing_obstacle = FastPaths.of(empty, model.max_model_len).packing_obstacle
+    packing_obstacle = FastPathObstacles.of(empty, model.max_model_len).packing_obstacle
     if sequence_parallel > 1:
         obstacle = architecture.sequence_parallel_obstacle(sequence_parallel) or packing_obstacle
         if obstacle:

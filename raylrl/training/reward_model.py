@@ -37,7 +37,7 @@ Pair = tuple[str, str]  # The chosen text, and the rejected one.
 
 def warn_if_reward_model_is_untrained(job: Job) -> None:
     """Warns if the task's reward model has not been trained yet. This is for commands that do not train it."""
-    name = job.roles.untrained_reward_model
+    name = job.roles.reward_model_to_train
     if name:
         say(f"models.{name}.path is no trained reward model, so rewards go without its score. A run writes one.")
 

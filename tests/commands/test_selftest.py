@@ -63,9 +63,9 @@ async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():
 
     results = Results()
     checks = {"a": mismatch, "b": broken, "c": None, "d": "no GPU"}
-    await results.run_checks_on_roles(nullcontext(), checks)
-    await results.run_checks_on_roles(never_up(), {"e": None})
-    await results.run_checks_on_roles(never_up(), {"f": "no vLLM"})
+    await results.run_checks_with(nullcontext(), checks)
+    await results.run_checks_with(never_up(), {"e": None})
+    await results.run_checks_with(never_up(), {"f": "no vLLM"})
     details = {row.check: row.detail for row in results.rows}
     assert [row.check for row in results.rows] == ["a", "b", "c", "d", "e", "f"]
     assert [row.status for row in results.rows] == ["failed", "failed", "not run", "not run", "failed", "not run"]

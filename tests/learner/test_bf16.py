@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.learner import zero
-from raylrl.learner.logprobs import FastPaths
+from raylrl.learner.logprobs import FastPathObstacles
 from raylrl.learner.precision import dither_
 from raylrl.learner.snapshot import export_model
 from raylrl.records import Batch, Example
@@ -91,9 +91,11 @@ def test_a_base_with_low_bits_of_its_own_keeps_them(llama):
     )
 
 
-@pytest.mark.parametrize("paths", [FastPaths(), FastPaths("no packing", "no chunks")], ids=["packed", "unpacked"])
+@pytest.mark.parametrize(
+    "paths", [FastPathObstacles(), FastPathObstacles("no packing", "no chunks")], ids=["packed", "unpacked"]
+)
 def test_large_logits_are_not_rounded(tmp_path, monkeypatch, paths):
-    monkeypatch.setattr(FastPaths, "of", lambda *_: paths)
+    monkeypatch.setattr(FastPathObstacles, "of", lambda *_: paths)
     model = tiny_model(num_hidden_layers=0, initializer_range=1.0, tie_word_embeddings=False).bfloat16()
     ids = np.arange(3, 60)
     logits = model.model(torch.tensor(ids)[None, :-1]).last_hidden_state[0].double() @ model.lm_head.weight.double().T

@@ -11,7 +11,7 @@ import torch
 
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs, random_groups, tiny_model
 from raylrl.learner import attention, head
-from raylrl.learner.logprobs import FastPaths, LogProbModel, errors_against_transformers
+from raylrl.learner.logprobs import FastPathObstacles, LogProbModel, errors_against_transformers
 from raylrl.records import Example
 from tests.support.learner import relative_error
 from tests.support.messages import lines_naming
@@ -79,7 +79,7 @@ def test_windows_soft_caps_sinks_experts_recurrence_and_scaled_heads_are_packed_
 
 def test_a_model_that_leaks_between_branches_is_caught_and_trains_right_with_a_chunked_head(monkeypatch):
     model = leaky_model(monkeypatch)
-    assert errors_against_transformers(model, FastPaths())[0] > 0.1
+    assert errors_against_transformers(model, FastPathObstacles())[0] > 0.1
     module = assert_equals_naive(model, awkward_examples(temperature=0.6, min_tokens=2), 1000)
     assert lines_naming(module.notes[0], "one sequence at a time", "a chunked head", "off by")
 
@@ -103,7 +103,7 @@ def test_prompts_are_shared_only_below_the_length_at_which_rotary_embeddings_cha
     factors = {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 128, **factors}
     model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=128, hidden_size=128)
-    assert (FastPaths.of(model, max_length).packing_obstacle is None) == is_packed
+    assert (FastPathObstacles.of(model, max_length).packing_obstacle is None) == is_packed
 
 
 @torch.no_grad()  # On a CPU, FlexAttention has no backward pass.

@@ -13,7 +13,7 @@ from raylrl.algos.truncation import logprobs_after_top_k_top_p
 from raylrl.commands.selftest.tiny import EOS, save, tiny_model
 from raylrl.config.models import Sampling
 from raylrl.learner import replay
-from raylrl.learner.logprobs import FastPaths, LogProbModel
+from raylrl.learner.logprobs import FastPathObstacles, LogProbModel
 from raylrl.records import Batch, Reply, Request
 from raylrl.training.batches import example_of
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of, with_targets
@@ -87,7 +87,9 @@ def test_a_stale_samplers_expected_gradient_is_a_fresh_ones_on_the_tokens_that_b
     assert 0.02 < metrics["logprob_gap"] < 1
 
 
-@pytest.mark.parametrize("paths", [FastPaths(), FastPaths("not tried", "not tried")], ids=["chunked", "unchunked"])
+@pytest.mark.parametrize(
+    "paths", [FastPathObstacles(), FastPathObstacles("not tried", "not tried")], ids=["chunked", "unchunked"]
+)
 def test_a_pack_of_trajectories_is_replayed_block_by_block(monkeypatch, paths):
     monkeypatch.setitem(replay.LOGITS_PER_BLOCK, "cpu", 1000)
     model = tiny_model()

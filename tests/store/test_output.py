@@ -4,7 +4,7 @@ import pytest
 import ray
 
 from raylrl.cluster import jobs
-from raylrl.cluster.jobs import model_credentials
+from raylrl.cluster.jobs import actor_credentials
 from raylrl.cluster.nodes import Node
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
@@ -63,8 +63,8 @@ def test_a_name_goes_before_a_urls_options():
 def test_storage_keys_travel_only_if_a_bucket_is_used(monkeypatch):
     for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "OPENAI_API_KEY"):
         monkeypatch.setenv(name, name.lower())
-    assert model_credentials(Settings()) == {"HF_TOKEN": "hf_token"}
-    keys = model_credentials(Settings(output="s3://b/run"))
+    assert actor_credentials(Settings()) == {"HF_TOKEN": "hf_token"}
+    keys = actor_credentials(Settings(output="s3://b/run"))
     assert "AWS_SECRET_ACCESS_KEY" in keys and "OPENAI_API_KEY" not in keys
 
 

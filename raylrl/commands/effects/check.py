@@ -134,7 +134,7 @@ def _is_deliberate(usage: Usage, path: Sequence[str], default_trees: list[Settin
         return False
     is_default = any(value == value_at(tree, path) for tree in default_trees)
     # A table that a word sets to {} keeps its default entries, although the user meant to clear them.
-    was_emptied = value_at(usage.given.from_words, path) == {}
+    was_emptied = value_at(usage.given.from_command_line, path) == {}
     if is_default and not was_emptied:
         return False
     stored_value = value_at(usage.given.earlier_run_settings, path)

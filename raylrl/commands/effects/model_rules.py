@@ -7,8 +7,8 @@ in a note. The `causes` are the settings that make the keys unread. A key is als
 
 `usage` holds the *job* (a task with its settings) and the command's name. `usage.user_gave(KEY)` says whether the user
 set KEY, or a setting under it, for this command. A *word* is a KEY=VALUE on the command line, and
-`usage.given.from_words` holds the settings that the words give. `usage.is_run_or_check` is true for the commands `run`
-and `check`. `COMMAND_AS_CAUSE` is a cause that always counts as coming from the command line.
+`usage.given.from_command_line` holds the settings that the words give. `usage.is_run_or_check` is true for the
+commands `run` and `check`. `COMMAND_AS_CAUSE` is a cause that always counts as coming from the command line.
 
 Each *source* of rows may have a task of its own, and `job.source_jobs` has their jobs. The setting `profile` chooses
 the defaults for a kind of hardware.
@@ -92,7 +92,7 @@ def model_rules(usage: Usage) -> Iterator[Unread]:
         for rule in _rules_by_kind(usage, name, model):
             yield rule.in_section(key)  # This puts "models.NAME." before the rule's keys and causes.
         for table in TABLES_WITH_DEFAULTS:
-            was_emptied = value_at(usage.given.from_words, ["models", name, table]) == {}
+            was_emptied = value_at(usage.given.from_command_line, ["models", name, table]) == {}
             if was_emptied and not usage.given.is_resume:
                 entries = ", ".join(getattr(model, table))
                 refusal = f"an empty table clears nothing. Set each of its entries: {entries}."

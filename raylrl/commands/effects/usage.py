@@ -33,7 +33,7 @@ class Usage:
         given = self.job.settings_by_origin
         if split_key_value_words(self.job.command_line_words).get("config") != STANDARD_INPUT:
             return given
-        return replace(given, from_file={}, from_words=deep_merge(given.from_file, given.from_words))
+        return replace(given, from_file={}, from_command_line=deep_merge(given.from_file, given.from_command_line))
 
     @cached_property
     def given_paths(self) -> dict[str, tuple[str, ...]]:
@@ -41,7 +41,7 @@ class Usage:
 
         Splitting the key at its dots would not give the path, because a name such as a hub id may contain a dot.
         """
-        tree = deep_merge(self.given.from_file, self.given.from_words)
+        tree = deep_merge(self.given.from_file, self.given.from_command_line)
         return {".".join(path): path for path in leaf_paths(tree)}
 
     @property
@@ -62,7 +62,7 @@ class Usage:
         """Returns whether the user's words give any of `keys`, or a setting under one of them."""
         if COMMAND_AS_CAUSE in keys:
             return True
-        return any(is_key_under(".".join(path), keys) for path in leaf_paths(self.given.from_words))
+        return any(is_key_under(".".join(path), keys) for path in leaf_paths(self.given.from_command_line))
 
 
 def is_built_in_task(job: Job) -> bool:

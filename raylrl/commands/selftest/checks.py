@@ -82,7 +82,7 @@ async def check_learner(testbed: Testbed, results: Results) -> None:
         checks[f"ZeRO {stage}"] = in_workers("check_zero_stage", stage)
     checks["long sequences"] = in_workers("check_long_sequences")
     checks["save and resume"] = in_workers("check_save_and_resume", str(testbed.folder / "checkpoint"))
-    await results.run_checks_on_roles(started_learner(), checks)
+    await results.run_checks_with(started_learner(), checks)
 
 
 def _learner_words(testbed: Testbed) -> list[str]:
@@ -121,13 +121,13 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
         checks[f"{engine}: killed engine"] = why_no_broadcast or _PolicyChecks.killed_engine
     if why_no_engine:
         checks = dict.fromkeys(checks, why_no_engine)
-    await results.run_checks_on_roles(_started_policy(testbed, job), checks)
+    await results.run_checks_with(_started_policy(testbed, job), checks)
 
     workers = 2 if testbed.gpus > 1 else 1
     colocated_words = [ZERO_3_WORD, "colocate=true", f"models.policy.learner.workers={workers}"]
     colocated_job = testbed.build_job(engine, testbed.gpus_if_unshared, *colocated_words)
     checks = {f"{engine}: taking turns": why_no_engine or _PolicyChecks.taking_turns}
-    await results.run_checks_on_roles(_started_policy(testbed, colocated_job), checks)
+    await results.run_checks_with(_started_policy(testbed, colocated_job), checks)
 
 
 def _job_with_separate_engine(engine: str, testbed: Testbed) -> Job:

@@ -34,7 +34,7 @@ from raylrl.commands.selftest.testbed import why_no_vllm
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, SyncError
-from raylrl.learner.logprobs import FastPaths, errors_against_transformers
+from raylrl.learner.logprobs import FastPathObstacles, errors_against_transformers
 from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
 from raylrl.models.files import copy_generation_and_processor_configs, fetch_base_and_adapter
@@ -70,7 +70,7 @@ def check_miniature(model: ModelSettings, results: Results, groups: list[str]) -
         # They choose for the real model here, and the checks then run those paths on the miniature.
         checks: dict[str, Callable[[], Outcome]] = {}
         if "learner" in groups:
-            learner_paths = FastPaths.of(weightless_model, chat.max_length)
+            learner_paths = FastPathObstacles.of(weightless_model, chat.max_length)
             checks["learner"] = partial(_check_learner, learner_paths, folder)
         if "transformers" in groups:
             decoding_path = DecodingPath.fastest_for(weightless_model, chat.max_length)
@@ -99,7 +99,7 @@ def _write_miniature(model_folder: Path, tokenizer: Any, destination: Path) -> O
     return "passed", f"it has {layers} layers and {miniature.num_parameters() / 1e6:.1f}M random parameters"
 
 
-def _check_learner(paths: FastPaths, folder: Path) -> Outcome:
+def _check_learner(paths: FastPathObstacles, folder: Path) -> Outcome:
     """Compares the learner's log-probs and gradient, computed by `paths`, with plain transformers'."""
     miniature = load_model(folder, torch.float32, attn_implementation="eager")
     logprob_gap, gradient_error = errors_against_transformers(miniature, paths)

@@ -64,7 +64,7 @@ class Results:
         self.add(name, status, detail)
         return status == "passed"
 
-    async def run_checks_on_roles(
+    async def run_checks_with(
         self, roles: AbstractAsyncContextManager[Roles], checks: Mapping[str, Check[Roles]]
     ) -> None:
         """Starts `roles`, runs the checks on them in order, and adds a row for each check.

@@ -66,10 +66,10 @@ async def check_whole_run(testbed: Testbed, results: Results) -> None:
     check: Check[None] = train_and_inspect
     if not shared_storage and not _fits_on_only_node(testbed):
         check = "on several nodes, it needs a shared folder or a bucket in $RAYLRL_STORAGE"
-    # `run_checks_on_roles` enters a context that starts the processes which its checks share, and passes them to each
+    # `run_checks_with` enters a context that starts the processes which its checks share, and passes them to each
     # check. This run starts its own processes, so the context is empty, and `train_and_inspect` is given None.
     no_shared_processes = nullcontext()
-    await results.run_checks_on_roles(no_shared_processes, {"whole run": check})
+    await results.run_checks_with(no_shared_processes, {"whole run": check})
 
 
 def _fits_on_only_node(testbed: Testbed) -> bool:

@@ -204,7 +204,7 @@ class _RankOrder:
         evaluated = self._positions_of(self._run.evaluated_row_names)
         trained = self._positions_of(self._run.trained_row_names)
         if self._run.rule["seed"] is None:
-            start, end = self._doubtful_by_share(evaluated)
+            start, end = self._doubtful_by_threshold(evaluated)
         else:
             start, end = self._doubtful_by_count()
         # An evaluated row lies before the line, and a trained row after it. But several rows may have one id, and any
@@ -237,7 +237,7 @@ class _RankOrder:
             start=max(fewest_held_out - self._max_removed_rows, 0), end=most_held_out + self._max_added_rows
         )
 
-    def _doubtful_by_share(self, evaluated: list[list[int]]) -> DoubtfulRange:
+    def _doubtful_by_threshold(self, evaluated: list[list[int]]) -> DoubtfulRange:
         """Returns the doubtful positions of a run that held out every rank below a threshold.
 
         The threshold itself leaves no doubt. But if it left one side empty, the run moved a conversation to that side.

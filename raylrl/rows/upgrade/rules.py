@@ -46,7 +46,7 @@ def division_by_earlier_rules(
         trained_before = IdentitySet()
     for rule in rules:
         for division in _possible_divisions(job, train, eval_sets, rule):
-            if division.layout == layout:
+            if division.layout_digest == layout:
                 return RunDivision.resumed(division, rule, trained_before)
     return None
 

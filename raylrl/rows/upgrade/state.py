@@ -88,4 +88,4 @@ def _with_carried_over_rows(state: RunState, run: Run, earlier_run: EarlierRun, 
     if settings.steps is None:
         rows_in_all_epochs = math.ceil((settings.epochs or 1) * rows_per_epoch)
         rows_trained = min(rows_trained, rows_in_all_epochs)
-    return state.replace(layout=division.layout, split=split, rows_trained=rows_trained)
+    return state.replace(layout=division.layout_digest, split=split, rows_trained=rows_trained)
