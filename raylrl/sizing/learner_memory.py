@@ -48,7 +48,7 @@ def learner_bytes_by_part(role: SizedRole) -> dict[str, float]:
     backward_parts = {
         "activations": activation_bytes(role),
         "head": output_head_bytes(role),
-        "buffers": _backward_buffer_bytes(role),
+        "buffers": _dequantizing_buffer_bytes(role) + _zero_buffer_bytes(role),
     }
     update_parts = {"buffers": _update_buffer_bytes(role)}
     peak_parts = max(backward_parts, update_parts, key=lambda parts: sum(parts.values()))
@@ -144,13 +144,16 @@ def _reference_bytes_on_device(role: SizedRole) -> float:
     return 0 if _offloads_optimiser(role) else _reference_bytes(role)
 
 
-def _backward_buffer_bytes(role: SizedRole) -> float:
-    """Returns the size of the buffers that unpack weights, gather weights or reduce gradients in a backward pass."""
+def _dequantizing_buffer_bytes(role: SizedRole) -> float:
+    """Returns the size of the buffers that unpack quantised weights: one layer, and as much again in temporaries."""
+    return 2 * bytes_per_element(role) * role.shape.quantized_parameters / role.shape.layers
+
+
+def _zero_buffer_bytes(role: SizedRole) -> float:
+    """Returns the size of the buffers in which ZeRO gathers weights or reduces gradients in a backward pass."""
     shape = role.shape
     learner = role.model_settings.learner
     element_bytes = bytes_per_element(role)
-    if shape.quantized_parameters:  # One layer is dequantised at a time, and temporaries double that.
-        return 2 * element_bytes * shape.quantized_parameters / shape.layers
     if learner.zero < 2:  # The gradients are reduced only after the last micro-batch.
         return 0
 

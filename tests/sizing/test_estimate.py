@@ -162,6 +162,18 @@ def test_a_mixture_has_its_published_sizes_and_trains_on_one_gpu_only_in_4_bits(
     assert plan_for(on(job.with_settings({"models": {"policy": {"quantization": "int4"}}}), 1))
 
 
+def test_zero_2_needs_the_same_buffers_for_a_quantised_model_as_for_a_plain_one(folders):
+    def buffers_gb(zero, *words):
+        job = one_policy(folders["7B"], "learner.workers=2", f"learner.zero={zero}", *words, profile="gpu")
+        learner = next(memory for memory in peak_memory_of_each_role(job) if memory.role_name == "policy learner")
+        return learner.gb_by_part.get("buffers", 0)
+
+    added_if_plain = buffers_gb(2) - buffers_gb(1)
+    added_if_quantised = buffers_gb(2, "quantization=int4") - buffers_gb(1, "quantization=int4")
+    assert added_if_plain > 1
+    assert added_if_quantised == pytest.approx(added_if_plain)
+
+
 def test_a_quantised_judge_is_counted_at_its_bits(folders):
     job = one_policy(folders["7B"], f"/models.judge.path={folders['32B-AWQ']}")
     embeddings = 2 * 152064 * 5120
