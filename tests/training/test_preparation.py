@@ -16,7 +16,7 @@ LOGS = [{"session_id": number, "messages": said(f"cough {number}", "Dry?", "Yes"
 class Rollouts:
     """Prepares rows in this process. Those in `failing` fail, and the command is stopped at `stop_at`."""
 
-    scaling = nullcontext()
+    autoscaler = nullcontext()
 
     def __init__(self, job, failing=(), stop_at=None):
         self._worker = local_worker(job)

@@ -29,7 +29,7 @@ async def attempts_until_the_end(monkeypatch, script, stage=MAIN_STAGE, retries=
     monkeypatch.setattr(restarts, "is_node_lost", is_node_lost)
     monkeypatch.setattr("raylrl.cluster.waiting.node_name", str)
     job = job_of(f"recovery={{retries: {retries}, node_retries: 3}}")
-    budget = SimpleNamespace(overrun=lambda: None)
+    budget = SimpleNamespace(exceeded_limit_message=lambda: None)
     run = SimpleNamespace(job=job, settings=job.settings, budget=budget, resume_point=lambda: f"step {seen.commits}")
     run.last_checkpoint = SimpleNamespace(state=RunState(stage=stage))
     await restarts.run_with_restarts(run, None)

@@ -140,8 +140,8 @@ def _may_read_any_column(job: Job, command: str) -> bool:
     reward_is_yet_to_be_named = command == "rows" and not task.settings.reward and not task.settings.is_offline
     if reward_is_yet_to_be_named:
         return True
-    # `task.keywords` has the signature of each reward function. A function with `**kwargs` takes any column.
-    return any(signature.takes_any for signature in task.keywords)
+    # A reward function with `**kwargs` takes any column.
+    return any(signature.takes_any for signature in task.reward_signatures)
 
 
 def _column_rules(job: Job) -> Iterator[Unread]:
