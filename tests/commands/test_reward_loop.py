@@ -153,7 +153,7 @@ def test_status_tells_a_live_run_from_a_dead_one_with_its_pace_and_warnings(tmp_
     assert "The judge has not answered." in out
     assert "Step 2 of 12." in out
     assert lines_naming(out, "6 s", "0:01:00 left")
-    assert re.search(r"Warning: 90%.*policy.*cut off", out)
+    assert re.search(r"Warning: .*90%.*policy.*cut off", out)
     assert raylrl("status", tmp_path / "nothing").status == 2
 
 

@@ -40,11 +40,13 @@ POLICY_LIMITS = {
         "Reward follows length for {name}: within groups, their correlation is {value:.2f}. "
         "Check that longer replies are really better.",
     ),
-    "truncated": MetricLimit(0.25, "{value:.0%} of the replies of {name} are cut off. Raise its sampling.max_tokens."),
+    "truncated": MetricLimit(
+        0.25, "In recent steps, {value:.0%} of the replies of {name} were cut off. Raise its sampling.max_tokens."
+    ),
     "flat_groups": MetricLimit(
         0.75,
-        "{value:.0%} of the groups of {name} have equal rewards, and teach nothing. Read some replies to see whether "
-        "the reward is wrong, the rows are too easy or too hard, or the replies are identical.",
+        "In recent steps, {value:.0%} of the groups of {name} had equal rewards, and taught nothing. Read some replies "
+        "to see whether the reward is wrong, the rows are too easy or too hard, or the replies are identical.",
     ),
     "logprob_gap": MetricLimit(
         0.1,
