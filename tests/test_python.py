@@ -126,7 +126,9 @@ def test_the_notebook_trains_plots_forks_and_compares_in_a_real_kernel(llama):
 
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
     notebook.cells[1].source = f"MODEL = {json.dumps(str(llama))}"
-    notebook.cells.append(nbformat.v4.new_code_cell("from raylrl.commands import python; len(python._own_cluster)"))
+    notebook.cells.append(
+        nbformat.v4.new_code_cell("from raylrl.commands import python; len(python._started_clusters)")
+    )
     NotebookClient(notebook, timeout=400).execute()
     shown = [output["data"] for cell in notebook.cells for output in cell.get("outputs", []) if "data" in output]
     assert any("image/png" in data for data in shown) and shown[-1]["text/plain"] == "1"

@@ -38,7 +38,7 @@ def activations_mb(tokens, column):
     from raylrl.records import Example
 
     model = tiny_model("qwen3", **MODEL_FIELDS, max_position_embeddings=tokens)
-    module = LogProbModel(model, stop_ids=[], paths=FastPathObstacles()).train()  # All fast paths are on.
+    module = LogProbModel(model, stop_ids=[], obstacles=FastPathObstacles()).train()  # All fast paths are on.
     if "gradient_checkpointing" in column:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if "tiled_mlp" in column:

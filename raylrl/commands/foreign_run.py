@@ -5,7 +5,7 @@ written. A *hazard* is a setting that runs code, or that sends something to anot
 user made it, or has named it in `raylrl trust`. A *fork* is a new run that starts from another's checkpoint.
 
 A `StoredCommand` is what a run's folder records of the command that made it: all its `settings`, those that its user
-gave (`user_settings()`), and the `working_directory` that it was started in.
+gave (`user_settings()`), the `working_directory` that it was started in, and the bytes of its file `config_yaml`.
 """
 
 from collections.abc import Iterable
@@ -23,9 +23,10 @@ from raylrl.store.trust import RUNS_A_TASK, Hazard, find_hazards, find_likely_ha
 
 
 def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: SettingsTree) -> None:
-    """Raises if the command has taken any hazard from `run`, and `run` is not trusted with it.
+    """Raises if the command has taken any hazard from `run`, and `run` is not trusted.
 
-    `user_settings` are those that the user gave for this command.
+    `user_settings` are those that the user gave for this command. There is one exception, for a fork whose own command
+    is submitted again: see `_parent_of_resubmitted_fork`.
     """
     untrusted = _untrusted_hazards(run, inherited_hazards, user_settings)
     if untrusted:
@@ -33,9 +34,9 @@ def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_
 
 
 def check_tasks_are_trusted(run: StoredCommand, all_settings: SettingsTree, user_settings: SettingsTree) -> None:
-    """Raises if `all_settings` name a task's file that the user did not name, and `run` is not trusted with it.
+    """Raises if `all_settings` name a task's file that the user did not name, and `run` is not trusted.
 
-    Call this before any of those tasks is loaded, as loading a file runs it.
+    Call this before any of those tasks is loaded, as loading a file runs it. The exception in `check_trusted` applies.
     """
     # The task cannot yet say which of its settings name code, so `find_likely_hazards` also goes by how a value looks.
     inherited_hazards = hazards_not_in(find_likely_hazards(all_settings), find_likely_hazards(user_settings))
@@ -93,6 +94,9 @@ def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: SettingsTree)
     A fork's command, such as `start_from=PARENT@100 output=FORK`, inherits its task's code from the parent. If that
     command is submitted again to resume the fork, it may land on another node, whose home folder does not record that
     this user made the fork. The command may then use a hazard only if the folders of both parent and fork name it.
+
+    The parent need not be trusted, as such a node has no record of it either. So someone who can write to both folders
+    can have their code run. docs/commands.md tells users to give a fork an output that only they can write to.
     """
     output = str(user_settings.get("output") or "")
     start_from = str(user_settings.get("start_from") or "")

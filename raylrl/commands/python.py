@@ -38,7 +38,7 @@ class LocalCluster(NamedTuple):
     address: str
 
 
-_own_cluster: list[LocalCluster] = []  # The clusters that this process has started. Only the last may still be up.
+_started_clusters: list[LocalCluster] = []  # Only the last of them may still be up.
 _cluster_lock = threading.Lock()
 
 
@@ -109,13 +109,13 @@ def _cluster_address() -> str:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return str(sys.modules["ray"].get_runtime_context().gcs_address)
     with _cluster_lock:
-        own_cluster_is_up = bool(_own_cluster) and _own_cluster[-1].process.poll() is None
+        own_cluster_is_up = bool(_started_clusters) and _started_clusters[-1].process.poll() is None
         if not own_cluster_is_up:
             address = configured_ray_address()  # This is $RAY_ADDRESS, or that of a cluster from `ray start`.
             if address:
                 return address
-            _own_cluster.append(_start_cluster())
-        return _own_cluster[-1].address
+            _started_clusters.append(_start_cluster())
+        return _started_clusters[-1].address
 
 
 def _start_cluster() -> LocalCluster:

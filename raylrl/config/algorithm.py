@@ -4,8 +4,11 @@ A *step* samples a batch and trains on it, in one or more optimiser *updates*. A
 *sampler* is the inference engine that wrote the replies, and the *learner* is the model that is being trained.
 
 The docstring under a field is that setting's entry in `--help`. A `Share` is a number from 0 to 1. A `Trait` on a field
-says how the rest of raylrl treats the setting. With `RESUME_CANNOT_TURN_ON`, a resumed run may not raise the setting
-from 0.
+says how the rest of raylrl treats the setting. In `batch`, a resumed run may change only the settings that are marked
+`RESUME_MAY_CHANGE`. In the other sections here it may change any setting, except that it may not raise one that is
+marked `RESUME_CANNOT_TURN_ON` from 0.
+
+The setting `algo` picks a preset, such as dapo or gspo, whose values replace some of the defaults that are shown here.
 """
 
 from typing import Annotated, Literal, Self
@@ -94,7 +97,7 @@ class LossSettings(Section):
     is set."""
     clip_high: PositiveFloat | None = None
     """The probability ratio is clipped above at 1 + clip_high. If you do not set this, it is loss.clip, or the
-    algorithm's own clip_high if it has one that is larger."""
+    value that your choice of algo gives it if that is larger, such as 0.28 under algo=dapo."""
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
     """The upper bound on the probability ratio of a token whose advantage is negative. null turns this clip off."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0

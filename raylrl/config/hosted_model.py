@@ -9,6 +9,8 @@ run's checkpoint. A config file that gives a setting marked `IMPLIES_HOSTING` is
 model. A change to a setting that `AFFECTS_PROMPTS` makes the cached checks of prompts' lengths stale. A policy's frozen
 copy from before RL inherits each setting that `AFFECTS_REPLIES`. Giving one of these settings to a model that is not
 hosted is an error, unless the setting is `SILENT_IF_UNUSED`, or `ONLY_TUNES_ENGINES`, which gets a warning.
+
+A resumed run may change a model's setting only if a `RESUME_` trait allows that, on the setting or on its section.
 """
 
 from typing import Annotated, Any, Literal

@@ -13,6 +13,8 @@ another kind of model is an error, unless the setting is `SILENT_IF_UNUSED`.
 A `Place` is a path or a URL, and a `PositiveShare` is a number above 0 and at most 1. `VerbatimText` and `Kind.TEXT`
 mark values that are stored exactly as given. A `Kind.ADDRESS` means the same in any working directory. The base class
 `Pooled` adds the settings `replicas`, `cpus`, `accelerator` and `labels`.
+
+A resumed run may change a model's setting only if a `RESUME_` trait allows that, on the setting or on its section.
 """
 
 from typing import Annotated, Any, Self

@@ -1,13 +1,13 @@
 """The sections of settings that watch over a run: checkpoints, recovery, guards, budgets, deadlines and W&B.
 
 A *replica* is one of several interchangeable copies of a process. An *engine* (or *sampler*) generates replies, a
-*learner* trains a model, and a *rollout worker* runs the task's code on rows. *Raw* rows are data that the task must
-first turn into training rows. A *guard* watches a metric for a sign that training has gone wrong. Rewards are *flat* if
-all replies to a row get the same one.
+*learner* trains a model, and a *rollout worker* runs the task's code on rows. A *guard* watches a metric for a sign
+that training has gone wrong. Rewards are *flat* if all replies to a row get the same one.
 
 The docstring under a field is that setting's entry in `--help`. A `Share` is a number from 0 to 1. A `Trait` on a field
-says how the rest of raylrl treats the setting. With `RESUME_CANNOT_TURN_OFF`, a resumed run may not change the setting
-to 0.
+says how the rest of raylrl treats the setting. In `checkpoint`, a resumed run may change only the settings that are
+marked `RESUME_MAY_CHANGE`, and may not set one that is also marked `RESUME_CANNOT_TURN_OFF` to 0. In the other sections
+here it may change any setting, so it may raise a budget.
 """
 
 from typing import Annotated
@@ -83,8 +83,8 @@ class Timeouts(Section):
     stall_s: PositiveFloat = 600
     """When the run has waited this many seconds for something, it prints what it is waiting for."""
     storage_s: PositiveFloat = 1800
-    """How many seconds the run waits for a full disk or a failing bucket to recover. If only checkpoints fail, training
-    goes on for this long before the wait begins."""
+    """How many seconds the run waits for a full disk or a failing bucket to recover. If only checkpoints cannot be
+    written, the run first keeps training for this long. Then it pauses, and waits up to this long again."""
 
 
 class WandbSettings(Section):

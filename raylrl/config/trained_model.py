@@ -6,6 +6,8 @@ before RL. A `Share` is a number from 0 to 1.
 A `Trait` on a field says how the rest of raylrl treats the setting. A *fork* is a new run that starts from another
 run's checkpoint. Giving one of these settings to a model that is not trained is an error, unless the setting is marked
 `WARN_IF_UNUSED`. The base class `Placed` adds the settings `cpus`, `accelerator` and `labels`.
+
+A resumed run may change a model's setting only if a `RESUME_` trait allows that, on the setting or on its section.
 """
 
 from typing import Annotated, Any, Self

@@ -34,6 +34,8 @@ def cached(key: str | None, compute: Callable[[], T], *, should_store: Callable[
 
     The messages that `compute` printed are cached too, and are printed again. A new result is stored only if
     `should_store` returns True for it. A caller can so refuse a result whose inputs changed after `key` was made.
+
+    The result must be picklable. `key` must cover the version of raylrl's code, so that a stored pickle still loads.
     """
     if key is None:
         return compute()
@@ -63,7 +65,7 @@ def _store(key: str, entry: object) -> None:
     size = sum(len(part) for part in parts)
     if size > MAX_BYTES:
         return
-    _prune(folder, max_bytes=MAX_BYTES - size)
+    _prune(folder, max_bytes=MAX_BYTES - size)  # This comes first, as the space that it frees counts below.
     if size >= shutil.disk_usage(folder).free / 2:  # Checkpoints may need the same disk.
         return
     header = json.dumps([(len(part), zlib.crc32(part)) for part in parts]) + "\n"
@@ -82,7 +84,7 @@ def _load(key: str) -> Any:
             # The rest is copied to a local temporary file, and that copy is memory-mapped. The cache itself may be on
             # NFS, where losing a mapped file would end the process.
             content = memoryview(memory_mapped(_chunks_of(stream)))
-    except (OSError, ValueError, TypeError, UsageError):
+    except (OSError, ValueError, TypeError, UsageError):  # `memory_mapped` raises UsageError if TMPDIR has no room.
         return None
     parts = []
     for size, checksum in sizes_and_checksums:

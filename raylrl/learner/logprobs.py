@@ -62,7 +62,7 @@ class FastPathObstacles:
 
     @staticmethod
     def of(model: Any, max_length: int | None = None) -> "FastPathObstacles":
-        """Finds the paths that `model` can take with sequences of up to `max_length`. The model needs no weights."""
+        """Returns the obstacles for `model` with sequences of up to `max_length`. The model needs no weights."""
         if not isinstance(model.get_output_embeddings(), nn.Linear):
             reason = "its output head has an adapter"
             return FastPathObstacles(packing_obstacle=reason, chunked_head_obstacle=reason)
@@ -91,11 +91,11 @@ class LogProbModel(nn.Module):
     """
 
     def __init__(
-        self, model: Any, stop_ids: list[int], paths: FastPathObstacles | None = None, *, has_values: bool = False
+        self, model: Any, stop_ids: list[int], obstacles: FastPathObstacles | None = None, *, has_values: bool = False
     ) -> None:
         super().__init__()
-        if paths is None:
-            paths = FastPathObstacles.of(model)
+        if obstacles is None:
+            obstacles = FastPathObstacles.of(model)
         lm_head = model.get_output_embeddings()
         self.value_head = ValueHead(lm_head.in_features) if has_values else None
         self.model = model
@@ -104,10 +104,10 @@ class LogProbModel(nn.Module):
         # This kernel takes the tree one branch at a time, and runs anywhere. `try_fast_kernels` may adopt a faster one.
         self.kernel: Kernel = per_branch_attention
         self.sequence_parallel: SequenceParallel | None = None  # This is set if several ranks share each pack.
-        self.is_packed = not paths.packing_obstacle
+        self.is_packed = not obstacles.packing_obstacle
         self.shares_prefixes = self.is_packed
         self.notes: list[str] = []
-        self._has_chunked_head = not paths.chunked_head_obstacle
+        self._has_chunked_head = not obstacles.chunked_head_obstacle
         self._uses_recurrent_kernels = True
 
         if self.is_packed:
@@ -115,7 +115,7 @@ class LogProbModel(nn.Module):
             if self.architecture.recurrent_layer_count:
                 add_recurrence_argument(model)  # The layers then accept the `recurrence` of `_with_chunked_head`.
         else:
-            self.notes.append(f"The learner {paths}.")
+            self.notes.append(f"The learner {obstacles}.")
 
         if self._has_chunked_head:
             chunked_head = ChunkedHead(
@@ -301,12 +301,12 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 @torch.enable_grad()
-def errors_against_transformers(model: Any, paths: FastPathObstacles) -> tuple[float, float]:
-    """Compares the fast `paths` with plain transformers on a few small examples.
+def errors_against_transformers(model: Any, obstacles: FastPathObstacles) -> tuple[float, float]:
+    """Compares the fast paths that `obstacles` leaves open with plain transformers, on a few small examples.
 
     Returns the largest gap between their log-probs, and the error of the gradient relative to the gradient's norm.
     """
-    fast_module = LogProbModel(copy.deepcopy(model), stop_ids=[], paths=paths)
+    fast_module = LogProbModel(copy.deepcopy(model), stop_ids=[], obstacles=obstacles)
     examples = trial_examples()
     micro_batches = [examples] if fast_module.is_packed else [[example] for example in examples]
 

@@ -91,8 +91,8 @@ class PolicyModel(ZeroModel):
         for layer in _lora_layers(model):  # Each layer gets a dropout that is off until `adapter_dropout` turns it on.
             layer.lora_dropout[ADAPTER_NAME] = nn.Dropout(0.0)
         # This finds whether the model can have its sequences packed, and its logits computed a chunk at a time.
-        paths = FastPathObstacles.of(model, self._settings.max_model_len)
-        module = LogProbModel(model, self._stop_ids, paths, has_values=self._value_lr_factor is not None)
+        obstacles = FastPathObstacles.of(model, self._settings.max_model_len)
+        module = LogProbModel(model, self._stop_ids, obstacles, has_values=self._value_lr_factor is not None)
 
         learner = self._settings.learner
         if learner.sequence_parallel > 1:

@@ -4,8 +4,9 @@ Today rows are compared by their identities, which are digests of what the rows 
 keeps the rule by which it first held rows out, and passes that rule on to the runs that start from its weights. So some
 runs still go by spelling.
 
-`EarlierRowReader` is a frozen copy of how release 0.1.0 read a row, and "then" means under that release. Its `validate`
-takes a row both as the file has it and as today's task returns it, and gives what the task returned then.
+`EarlierRowReader` is a frozen copy of how release 0.1.0 read a row, and "then" means under that release. Its method
+`as_validated_in_0_1_0` takes a row both as the file has it and as today's task returns it, and gives what the
+task returned then.
 
 A source is the valid rows of one `data.*` setting, and a job is a task with its settings. An item is a valid row with
 its id, and a record is any row with its place in its file.
@@ -75,7 +76,7 @@ def prompt_digests_of_skipped(job: Job, source: Source) -> np.ndarray:
             continue
         with suppress(*UNREADABLE_ROW_ERRORS):
             # Today's task gives no row for this record, so the row as it was read stands in for `todays_row`.
-            row = earlier_reader.validate(file_row=record.value, todays_row=record.value)
+            row = earlier_reader.as_validated_in_0_1_0(file_row=record.value, todays_row=record.value)
             digests.append(_as_uint64(_hex_digest_of_prompts(earlier_reader, row)))
     return np.asarray(digests)
 
@@ -132,11 +133,11 @@ def _rows_as_spelled(job: Job, source: Source) -> Iterator[Row]:
     file_items = _items_read_from_file(source)
     if file_items is None:
         for item in source.items:
-            yield earlier_reader.validate(file_row=None, todays_row=item.row)
+            yield earlier_reader.as_validated_in_0_1_0(file_row=None, todays_row=item.row)
         return
     records = read_task_records(source_job, source.path, rename_columns=earlier_reader.rename_columns)
     for place, row in file_items.with_places():
-        yield earlier_reader.validate(file_row=_advance_to(place, records), todays_row=row)
+        yield earlier_reader.as_validated_in_0_1_0(file_row=_advance_to(place, records), todays_row=row)
 
 
 def _items_read_from_file(source: Source) -> Items | None:

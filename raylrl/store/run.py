@@ -1,7 +1,9 @@
 """A run as the driver holds it: its folder, its lock, its checkpoints, and how far it has come.
 
 The driver is the process that commands the run's actors: the learners, which train, and the engines, which sample. One
-`Run` outlasts every restart of those actors. The output is the folder or bucket that holds the run's files.
+`Run` outlasts every restart of those actors. The output is the folder or bucket that holds the run's files:
+`output.destination` is its path or URL, and `output.store` reads the files in it. The driver writes its own files in
+`output.local_folder`. That is the output itself, or for a bucket, a folder from which the files are uploaded.
 
 A job is the run's task together with its resolved settings, and `job.roles` says which models and stages the job has. A
 fork is a run that starts from a copy of another run's checkpoint. A checkpoint stores its stage as "warmup",
@@ -51,9 +53,10 @@ class Run:
     state: RunState
     """How far the run has come, which may be further than its last checkpoint."""
     folder: RunFolder
+    """Writes the driver's files, such as metrics and samples. A rewind replaces it, to drop any writes still queued."""
 
     def __init__(self, job: Job, output: Output, data_digests: Mapping[str, str] | None = None) -> None:
-        """`data_digests` has a digest of each source of rows, by the source's setting, such as `data.train`."""
+        """`data_digests` has a digest of each source of rows (a file or data set), by a key such as `data.train`."""
         self.job = job
         self.settings = job.settings
         self.output = output
@@ -98,7 +101,8 @@ class Run:
     def advance_state(self, **changes: Any) -> None:
         """Records a finished step by setting the fields in `changes` on `state`.
 
-        The new step counts as not yet evaluated, unless `changes` says otherwise.
+        The new step counts as not yet evaluated, unless `changes` says otherwise. The field `reward` is the step's
+        value of the metric `checkpoint.best_by`, negated if lower is better, so it is None until that evaluation.
         """
         not_evaluated = {"is_evaluated": False, "reward": None}
         self.state = self.state.replace(**(not_evaluated | changes))
@@ -164,7 +168,8 @@ class Run:
         steps = self.settings.steps
         if checkpoint.state.stage == MAIN_STAGE and steps is not None and steps < checkpoint.state.step:
             raise UsageError(
-                f"steps is {steps}, and this run has made {checkpoint.state.step}. `raylrl export` gives a kept step."
+                f"steps is {steps}, and this run has made {checkpoint.state.step}. "
+                "To get an earlier step's weights, use `raylrl export` on its checkpoint."
             )
         try:
             return check_resume_changes(checkpoint, self._stored_settings, self._inputs)
@@ -233,7 +238,7 @@ class Run:
         is ever ahead of the logs.
         """
         self.lock.check_still_held()
-        self.output.flush(self.folder)
+        self.output.flush(self.folder)  # This forces what `folder` has written to disk, and uploads it to any bucket.
         self.checkpoints.commit(checkpoint)
         self.last_checkpoint = checkpoint
         try:
@@ -255,9 +260,11 @@ class Run:
         command = ["raylrl", "run"]
         # Naming the output is enough, unless the folder lacks some of what the user gave.
         if has_secrets or not has_stored_settings:
+            # A source of rows may have a task of its own, whose settings class says which of its settings are secret.
+            settings_class_by_source = settings_types_by_source(job)
             for word in job.command_line_words:
                 if not word.removeprefix("--").startswith("output="):
-                    command.append(mask_secret_word(word, type(job.settings), settings_types_by_source(job)))
+                    command.append(mask_secret_word(word, type(job.settings), settings_class_by_source))
         command.append(f"output={self.output.destination}")
         say(f"To resume: {shlex.join(command)}")
 
@@ -265,6 +272,7 @@ class Run:
         return {"spent": self.budget.spent(), "doing": [self.current_phase(), *self.stall_messages]}
 
     def _update_best_reward(self) -> None:
+        """Takes `best_reward` from the checkpoint that ranks first by `checkpoint.best_by`."""
         best = self.checkpoints.best()
         self.best_reward = best.reward if best else None
 

@@ -61,28 +61,28 @@ class EarlierRowReader:
         self._has_own_ids = not self._task.conversation_id.__module__.startswith("raylrl.")
         """Whether the user's own code defines the task's `conversation_id`."""
         self._parses_messages: bool | None = None
-        """Whether the user's `validate` replaces a row's `messages`. It is None until a row has shown that."""
+        """Whether the user's `Task.validate` replaces a row's `messages`. It is None until a row has shown that."""
 
     def rename_columns(self, row: Row) -> Row:
         """Returns a row of the file with the task's names for its columns."""
         row = _with_sharegpt_system_turn(row)
         # A task that declares no `columns` may read any column by the file's name for it, so those names are kept.
-        names = _file_names_by_task_name(
-            list(row), self._known_columns, self._job.settings.data.columns, keeps_file_names=not self._task.columns
+        file_column_by_task_column = _file_column_by_task_column(
+            list(row), self._known_columns, self._job.settings.data.columns, keeps_file_columns=not self._task.columns
         )
-        row = {task_name: row[file_name] for task_name, file_name in names.items()}
+        row = {task_column: row[file_column] for task_column, file_column in file_column_by_task_column.items()}
         for name in ("id", "session_id"):
             if isinstance(row.get(name), float) and row[name].is_integer():
                 row[name] = int(row[name])
         return row
 
-    def validate(self, file_row: Row | None, todays_row: Row) -> Row:
-        """Returns what the task's `validate` returned for a row in 0.1.0.
+    def as_validated_in_0_1_0(self, file_row: Row | None, todays_row: Row) -> Row:
+        """Returns what `Task.validate` returned for a row in 0.1.0.
 
         The result is `todays_row` if this file has no special treatment for the task, or if that treatment raises.
 
         `file_row` is the row as `rename_columns` returns it. It is None for a row that `Task.prepare` has made,
-        which is in no file. `todays_row` is what `validate` returns for the row today.
+        which is in no file. `todays_row` is what `Task.validate` returns for the row today.
         """
         with suppress(*UNREADABLE_ROW_ERRORS):
             if file_row is not None and self._built_in_module == "prompts.task":
@@ -95,13 +95,13 @@ class EarlierRowReader:
         return todays_row
 
     def first_prompt_by_policy(self, row: Row) -> dict[str, list[Message]]:
-        """Returns each policy's first prompt for a row that `validate` gave."""
+        """Returns each policy's first prompt for a row from `as_validated_in_0_1_0`."""
         if self._built_in_module == "prompts.task":
             row = row | {"system": None}  # Release 0.1.0 left that column out of the prompt.
         return self._task.first_prompts(row)
 
     def conversation_id(self, row: Row) -> str:
-        """Returns the key by which a row that `validate` gave was held out or not."""
+        """Returns the key by which a row from `as_validated_in_0_1_0` was held out or not."""
         if self._has_own_ids:
             return self._task.conversation_id(row)
         match self._built_in_module:
@@ -145,7 +145,7 @@ class EarlierRowReader:
 
         from_file = _as_messages(file_row["messages"])
         from_task = _as_messages(todays_row["messages"])
-        # Today's readers put the row's `system` column before its messages, which that release did not.
+        # Today a row's `system` column is put before its messages when the row is read. Release 0.1.0 did not do that.
         from_system_column = {"role": "system", "content": file_row.get("system")}
         if from_task[0] == from_system_column and from_file[0] != from_system_column:
             from_task = from_task[1:]
@@ -184,33 +184,37 @@ def _with_sharegpt_system_turn(row: Row) -> Row:
     return row | {"conversations": [{"from": "system", "value": row["system"]}, *turns]}
 
 
-def _file_names_by_task_name(
-    file_names: Sequence[str], known: Mapping[str, str], mapped_by_user: Mapping[str, str], *, keeps_file_names: bool
+def _file_column_by_task_column(
+    file_columns: Sequence[str],
+    known: Mapping[str, str],
+    mapped_by_user: Mapping[str, str],
+    *,
+    keeps_file_columns: bool,
 ) -> dict[str, str]:
     """Returns, for each column that the task gets, the file's name for that column.
 
     `known` maps each `_plain_name` to the task's name for that column. `mapped_by_user` is the setting `data.columns`.
-    With `keeps_file_names`, the task gets a renamed column under the file's name too.
+    With `keeps_file_columns`, the task gets a renamed column under the file's name too.
     """
     # The names are reversed so that the first wins if two have the same plain form.
-    file_names_by_plain_name = {_plain_name(name): name for name in reversed(file_names)}
-    mapped_names = {}
-    for task_name, users_name in mapped_by_user.items():
-        if users_name in file_names:
-            mapped_names[task_name] = users_name
+    file_column_by_plain_name = {_plain_name(name): name for name in reversed(file_columns)}
+    mapped_columns = {}
+    for task_column, users_column in mapped_by_user.items():
+        if users_column in file_columns:
+            mapped_columns[task_column] = users_column
         else:
-            mapped_names[task_name] = file_names_by_plain_name[_plain_name(users_name)]
-    other_names = {}
-    for file_name in file_names:
-        if file_name in mapped_names.values():
+            mapped_columns[task_column] = file_column_by_plain_name[_plain_name(users_column)]
+    other_columns = {}
+    for file_column in file_columns:
+        if file_column in mapped_columns.values():
             continue
-        task_name = known.get(_plain_name(file_name), file_name.strip())
-        if task_name in file_names:  # A column that has exactly that name keeps it.
-            task_name = file_name
-        other_names[task_name] = file_name
-        if keeps_file_names:
-            other_names.setdefault(file_name.strip(), file_name)
-    return other_names | mapped_names
+        task_column = known.get(_plain_name(file_column), file_column.strip())
+        if task_column in file_columns:  # A column that has exactly that name keeps it.
+            task_column = file_column
+        other_columns[task_column] = file_column
+        if keeps_file_columns:
+            other_columns.setdefault(file_column.strip(), file_column)
+    return other_columns | mapped_columns
 
 
 def _with_prompt(row: Row) -> Row:

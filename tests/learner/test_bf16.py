@@ -92,15 +92,15 @@ def test_a_base_with_low_bits_of_its_own_keeps_them(llama):
 
 
 @pytest.mark.parametrize(
-    "paths", [FastPathObstacles(), FastPathObstacles("no packing", "no chunks")], ids=["packed", "unpacked"]
+    "obstacles", [FastPathObstacles(), FastPathObstacles("no packing", "no chunks")], ids=["packed", "unpacked"]
 )
-def test_large_logits_are_not_rounded(tmp_path, monkeypatch, paths):
-    monkeypatch.setattr(FastPathObstacles, "of", lambda *_: paths)
+def test_large_logits_are_not_rounded(tmp_path, monkeypatch, obstacles):
+    monkeypatch.setattr(FastPathObstacles, "of", lambda *_: obstacles)
     model = tiny_model(num_hidden_layers=0, initializer_range=1.0, tie_word_embeddings=False).bfloat16()
     ids = np.arange(3, 60)
     logits = model.model(torch.tensor(ids)[None, :-1]).last_hidden_state[0].double() @ model.lm_head.weight.double().T
     expected = logits.log_softmax(-1).gather(1, torch.tensor(ids)[1:, None])[:, 0]
     trainer = trainer_of(save(model, tmp_path), BF16)
-    assert trainer.model.module.is_packed == (not paths.packing_obstacle)
+    assert trainer.model.module.is_packed == (not obstacles.packing_obstacle)
     assert gap(trainer.sequence_logprobs(ids), expected) < 1e-4
     assert gap(naive_logprobs(model, Example(ids, 1)), expected) > 0.03  # Plain transformers does round them.

@@ -88,14 +88,14 @@ def test_a_stale_samplers_expected_gradient_is_a_fresh_ones_on_the_tokens_that_b
 
 
 @pytest.mark.parametrize(
-    "paths", [FastPathObstacles(), FastPathObstacles("not tried", "not tried")], ids=["chunked", "unchunked"]
+    "obstacles", [FastPathObstacles(), FastPathObstacles("not tried", "not tried")], ids=["chunked", "unchunked"]
 )
-def test_a_pack_of_trajectories_is_replayed_block_by_block(monkeypatch, paths):
+def test_a_pack_of_trajectories_is_replayed_block_by_block(monkeypatch, obstacles):
     monkeypatch.setitem(replay.LOGITS_PER_BLOCK, "cpu", 1000)
     model = tiny_model()
     examples = []
     expected = []
-    for number, sampling in enumerate(SAMPLINGS if not paths.packing_obstacle else SAMPLINGS[4:5]):
+    for number, sampling in enumerate(SAMPLINGS if not obstacles.packing_obstacle else SAMPLINGS[4:5]):
         ids = PROMPT[: 30 + number]
         for _ in range(2):
             ids = [*ids, 5, 6]  # What the model is told before each of its turns.
@@ -106,7 +106,7 @@ def test_a_pack_of_trajectories_is_replayed_block_by_block(monkeypatch, paths):
         example = example_for(ids[:-8], ids[-8:], [], sampling)
         observations = ((len(ids) - 5, len(ids) - 3),)
         examples.append(replace(example, observations=observations, arrays={"sampler_logprobs": np.zeros(6)}))
-    module = LogProbModel(tiny_model(), [EOS], paths)
+    module = LogProbModel(tiny_model(), [EOS], obstacles)
     replayed = replay.SamplingReplay.of(examples, torch.device("cpu"))
     module(replace(module.pack_examples(examples), replay=replayed))
     assert gap(replayed.logprobs, torch.stack(expected)) < 1e-4

@@ -6,6 +6,8 @@ temporary folder. Each check returns a status, and a sentence on what it measure
 A *learner* trains the model, and an *engine* samples from it. A *sync* sends the learner's weights to the engine, in
 flat *buckets*. A learner's `sequence_logprobs(ids)` returns its log-prob of each token after the first. An *export* is
 the trained model, saved for transformers or peft. A `Chat` holds a model's tokenizer and chat template.
+
+An engine is made with `is_trained=True` if a learner will be training its model, so that the engine must accept syncs.
 """
 
 import asyncio
@@ -70,8 +72,9 @@ def check_miniature(model: ModelSettings, results: Results, groups: list[str]) -
         # They choose for the real model here, and the checks then run those paths on the miniature.
         checks: dict[str, Callable[[], Outcome]] = {}
         if "learner" in groups:
-            learner_paths = FastPathObstacles.of(weightless_model, chat.max_length)
-            checks["learner"] = partial(_check_learner, learner_paths, folder)
+            # For each of the learner's fast paths, this has the reason why the model cannot take it, or None.
+            obstacles = FastPathObstacles.of(weightless_model, chat.max_length)
+            checks["learner"] = partial(_check_learner, obstacles, folder)
         if "transformers" in groups:
             decoding_path = DecodingPath.fastest_for(weightless_model, chat.max_length)
             checks["transformers: decoding"] = partial(_check_decoding, decoding_path, folder)
@@ -99,13 +102,13 @@ def _write_miniature(model_folder: Path, tokenizer: Any, destination: Path) -> O
     return "passed", f"it has {layers} layers and {miniature.num_parameters() / 1e6:.1f}M random parameters"
 
 
-def _check_learner(paths: FastPathObstacles, folder: Path) -> Outcome:
-    """Compares the learner's log-probs and gradient, computed by `paths`, with plain transformers'."""
+def _check_learner(obstacles: FastPathObstacles, folder: Path) -> Outcome:
+    """Compares the learner's log-probs and gradient with plain transformers', on each fast path with no obstacle."""
     miniature = load_model(folder, torch.float32, attn_implementation="eager")
-    logprob_gap, gradient_error = errors_against_transformers(miniature, paths)
-    # As text, `paths` is a clause that says how the learner computes.
+    logprob_gap, gradient_error = errors_against_transformers(miniature, obstacles)
+    # As text, `obstacles` is a clause that says which fast paths the learner takes, and why it leaves out the others.
     detail = (
-        f"it {paths}. Its log-probs are off plain transformers' by {logprob_gap:.1g}, "
+        f"it {obstacles}. Its log-probs are off plain transformers' by {logprob_gap:.1g}, "
         f"and its gradient by {gradient_error:.1g}"
     )
     return pass_or_fail(max(logprob_gap, gradient_error) <= MAX_ERROR, detail)

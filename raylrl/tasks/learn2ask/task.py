@@ -135,7 +135,8 @@ class Learn2Ask(Task):
     def unread_settings(self, command: str) -> list[Unread]:
         """Returns the settings that would have no effect.
 
-        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        Each `Unread` lists some such settings. To set one is an error only if its `Unread` has a refusal, which is the
+        error's message. `causes` are the settings that make it ineffective.
         """
         settings = self.settings
         refusal = "each prompt of this task has its own. Replace it with prompts.policy=FILE."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raylrl import Context, Row
 from raylrl.tasks.writing.settings import ArxivSettings
-from raylrl.tasks.writing.task import Writing, joined_nonempty_text
+from raylrl.tasks.writing.task import Writing, check_is_nonempty_text, joined_nonempty_text
 
 HERE = Path(__file__).parent
 ABSTRACT_COLUMNS = ("abstract_text", "abstract", "source")
@@ -57,7 +57,7 @@ class Arxiv(Writing):
         filled_columns = [column for column in ABSTRACT_COLUMNS if row.get(column) is not None]
         abstract_column = filled_columns[0] if filled_columns else "abstract_text"
         abstract = row[abstract_column]  # raylrl reports a `KeyError` from `validate` as a missing column.
-        joined_nonempty_text(_cleaned(abstract), abstract_column)  # This refuses an abstract that has nothing but tags.
+        check_is_nonempty_text(_cleaned(abstract), abstract_column)  # An abstract may have nothing but tags.
         other_columns = {column: value for column, value in row.items() if column != abstract_column}
         return other_columns | {"abstract_text": abstract}
 

@@ -42,6 +42,7 @@ def pair_metrics(first: str, second: str, settings: RewardSettings) -> dict[str,
     length_ratio = len(second) / len(first) if first else 0.0
     vocabulary_ratio = len(second_vocabulary) / len(first_vocabulary) if first_vocabulary else 0.0
     jaccard = _jaccard(first_vocabulary - STOP_WORDS, second_vocabulary - STOP_WORDS)
+    # With "both", the texts are joined with no space between them. Changing that would change the rewards.
     searched_text = first + second if settings.transitions_in == "both" else second
     transition_kinds = _count_transition_kinds(searched_text, settings.whole_words)
 

@@ -4,7 +4,9 @@ The agents are trained with MAGRPO, by `joint_rollout`. A joint action is a pair
 source is the post or abstract that they write about. A baseline is a way to get the two texts from untrained models,
 which an evaluation scores for comparison.
 
-A reply's `answer` is its text without any reasoning.
+`self.prompts`, which `Task` provides, holds the texts of the task's instructions by name. A *request* is the text of a
+user's message, made from the source and some of those instructions. A reply's `answer` is its text without any
+reasoning.
 """
 
 from abc import ABC, abstractmethod
@@ -23,7 +25,7 @@ class Writing(Task, ABC):
     settings_type = WritingSettings
     settings: WritingSettings
     policies = AGENTS
-    # `judges` lists every frozen language model. These ones write the baselines.
+    # `Task.judges` lists every frozen language model that a task may call. These judge nothing: they write baselines.
     judges = (baselines.SINGLE_MODEL, *baselines.UNTRAINED_AGENTS)
 
     @abstractmethod
@@ -64,11 +66,12 @@ class Writing(Task, ABC):
         return metrics["gated_total_reward"] * self.settings.reward.scale + self.settings.reward.shift
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        """Returns, for each agent, a conversation that holds only its first request."""
         requests = first_requests(self.source(row), self.prompts)
-        prompts = {}
+        messages_by_agent = {}
         for agent, request in zip(AGENTS, requests, strict=True):
-            prompts[agent] = [{"role": "user", "content": request}]
-        return prompts
+            messages_by_agent[agent] = [{"role": "user", "content": request}]
+        return messages_by_agent
 
     def asked_in(self, row: Row) -> object:
         """Returns what identifies the row. Rows with the same source count as the same row."""
@@ -85,7 +88,8 @@ class Writing(Task, ABC):
     def unread_settings(self, command: str) -> list[Unread]:
         """Returns the settings that would have no effect.
 
-        Setting one is an error only if its `Unread` has a refusal. `causes` are the settings that make it ineffective.
+        Each `Unread` lists some such settings. To set one is an error only if its `Unread` has a refusal, which is the
+        error's message. `causes` are the settings that make it ineffective.
         """
         unread = []
         if self.settings.turns == 1:
@@ -136,3 +140,8 @@ def joined_nonempty_text(value: object, field: str) -> str:
     if not value.strip():
         raise ValueError(f"{field} is empty")
     return value
+
+
+def check_is_nonempty_text(value: object, field: str) -> None:
+    """Raises `ValueError` for any value that `joined_nonempty_text` refuses."""
+    joined_nonempty_text(value, field)

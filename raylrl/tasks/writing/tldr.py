@@ -6,7 +6,7 @@ The base class, `Writing`, has the rollout and the reward. This file only reads 
 from pathlib import Path
 
 from raylrl import Row
-from raylrl.tasks.writing.task import Writing, joined_nonempty_text
+from raylrl.tasks.writing.task import Writing, check_is_nonempty_text, joined_nonempty_text
 
 HERE = Path(__file__).parent
 LABEL_BY_SECTION = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "POST: "}
@@ -28,13 +28,13 @@ class Tldr(Writing):
         """
         sections = row["info"] if isinstance(row.get("info"), dict) else row
         if row.get("prompt") is None and sections.get("post") is not None:
-            joined_nonempty_text(sections["post"], "post")  # This raises if the post is empty, or is not text.
+            check_is_nonempty_text(sections["post"], "post")
             paragraphs = [f"{label}{sections[name]}" for name, label in LABEL_BY_SECTION.items() if sections.get(name)]
             return {"id": sections.get("id"), **row, "prompt": "\n\n".join(paragraphs)}
 
         column = "source" if row.get("prompt") is None and "source" in row else "prompt"
         prompt = joined_nonempty_text(row[column], column)
-        joined_nonempty_text(_without_cue(prompt), column)  # This refuses a prompt that is nothing but "TL;DR:".
+        check_is_nonempty_text(_without_cue(prompt), column)  # A prompt may be nothing but "TL;DR:".
         return row | {"prompt": prompt}
 
 
