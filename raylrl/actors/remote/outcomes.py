@@ -20,7 +20,7 @@ SPELLINGS_BY_FINISH_REASON = {
 }
 # The fields in which servers explain an error. Other fields may quote the request, which may hold the policy's
 # reply. A reply must not be able to end the run by containing words such as "invalid API key".
-EXPLAINING_FIELDS = ("message", "msg", "error", "detail", "raw", "code", "error_code", "type", "reason")
+EXPLAINING_FIELDS = ("message", "msg", "error", "errors", "detail", "raw", "code", "error_code", "type", "reason")
 
 # The prompt does not fit the model's context.
 TOO_LONG_WORDING = re.compile(
@@ -120,14 +120,16 @@ def _parse_if_json(body: str) -> Any:
         return body
 
 
-def _explanations(value: Any) -> Iterator[str]:
-    """Yields the texts in which the server explains an error, however deeply its JSON nests them."""
-    if isinstance(value, str):
+def _explanations(value: Any, *, is_in_explaining_field: bool = True) -> Iterator[str]:
+    """Yields the texts in which the server explains an error, however deeply its JSON nests them.
+
+    A text counts if the nearest field around it is one of `EXPLAINING_FIELDS`, or if it is in no field at all.
+    """
+    if isinstance(value, str) and is_in_explaining_field:
         yield value
     elif isinstance(value, list):
         for item in value:
-            yield from _explanations(item)
+            yield from _explanations(item, is_in_explaining_field=is_in_explaining_field)
     elif isinstance(value, dict):
         for field, item in value.items():
-            if field in EXPLAINING_FIELDS or not isinstance(item, str):
-                yield from _explanations(item)
+            yield from _explanations(item, is_in_explaining_field=field in EXPLAINING_FIELDS)
