@@ -90,6 +90,11 @@ class EarlierRowReader:
             if file_row is not None and self._built_in_module == "prompts.environment":
                 has_prompt = "prompt" in file_row or "messages" in file_row
                 return _with_prompt(file_row) if has_prompt else file_row
+            if self._built_in_module == "writing.task" and todays_row.get("unjoined_prompt"):
+                # The task `tldr` adds that column for a post that is a list of sentences, which 0.1.0 did not join.
+                row = dict(todays_row)
+                row["prompt"] = row.pop("unjoined_prompt")
+                return row
             if "messages" in todays_row and not self._built_in_module:
                 return todays_row | {"messages": self._messages(file_row, todays_row)}
         return todays_row

@@ -21,6 +21,10 @@ class Tldr(Writing):
         """Returns the text that the agents write about."""
         return _without_cue(row["prompt"])
 
+    def asked_in(self, row: Row) -> object:
+        """Returns what identifies the row. That is its source, but with a post that is a list still written as one."""
+        return self.source(row | {"prompt": row.get("unjoined_prompt") or row["prompt"]})
+
     def validate(self, row: Row) -> Row:
         """Returns the row with the whole post in `prompt`.
 
@@ -28,14 +32,22 @@ class Tldr(Writing):
         """
         sections = row["info"] if isinstance(row.get("info"), dict) else row
         if row.get("prompt") is None and sections.get("post") is not None:
-            check_is_nonempty_text(sections["post"], "post")
-            paragraphs = [f"{label}{sections[name]}" for name, label in LABEL_BY_SECTION.items() if sections.get(name)]
-            return {"id": sections.get("id"), **row, "prompt": "\n\n".join(paragraphs)}
+            post = joined_nonempty_text(sections["post"], "post")
+            row = {"id": sections.get("id"), **row, "prompt": _labelled_sections(sections | {"post": post})}
+            if isinstance(sections["post"], list):
+                # Release 0.1.0 wrote such a post as Python prints a list. Its runs know the row by that text.
+                row["unjoined_prompt"] = _labelled_sections(sections)
+            return row
 
         column = "source" if row.get("prompt") is None and "source" in row else "prompt"
         prompt = joined_nonempty_text(row[column], column)
         check_is_nonempty_text(_without_cue(prompt), column)  # A prompt may be nothing but "TL;DR:".
         return row | {"prompt": prompt}
+
+
+def _labelled_sections(sections: Row) -> str:
+    """Returns the subreddit, the title and the post as paragraphs, each after its label."""
+    return "\n\n".join(f"{label}{sections[name]}" for name, label in LABEL_BY_SECTION.items() if sections.get(name))
 
 
 def _without_cue(prompt: str) -> str:

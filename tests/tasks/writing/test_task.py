@@ -2,6 +2,7 @@ import pytest
 
 from raylrl.data.items import Item
 from raylrl.rows.sources import check_prompt_length, read_source
+from raylrl.tasks.earlier_rows import EarlierRowReader
 from tests.support.local import job_of, local_worker, read_lines, real_data, write_lines
 from tests.support.runs import tiny
 
@@ -91,3 +92,15 @@ async def test_eval_gives_the_four_baselines_from_untrained_models(llama, judge)
     )
     assert metrics["gated_total_reward"] == episode.replies[0].reward
     assert not job_of(task="tldr").task.frozen_models()
+
+
+def test_a_post_that_is_a_list_of_sentences_is_joined_and_keeps_its_identity():
+    job = job_of(task="tldr")
+    file_row = {"title": "Help", "post": ["One.", "Two."]}
+    row = job.task.validate(file_row)
+    assert job.task.first_prompts(row)["agent_0"][0]["content"].startswith("TITLE: Help\n\nPOST: One. Two.\n\n")
+
+    as_released = "TITLE: Help\n\nPOST: ['One.', 'Two.']"
+    assert job.task.asked_in(row) == as_released
+    earlier_row = EarlierRowReader(job).as_validated_in_0_1_0(file_row, row)
+    assert earlier_row == {"id": None, **file_row, "prompt": as_released}
