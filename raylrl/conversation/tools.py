@@ -47,6 +47,8 @@ def _read_call(call: Any, message_number: int) -> dict[str, Any]:
     if not arguments and any(values_of_unknown_keys):
         raise _bad_call_error(call, message_number)
 
+    # Several calls may so get one id. They get distinct ids, and are linked to their results, when a chat template is
+    # applied. The key "call_id" is not read, as runs of release 0.1.0 hold rows out by the ids that are given here.
     call_id = call.get("id") or f"call{message_number:05}"
     return tool_call(function["name"], dict(arguments), str(call_id))
 

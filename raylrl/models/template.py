@@ -185,6 +185,7 @@ def _with_results_linked_to_calls(messages: list[Message]) -> list[Message]:
             call = _call_answered_by(message, unanswered_calls)
             unanswered_calls.remove(call)
             message = {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
+            message["tool_call_id"] = call["id"]  # The result's own id may be one that no call has here.
         linked_messages.append(message)
     return linked_messages
 

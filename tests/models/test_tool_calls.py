@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import pytest
 
-from raylrl import with_tools
+from raylrl import as_messages, with_tools
 from raylrl.commands.selftest.tiny import tiny_tokenizer
 from raylrl.config.models import ModelSettings
 from raylrl.conversation.types import tool_call
@@ -139,3 +139,17 @@ def test_an_argument_keeps_its_indent_and_the_text_all_its_parts_and_no_markup(t
     chat = chat_of(tmp_path, family)
     parsed = chat.read_calls(chat.tokenizer.encode(text, add_special_tokens=False), [])
     assert (parsed.content, parsed.calls) == (content, [("find", {"word": "  x"})])
+
+
+def test_a_result_has_the_id_that_the_template_sees_on_its_call(tmp_path):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "{{ c.function | tojson }}{% for r in messages if r.tool_call_id == c.id %}"
+        "{{ c.function.name }}={{ r.content }};{% endfor %}{% endfor %}<|im_end|>{% endfor %}"
+    )
+    calls = [{"name": "f", "arguments": {}, "call_id": "a"}, {"name": "g", "arguments": {}, "call_id": "b"}]
+    results = [{"role": "tool", "content": text, "tool_call_id": call_id} for text, call_id in ("1a", "2b")]
+    messages = as_messages([*ASKED, {"role": "assistant", "tool_calls": calls}, *results])
+    chat = chat_of(tmp_path, "own", template=template)
+    text = chat.decode(chat.encode_prompt(messages))
+    assert "f=1;" in text and "g=2;" in text
