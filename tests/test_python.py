@@ -16,6 +16,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import raylrl
+from raylrl.commands import python
 from raylrl.commands.python_values import to_json_settings
 from tests.support.local import read_lines, said
 
@@ -39,6 +40,30 @@ def test_rows_are_the_same_from_a_list_a_data_frame_and_a_data_set():
         to_json_settings({"data": {"train": DatasetDict(train=Dataset.from_list(rows), test=Dataset.from_list(rows))}})
     with pytest.raises(raylrl.UsageError, match="holds a set"):
         to_json_settings({"data": {"train": [{"prompt": {1}}]}})
+
+
+@pytest.fixture
+def replace_command(monkeypatch):
+    """Gives a function that makes a program run in place of the command, with no cluster."""
+    start_python = python._start_python
+    monkeypatch.setattr(python, "_cluster_address", lambda: "unused")
+
+    def replace_with(program):
+        monkeypatch.setattr(python, "_start_python", lambda *_, **options: start_python("-c", program, **options))
+
+    return replace_with
+
+
+def test_a_command_may_write_more_to_standard_output_than_a_pipe_holds(replace_command):
+    # The alarm ends a program that is blocked.
+    replace_command("import signal, sys; signal.alarm(10); sys.stdin.read(); print('x' * 2**21); print('{}')")
+    assert raylrl.evaluate(task="gsm8k") == {}
+
+
+def test_a_command_that_ends_before_it_reads_its_settings_still_gives_its_message(replace_command):
+    replace_command("raise SystemExit('raylrl: It is broken.')")
+    with pytest.raises(raylrl.RunError, match="It is broken"):
+        raylrl.evaluate(task="gsm8k", system_prompt="x " * 2**20)
 
 
 @pytest.mark.long

@@ -12,6 +12,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -68,12 +69,23 @@ def _run_command(name: str, settings: dict[str, Any]) -> str:
     """
     config_text = json.dumps(to_json_settings(settings), ensure_ascii=False)  # JSON is valid YAML.
     environment = os.environ | {"RAY_ADDRESS": _cluster_address(), "PYTHONIOENCODING": "utf-8"}
-    process = _start_python("-m", "raylrl", name, "config=/dev/stdin", env=environment, stderr=subprocess.PIPE)
-    assert process.stdin and process.stdout and process.stderr
+    # Standard output goes to a file. A pipe would block the command once it was full, as it is read only at the end.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as stdout_file:
+        process = _start_python(
+            "-m", "raylrl", name, "config=/dev/stdin", env=environment, stdout=stdout_file, stderr=subprocess.PIPE
+        )
+        _send_config_and_wait(process, config_text)
+        stdout_file.seek(0)
+        return stdout_file.read().splitlines()[-1]
+
+
+def _send_config_and_wait(process: subprocess.Popen[str], config_text: str) -> None:
+    """Gives the command its settings, and waits for it to end. Raises if it fails, or is interrupted."""
+    assert process.stdin and process.stderr
     last_stderr_lines = deque[str](maxlen=KEPT_STDERR_LINES)
     was_interrupted = False
     with process:
-        with process.stdin:
+        with suppress(BrokenPipeError), process.stdin:  # If the command has ended already, its standard error says why.
             process.stdin.write(config_text)
         while process.returncode is None:
             try:
@@ -85,12 +97,10 @@ def _run_command(name: str, settings: dict[str, Any]) -> str:
                 # Each interrupt is passed on. The run saves a checkpoint at the first, and stops at once at the second.
                 was_interrupted = True
                 process.send_signal(signal.SIGINT)
-        output = process.stdout.read()
     if was_interrupted:
         raise KeyboardInterrupt
     if process.returncode:
         raise _error_of_command(process.returncode, last_stderr_lines)
-    return output.splitlines()[-1]
 
 
 def _error_of_command(exit_status: int, stderr_lines: Iterable[str]) -> RunError:
@@ -119,7 +129,7 @@ def _cluster_address() -> str:
 
 
 def _start_cluster() -> LocalCluster:
-    process = _start_python("-c", HOLD_A_CLUSTER)
+    process = _start_python("-c", HOLD_A_CLUSTER, stdout=subprocess.PIPE)
     atexit.register(_stop_cluster, process)
     assert process.stdout
     address = process.stdout.readline().strip()
@@ -134,11 +144,10 @@ def _stop_cluster(process: subprocess.Popen[str]) -> None:
 
 
 def _start_python(*arguments: str, **options: Any) -> subprocess.Popen[str]:
-    """Starts this Python with `arguments`, with pipes to its standard input and output."""
+    """Starts this Python with `arguments`, with a pipe to its standard input. `options` are for `Popen`."""
     return subprocess.Popen(
         [sys.executable, *arguments],
         stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
         start_new_session=True,  # Otherwise a notebook's interrupts would reach the new process directly.
         encoding="utf-8",
         errors="replace",
