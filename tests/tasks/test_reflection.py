@@ -156,3 +156,8 @@ async def test_a_user_who_never_leaves_gets_ten_rounds(judge):
     judge.script = lambda request: play_every_part(request).replace("TERMINATE", "More.")
     (row,), _ = await prepared(USER, f"models.judge.url={judge.url}", "profile=paper", "sessions=1")
     assert len(sections_of(row)["conversation"].splitlines()) == 21
+
+
+def test_a_log_that_is_no_object_is_refused_in_plain_words():
+    with pytest.raises(ValueError, match="a log is 'Hello'; expected an object"):
+        job_of(task="reflection").task.validate({"generated_conversations": ["Hello"]})

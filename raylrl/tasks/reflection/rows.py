@@ -48,6 +48,8 @@ def validate_training_row(row: Row) -> Row:
 
 
 def validate_log(log: Any) -> Row:
+    if not isinstance(log, dict):
+        raise ValueError(f"a log is {log!r:.60}; expected an object with conversation and full_conversation_log")
     if not isinstance(log.get("full_conversation_log"), list):
         raise ValueError("full_conversation_log must list each turn's JSON, as it says which ones are corrections")
     return dict(log) | {"conversation": as_messages(log["conversation"])}
