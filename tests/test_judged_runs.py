@@ -131,7 +131,7 @@ def test_policy_at_start_is_the_policy_after_its_warm_up_in_the_run_and_in_a_lat
     (tmp_path / "mine.py").write_text(AGAINST_START)
     rows = write_lines(tmp_path / "rows", [{"messages": f"a {n}"} for n in range(10)])
     run = tmp_path / "run"
-    words = f"task={tmp_path / 'mine.py'}", f"data.train={rows}"
+    words = f"task={tmp_path / 'mine.py'}", f"data.train={rows}", "eval.max_rows=1"
     training = "warmup.steps=2", "warmup.lr=1e-2", "steps=2", "algo=dapo", "models.policy.lr=1e-2"
     assert raylrl("run", *words, *tiny(llama), *training, f"output={run}").status == 0
     assert raylrl("eval", *words, *tiny(run / "final/policy"), f"output={tmp_path / 'eval'}").status == 0

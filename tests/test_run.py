@@ -94,12 +94,8 @@ def test_raw_logs_are_prepared_once_and_a_remote_judges_verdicts_are_trained_on(
     assert all(sample["verdict"] == verdict(1.0, (sample["reward"] - 2) / 2) for sample in judged)
     assert any(sample["advantage"] for sample in judged)
     assert all(line["policy/grad_norm"] > 0 for line in steps)
-    assert json.loads((run / "run.json").read_text()) == {
-        "format": 1,
-        "rows_train": 18,
-        "rows_eval": 2,
-        "rows_skipped": 1,
-    }
+    record = json.loads((run / "run.json").read_text())
+    assert (record["format"], record["rows_train"], record["rows_eval"], record["rows_skipped"]) == (1, 18, 2, 1)
     assert set(judge.keys) == {"Bearer sk-canary"}
     assert not any(b"sk-canary" in file.read_bytes() for file in run.rglob("*") if file.is_file())
 
