@@ -92,7 +92,8 @@ class Prompts(Task):
         `environments` holds the environment that each reply acted in. Only the subclass for task=environment gives it.
         """
         pending_scores: dict[str, Awaitable[list[Score]]] = {}
-        for reward, keywords in zip(self._reward_functions, self.reward_signatures, strict=True):
+        for function, keywords in zip(self._reward_functions, self.reward_signatures, strict=True):
+            reward = replace(function, total_steps=ctx.steps)  # For TRL's `trainer_state.max_steps`.
             if "environments" in keywords.named:
                 pending_scores[reward.__name__] = self._score_in_this_process(reward, row, replies, environments, ctx)
             else:
@@ -154,16 +155,14 @@ class Prompts(Task):
     ) -> list[Score]:
         """Returns a reward function's scores. Raises `SandboxFailure` if the call has to be killed."""
         transcripts = [transcript_for_reward_function(reply) for reply in replies]
-        reward_with_steps = replace(reward, total_steps=ctx.steps)  # For TRL's `trainer_state.max_steps`.
-        return list(await ctx.call(reward_with_steps, row, transcripts, timeout_s=self.settings.reward_timeout_s))
+        return list(await ctx.call(reward, row, transcripts, timeout_s=self.settings.reward_timeout_s))
 
     async def _score_in_this_process(
         self, reward: RewardFunction, row: Row, replies: list[Reply], environments: Sequence[Any], ctx: Context
     ) -> list[Score]:
         """Returns the scores of a function that takes `environments`, whose open connections cannot be pickled."""
         transcripts = [transcript_for_reward_function(reply) for reply in replies]
-        reward_with_steps = replace(reward, total_steps=ctx.steps)  # For TRL's `trainer_state.max_steps`.
-        call = partial(reward_with_steps, row, transcripts, environments=list(environments))
+        call = partial(reward, row, transcripts, environments=list(environments))
         return list(await ctx.in_thread(call, timeout_s=self.settings.reward_timeout_s))
 
     async def _score_by_rubric(self, row: Row, replies: list[Reply], ctx: Context) -> list[Score]:
